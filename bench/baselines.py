@@ -1,0 +1,70 @@
+"""Each formula as a user would write it for speed in eager PyTorch.
+
+Where two spellings compete, both are listed. Eager and torch.compile each get their faster one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Formula = Callable[..., Any]
+
+
+def squeeze_excite(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    gates = F.linear(F.linear(x.mean(2), w1).relu_(), w2).relu_()
+    return x * gates.unsqueeze(2)
+
+
+def squeeze_excite_by_sum(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+    # The backward of a sum is a view. That of a mean is a tensor as large as x.
+    gates = F.linear(F.linear(x.sum(2) / x.shape[2], w1).relu_(), w2).relu_()
+    return x * gates.unsqueeze(2)
+
+
+def gate_multiply(h: Tensor, z: Tensor, activation: str) -> Tensor:
+    return (torch.sigmoid(z) * getattr(F, activation)(h)).mul_(2)
+
+
+def gate_multiply_by_lookup(h: Tensor, z: Tensor, group: Tensor, activation: str) -> Tensor:
+    return F.embedding(group, 2 * torch.sigmoid(z)) * getattr(F, activation)(h)
+
+
+def gate_multiply_by_product(h: Tensor, z: Tensor, group: Tensor, activation: str) -> Tensor:
+    one_hot = (group.unsqueeze(1) == torch.arange(len(z), device=z.device)).to(z.dtype)
+    return (one_hot @ (2 * torch.sigmoid(z))) * getattr(F, activation)(h)
+
+
+def _masked(rows: Tensor, s: Tensor, o: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+    u = torch.relu(s - threshold)
+    step = u + ((u > 0).to(u.dtype) - u).detach()
+    return torch.lerp(o, s, step).to(rows.dtype) * rows, s.to(rows.dtype) * rows
+
+
+def masked_embedding_by_rows(
+    ids: Tensor,
+    scenario: Tensor,
+    weight: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    return_shared: bool,
+) -> tuple[Tensor, Tensor]:
+    every = torch.sigmoid(F.embedding(ids, gates))
+    own = every.gather(2, (scenario + 1).view(-1, 1, 1).expand(*ids.shape, 1))
+    return _masked(F.embedding(ids, weight), every[..., :1], own, threshold)
+
+
+def masked_embedding_by_elements(
+    ids: Tensor,
+    scenario: Tensor,
+    weight: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    return_shared: bool,
+) -> tuple[Tensor, Tensor]:
+    first = ids * gates.shape[1]
+    places = torch.stack([first, first + 1 + scenario.unsqueeze(1)])
+    s, o = torch.sigmoid(gates.view(-1).index_select(0, places.view(-1))).view(*places.shape, 1)
+    return _masked(F.embedding(ids, weight), s, o, threshold)

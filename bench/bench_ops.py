@@ -1,0 +1,103 @@
+"""Each op on each backend, in rounds that alternate with eager PyTorch and torch.compile."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import pytest
+import torch
+from measuring import Sampler, Step, fastest, peak_bytes
+from workloads import Workload
+
+import gatekern
+from gatekern._diagnostics import accuracy
+from gatekern._diagnostics.cases import Case
+
+
+def step(case: Case, backward: bool) -> Step:
+    op, arguments = case.op, case.tensors | case.options
+    if not backward:
+        return torch.no_grad()(lambda: op(**arguments))
+    leaves = [t for t in case.tensors.values() if t.requires_grad]
+    grads = accuracy.random_gradients(case())
+    return lambda: torch.autograd.grad(op(**arguments), leaves, grads)
+
+
+def check(case: Case, op: Callable[..., Any], looser: float = 1) -> None:
+    errors = accuracy.compare(case, *accuracy.evaluate(replace(case, op=op)))
+    assert [e for e in errors if not e.relative <= looser * e.allowed] == []
+
+
+class Contest:
+    """One workload's inputs, and its rivals once they have given the right answer."""
+
+    def __init__(self, workload: Workload, device: str, dtype: torch.dtype) -> None:
+        torch.compiler.reset()
+        self.device = device
+        self.case = workload.build(types=(dtype, dtype)).to(device).learning()
+        self.formulas = {
+            "eager": list(workload.formulas),
+            "compiled": [
+                torch.compile(f, fullgraph=True, dynamic=False) for f in workload.formulas
+            ],
+        }
+        if dtype == torch.float32:  # in half precision they round too often to be held to this
+            for formula in self.formulas["eager"] + self.formulas["compiled"]:
+                check(self.case, formula, looser=10)
+        self.rivals = cache(self._rivals)
+
+    def _rivals(self, backward: bool) -> dict[str, Sampler]:
+        return {
+            name: fastest(
+                [Sampler(step(replace(self.case, op=f), backward), self.device) for f in formulas]
+            )
+            for name, formulas in self.formulas.items()
+        }
+
+
+@pytest.fixture(scope="module")
+def contest(workload: Workload, device: str, pytestconfig: pytest.Config) -> Contest:
+    return Contest(workload, device, getattr(torch, pytestconfig.getoption("dtype")))
+
+
+def bench_op(
+    benchmark: Any,
+    contest: Contest,
+    workload: Workload,
+    backward: bool,
+    backend: str,
+    pytestconfig: pytest.Config,
+) -> None:
+    rivals = contest.rivals(backward)
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+
+    def time_rivals() -> None:
+        for name in sorted(rivals, reverse=len(times["eager"]) % 2 == 1):
+            times[name].append(rivals[name].seconds())
+
+    with gatekern.use_backend(backend):
+        check(contest.case, contest.case.op)
+        ours = Sampler(step(contest.case, backward), contest.device)
+        benchmark.group = f"{workload.name}, {'forward+backward' if backward else 'forward'}"
+        benchmark.pedantic(ours.run, setup=time_rivals, rounds=pytestconfig.getoption("rounds"))
+        times["ours"] = [seconds / ours.calls for seconds in benchmark.stats.stats.data]
+        peaks = {
+            name: peak_bytes(s.step, contest.device)
+            for name, s in (rivals | {"ours": ours}).items()
+        }
+
+    benchmark.extra_info.update(
+        workload=workload.name,
+        backward=backward,
+        backend=backend,
+        calls_per_round=ours.calls,
+        seconds={name: statistics.median(samples) for name, samples in times.items()},
+        speed_up={
+            name: statistics.median(a / b for a, b in zip(times[name], times["ours"], strict=True))
+            for name in rivals
+        },
+        target=workload.target if backward and backend == "cpu" else None,
+        peak_bytes=peaks,
+    )

@@ -1,0 +1,76 @@
+"""The bench suite's options, and the table that ends a run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+import report
+import torch
+from measuring import keep_heap_warm
+from workloads import SUITES
+
+from gatekern.backends import selection
+
+_rows: list[dict[str, Any]] = []
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("gatekern").addoption
+    add("--suite", action="append", choices=list(SUITES), help="may be repeated (default: main)")
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    add("--backend", action="append", help="may be repeated (default: all that run on the device)")
+    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    add("--rounds", type=int, default=25)
+    add("--short", action="store_true", help="only forward plus backward, and only fused backends")
+    add("--default-allocator", action="store_true", help="leave glibc's allocator as it is")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.option.device = config.option.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not config.option.default_allocator:
+        keep_heap_warm()
+
+
+def _backends(option: Any) -> list[str]:
+    names = option.backend or (["cpu"] if option.device == "cpu" else ["triton"])
+    usable = []
+    for name in names:
+        backend = None if name == "reference" else selection.usable(name, option.device)
+        if getattr(backend, "interpreted", False):
+            backend = "it is interpreted, and an interpreter's times mean nothing"
+        if not isinstance(backend, str):
+            usable.append(name)
+        elif option.backend or len(names) == 1:
+            raise pytest.UsageError(f"cannot time {name!r}: {backend}")
+    return usable if option.backend or option.short else [*usable, "reference"]
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    option = metafunc.config.option
+    if "workload" not in metafunc.fixturenames:
+        return
+    workloads = [w for suite in option.suite or ["main"] for w in SUITES[suite]]
+    metafunc.parametrize("workload", workloads, ids=lambda w: w.name, scope="module")
+    passes = [True] if option.short else [False, True]
+    metafunc.parametrize("backward", passes, ids=lambda both: "training" if both else "forward")
+    metafunc.parametrize("backend", _backends(option))
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> str:
+    return pytestconfig.getoption("device")
+
+
+@pytest.fixture(autouse=True)
+def _collect(benchmark: Any) -> Iterator[None]:
+    yield
+    if benchmark.extra_info:
+        _rows.append(benchmark.extra_info)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if _rows:
+        terminalreporter.section("speed-ups")
+        terminalreporter.line(report.heading(config.option))
+        terminalreporter.line(report.table(_rows))

@@ -1,0 +1,75 @@
+"""Clocks, peak memory and the allocator."""
+
+import ctypes
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+Step = Callable[[], object]
+SAMPLE_SECONDS = 0.02
+
+_libc = ctypes.CDLL(None)
+
+
+def keep_heap_warm() -> None:
+    """Has glibc keep freed memory. Otherwise page faults outweigh the arithmetic, and most of all
+    for the baselines, which allocate more."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    _libc.mallopt(mmap_max, 0)
+    _libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def synchronize(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+class Sampler:
+    """Repeats a step for long enough that one sample outweighs the clock's noise."""
+
+    def __init__(self, step: Step, device: str) -> None:
+        self.step, self.device, self.calls = step, device, 2
+        self.run()
+        self.calls = max(2, round(SAMPLE_SECONDS / self.seconds()))
+
+    def run(self) -> None:
+        for _ in range(self.calls):
+            self.step()
+        synchronize(self.device)
+
+    def seconds(self) -> float:
+        """One sample, per call."""
+        synchronize(self.device)
+        start = time.perf_counter()
+        self.run()
+        return (time.perf_counter() - start) / self.calls
+
+
+def fastest(samplers: list[Sampler]) -> Sampler:
+    rounds = [[sampler.seconds() for sampler in samplers] for _ in range(5)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return samplers[medians.index(min(medians))]
+
+
+def _resident(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match is not None
+    return int(match[1]) * 1024
+
+
+def peak_bytes(step: Step, device: str) -> int:
+    """The most memory that one step holds above the resting process, scratch space included."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        resting = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - resting
+    _libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    resting = _resident("VmRSS")
+    step()
+    return _resident("VmHWM") - resting

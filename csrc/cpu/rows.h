@@ -1,0 +1,125 @@
+// Vector loops over the rows of tensors, and reductions along them.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "cpu/vec.h"
+
+namespace gatekern::GK_TARGET {
+
+// Calls f(offset, lanes) for each vector of n elements.
+template <class F>
+GK_INLINE void for_lanes(int64_t n, F&& f) {
+  int64_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) f(i, Full{});
+  if (i < n) f(i, Tail{int(n - i)});
+}
+
+// Embedding rows are often one vector or less, where a loop would cost more than its body.
+template <class Lanes>
+struct OneVector {
+  Lanes lanes;
+  GK_INLINE int64_t size() const { return lanes.count; }
+  template <class F>
+  GK_INLINE void each(F&& f) const {
+    f(int64_t{0}, lanes);
+  }
+};
+
+struct ManyVectors {
+  int64_t n;
+  GK_INLINE int64_t size() const { return n; }
+  template <class F>
+  GK_INLINE void each(F&& f) const {
+    for_lanes(n, f);
+  }
+};
+
+template <class F>
+void with_width(int64_t n, F&& f) {
+  if (n == kLanes) return f(OneVector<Full>{});
+  if (n < kLanes) return f(OneVector<Tail>{{int(n)}});
+  f(ManyVectors{n});
+}
+
+// Access to a floating tensor whose type is known only at run time.
+template <class Lanes>
+GK_INLINE V load(const Tensor& t, int64_t offset, Lanes lanes) {
+  if (t.dtype == DType::kFloat32) return load(static_cast<float*>(t.data) + offset, lanes);
+  if (t.dtype == DType::kBFloat16) return load(static_cast<BFloat16*>(t.data) + offset, lanes);
+  return load(static_cast<Half*>(t.data) + offset, lanes);
+}
+
+template <class Lanes>
+GK_INLINE void store(const Tensor& t, int64_t offset, V v, Lanes lanes) {
+  if (t.dtype == DType::kFloat32) return store(static_cast<float*>(t.data) + offset, v, lanes);
+  if (t.dtype == DType::kBFloat16) return store(static_cast<BFloat16*>(t.data) + offset, v, lanes);
+  store(static_cast<Half*>(t.data) + offset, v, lanes);
+}
+
+GK_INLINE float element(const Tensor& t, int64_t row, int64_t column = 0) {
+  if (t.dtype == DType::kFloat32) return t.row<float>(row)[column];
+  return load(t, row * t.stride + column, Tail{1})[0];
+}
+
+inline void load_row(const Tensor& t, int64_t row, float* to) {
+  for_lanes(t.width(), [&](int64_t i, auto lanes)
+                           GK_LAMBDA { store(to + i, load(t, row * t.stride + i, lanes), lanes); });
+}
+
+inline void store_row(const Tensor& t, int64_t row, const float* from) {
+  for_lanes(t.width(), [&](int64_t i, auto lanes) GK_LAMBDA {
+    store(t, row * t.stride + i, load(from + i, lanes), lanes);
+  });
+}
+
+template <class Lanes = Full>
+GK_INLINE void add_to(float* sum, V v, Lanes lanes = {}) {
+  store(sum, load(sum, lanes) + v, lanes);
+}
+
+struct Sum {
+  static constexpr float kIdentity = -0.f;  // x + -0 is x, which the compiler folds; x + 0 is not
+  GK_INLINE V operator()(V a, V b) const { return a + b; }
+};
+
+struct Max {
+  static constexpr float kIdentity = -std::numeric_limits<float>::infinity();
+  GK_INLINE V operator()(V a, V b) const { return a > b ? a : a == a ? b : a; }  // keeps NaN
+};
+
+// Lane i of the result is the reduction of rows[i]. That takes kLanes - 1 combinations in all,
+// where reducing each vector alone takes log2(kLanes) apiece.
+template <int N = kLanes, class Op>
+GK_INLINE V reduce_each(const V* rows, Op op) {
+  if constexpr (N == 1) {
+    return rows[0];
+  } else {
+    const V a = reduce_each<N / 2>(rows, op), b = reduce_each<N / 2>(rows + N / 2, op);
+    constexpr auto lanes = std::make_index_sequence<kLanes>();
+    return op(alternate_lanes<0>(a, b, lanes), alternate_lanes<1>(a, b, lanes));
+  }
+}
+
+// out[r] = the reduction of term(r, offset, lanes) along row r, for n rows. Writes whole vectors.
+template <class Op, class Width, class Term>
+GK_INLINE void reduce_rows(int64_t n, Width width, float* out, Op op, Term&& term) {
+  const V identity = splat(Op::kIdentity);
+  V partial[kLanes];
+  for (int64_t first = 0; first < n; first += kLanes) {
+    const int count = int(std::min<int64_t>(kLanes, n - first));
+    for (int r = 0; r < count; ++r) {
+      V v = identity;
+      width.each([&](int64_t i, auto lanes)
+                     GK_LAMBDA { v = op(v, or_else(term(first + r, i, lanes), lanes, identity)); });
+      partial[r] = v;
+    }
+    if (first == 0) {
+      for (int r = count; r < kLanes; ++r) partial[r] = V{};
+    }
+    store(out + first, or_else(reduce_each(partial, op), Tail{count}, V{}));
+  }
+}
+
+}  // namespace gatekern::GK_TARGET

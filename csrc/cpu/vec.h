@@ -1,0 +1,203 @@
+// The vector type V and its loads and stores: all that differs between instruction sets.
+// Arithmetic and comparisons come from the vector extension of GCC and Clang.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "tensor.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+// Marks the lambdas that are the bodies of vector loops.
+#define GK_LAMBDA __attribute__((always_inline))
+
+namespace gatekern::GK_TARGET {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using V = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <size_t... I>
+constexpr Ints lane_numbers(std::index_sequence<I...>) {
+  return Ints{int32_t(I)...};
+}
+constexpr Ints kLaneNumbers = lane_numbers(std::make_index_sequence<kLanes>());
+
+// Which lanes an access covers: all, or the first `count`. The others load as zero.
+struct Full {
+  static constexpr int count = kLanes;
+};
+struct Tail {
+  int count;
+};
+
+GK_INLINE V or_else(V v, Full, V) { return v; }
+GK_INLINE V or_else(V v, Tail tail, V other) { return kLaneNumbers < tail.count ? v : other; }
+
+template <class Vector>
+GK_INLINE Vector read(const void* p, Full) {
+  Vector v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+template <class Vector>
+GK_INLINE void write(void* p, Vector v, Full) {
+  std::memcpy(p, &v, sizeof v);
+}
+
+#if defined(__AVX512F__)
+
+GK_INLINE __mmask16 mask(Tail tail) { return __mmask16((1u << tail.count) - 1); }
+
+template <class Vector>
+GK_INLINE Vector read(const void* p, Tail tail) {
+  if constexpr (sizeof(Vector) == sizeof(V)) {
+    return _mm512_maskz_loadu_ps(mask(tail), p);
+  } else {
+    return Shorts(_mm256_maskz_loadu_epi16(mask(tail), p));
+  }
+}
+GK_INLINE void write(void* p, V v, Tail tail) { _mm512_mask_storeu_ps(p, mask(tail), v); }
+GK_INLINE void write(void* p, Shorts v, Tail tail) {
+  _mm256_mask_storeu_epi16(p, mask(tail), __m256i(v));
+}
+GK_INLINE void stream(void* p, V v) { _mm512_stream_ps(static_cast<float*>(p), v); }
+GK_INLINE void stream(void* p, Shorts v) {
+  _mm256_stream_si256(static_cast<__m256i*>(p), __m256i(v));
+}
+GK_INLINE V fused(V a, V b, V c) { return _mm512_fmadd_ps(a, b, c); }
+GK_INLINE Bits widen(Shorts v) { return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v))); }
+GK_INLINE Shorts narrow(Bits v) { return __builtin_convertvector(v, Shorts); }
+GK_INLINE V decode(Shorts v, Half) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(v)); }
+GK_INLINE Shorts encode(V v, Half) {
+  return Shorts(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+template <class Vector>
+GK_INLINE Vector read(const void* p, Tail tail) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(Vector) == sizeof(V)) {
+    return _mm256_maskload_ps(static_cast<const float*>(p), __m256i(kLaneNumbers < tail.count));
+  }
+#endif
+  Vector v{};
+  const auto* elements = static_cast<const std::decay_t<decltype(v[0])>*>(p);
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes - 1; ++i) {
+    if (i < tail.count) v[i] = elements[i];
+  }
+  return v;
+}
+
+// In pieces of 4, 2 and 1 elements: AVX2's masked store is very slow on AMD processors.
+template <class Vector>
+GK_INLINE void write(void* p, Vector v, Tail tail) {
+  auto* to = static_cast<char*>(p);
+  const auto* from = reinterpret_cast<const char*>(&v);
+#pragma GCC unroll 3
+  for (int piece = kLanes / 2; piece; piece /= 2) {
+    if (!(tail.count & piece)) continue;
+    const size_t bytes = piece * sizeof v[0];
+    std::memcpy(to, from, bytes);
+    to += bytes, from += bytes;
+  }
+}
+
+#if defined(__AVX2__)
+
+GK_INLINE void stream(void* p, V v) { _mm256_stream_ps(static_cast<float*>(p), v); }
+GK_INLINE void stream(void* p, Shorts v) { _mm_stream_si128(static_cast<__m128i*>(p), __m128i(v)); }
+GK_INLINE V fused(V a, V b, V c) { return _mm256_fmadd_ps(a, b, c); }
+GK_INLINE Bits widen(Shorts v) { return Bits(_mm256_cvtepu16_epi32(__m128i(v))); }
+GK_INLINE Shorts narrow(Bits v) {
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
+                                 _mm256_extracti128_si256(__m256i(v), 1)));
+}
+GK_INLINE V decode(Shorts v, Half) { return _mm256_cvtph_ps(__m128i(v)); }
+GK_INLINE Shorts encode(V v, Half) { return Shorts(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+#else
+
+template <class Vector>
+GK_INLINE void stream(void* p, Vector v) {
+  write(p, v, Full{});
+}
+GK_INLINE V fused(V a, V b, V c) { return a * b + c; }
+GK_INLINE Bits widen(Shorts v) { return __builtin_convertvector(v, Bits); }
+GK_INLINE Shorts narrow(Bits v) { return __builtin_convertvector(v, Shorts); }
+
+// float16 has 13 fewer fraction bits than float32, and an exponent bias smaller by 112.
+GK_INLINE V decode(Shorts v, Half) {
+  const Bits bits = widen(v), size = bits & 0x7fffu;
+  const Bits subnormal = Bits(__builtin_convertvector(Ints(size), V) * 0x1p-24f);
+  const Bits normal = (size << 13) + (112u << 23), special = (size << 13) | 0x7f800000u;
+  return V((size < 0x400u ? subnormal : size < 0x7c00u ? normal : special) | (bits ^ size) << 16);
+}
+
+GK_INLINE Shorts encode(V v, Half) {
+  const Bits bits = Bits(v), size = bits & 0x7fffffffu;
+  const Bits subnormal = Bits(V(size) + 0.5f) & 0x7ffu;  // the sum rounds to a multiple of 2^-24
+  const Bits normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13;
+  const Bits special = size > 0x7f800000u ? Bits{} + 0x7e00u : Bits{} + 0x7c00u;
+  const Bits half = size < (113u << 23) ? subnormal : size < (143u << 23) ? normal : special;
+  return narrow(half | (bits ^ size) >> 16);
+}
+
+#endif
+#endif
+
+// Streamed stores are not ordered with other memory accesses until this has run.
+GK_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
+GK_INLINE V power_of_two(V n) { return V(Bits(n + (12582912.f + 127.f)) << 23); }
+
+GK_INLINE V decode(V v, float) { return v; }
+GK_INLINE V encode(V v, float) { return v; }
+GK_INLINE V decode(Shorts v, BFloat16) { return V(widen(v) << 16); }
+GK_INLINE Shorts encode(V v, BFloat16) {
+  const Bits bits = Bits(v), nearest_even = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  return narrow(v == v ? nearest_even : Bits{} + 0x7fc0u);
+}
+
+template <class T, class Lanes = Full>
+GK_INLINE V load(const T* p, Lanes lanes = {}) {
+  return decode(read<decltype(encode(V{}, T{}))>(p, lanes), T{});
+}
+
+template <class T, class Lanes = Full>
+GK_INLINE void store(T* p, V v, Lanes lanes = {}) {
+  write(p, encode(v, T{}), lanes);
+}
+
+// Lanes First, First + 2, ... of a followed by b.
+template <int First, size_t... I>
+GK_INLINE V alternate_lanes(V a, V b, std::index_sequence<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * I + First)...);
+#else
+  return __builtin_shuffle(a, b, Ints{int32_t(2 * I + First)...});
+#endif
+}
+
+}  // namespace gatekern::GK_TARGET
+
+#include "maths.h"

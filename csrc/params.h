@@ -1,0 +1,83 @@
+// One parameter struct per kernel. Fields are in the order in which Python passes the arguments:
+// the op's tensors, its options, then what the kernel writes. Results are contiguous, and a
+// gradient that nobody needs is absent.
+#pragma once
+
+#include "tensor.h"
+
+namespace gatekern {
+
+enum class Squeeze { kMean, kSum, kMax };
+enum class Activation { kIdentity, kRelu, kSigmoid, kTanh, kGelu, kSilu };
+
+struct SqueezeExcite {
+  Tensor x, w1, w2, b1, b2;
+  Squeeze squeeze;
+  Activation activation;
+};
+
+struct SqueezeExciteForward : SqueezeExcite {
+  static constexpr int kArguments = 10;
+  Tensor out, gates;
+  // float32 [B, R+F]: the hidden layer, then the gates' logits. Backward reads them and does not
+  // recompute them, so both passes take the same side of each ReLU.
+  Tensor state;
+};
+
+struct SqueezeExciteBackward : SqueezeExcite {
+  static constexpr int kArguments = 14;
+  Tensor grad, state, dx, dw1, dw2, db1, db2;
+};
+
+// How one row of z covers one [middle, inner] sample of h.
+enum class Spread {
+  kNone,        // a gate per element
+  kOverMiddle,  // [1, inner]
+  kOverInner,   // [middle, 1], or a single gate
+};
+
+struct GateMultiply {
+  Tensor h, z, group;
+  float scale;
+  Activation activation;
+
+  GK_INLINE Spread spread() const {
+    if (z.width() == h.width()) return Spread::kNone;
+    return z.inner > 1 ? Spread::kOverMiddle : Spread::kOverInner;
+  }
+  GK_INLINE bool shares_rows() const { return group.present() || z.rows != h.rows; }
+  GK_INLINE int64_t z_row(int64_t sample) const {
+    return group.present() ? group.index(sample) : z.rows == 1 ? 0 : sample;
+  }
+};
+
+struct GateMultiplyForward : GateMultiply {
+  static constexpr int kArguments = 6;
+  Tensor out;
+};
+
+struct GateMultiplyBackward : GateMultiply {
+  static constexpr int kArguments = 8;
+  Tensor grad, dh, dz;
+};
+
+struct MaskedEmbedding {
+  Tensor weight, ids, scenario, gates, threshold, temperature;
+  float scale;
+  bool hard;
+  int64_t padding;  // -1 for none
+};
+
+struct MaskedEmbeddingForward : MaskedEmbedding {
+  static constexpr int kArguments = 11;
+  Tensor out, shared;
+};
+
+struct MaskedEmbeddingBackward : MaskedEmbedding {
+  static constexpr int kArguments = 15;
+  Tensor grad, grad_shared;
+  // The table's gradient comes either dense, or as drows: one row per position of ids.
+  Tensor dweight, drows, dgates, dthreshold;
+};
+
+}  // namespace gatekern

@@ -1,0 +1,1 @@
+"""Reports on an installation, and the cases that check it. Internal."""

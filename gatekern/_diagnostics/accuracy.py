@@ -1,0 +1,94 @@
+"""Results and gradients against the formula in float64, at the tolerances that the ops promise."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..backends.forcing import use_backend
+from .cases import Case
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+SUMMED_FLOAT32_TOLERANCE = 1e-4
+
+Outcome = dict[str, Tensor | None]  # "result 0", ..., and the gradient of each input by its name
+
+
+@dataclass(frozen=True)
+class Error:
+    name: str
+    relative: float
+    allowed: float
+
+    @property
+    def ok(self) -> bool:
+        return self.relative <= self.allowed  # False for NaN
+
+
+def random_gradients(results: Sequence[Tensor]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(r.shape, generator=generator).to(r) for r in results if r.requires_grad]
+
+
+def evaluate(
+    case: Case, incoming: Callable[[Sequence[Tensor]], list[Tensor]] = random_gradients
+) -> tuple[Outcome, list[Tensor]]:
+    """Runs forward and backward. Also returns the incoming gradients that it used."""
+    results = case()
+    grads = incoming(results)
+    leaves = {name: t for name, t in case.tensors.items() if t.requires_grad}
+    found: Sequence[Tensor | None] = [None] * len(leaves)
+    if grads:
+        learning = [r for r in results if r.requires_grad]
+        found = torch.autograd.grad(learning, list(leaves.values()), grads, allow_unused=True)
+    outcome: Outcome = {f"result {i}": r.detach() for i, r in enumerate(results)}
+    return outcome | dict(zip(leaves, found, strict=True)), grads
+
+
+def _threshold_slack(exact: Case, grad: Tensor) -> float:
+    """The threshold's gradient cancels, so it may also err by 1e-7 * sum(|dm| * (s + o))."""
+    # A threshold that no gate passes makes the mask o. The second result's mask is s.
+    tensors = exact.tensors | {"threshold": torch.tensor([math.inf])}
+    with torch.no_grad():
+        parts = replace(exact, tensors=tensors, options=exact.options | {"return_shared": True})()
+    return 1e-7 * sum(float((part * grad).sum(-1).abs().sum()) for part in parts)
+
+
+def compare(case: Case, outcome: Outcome, grads: list[Tensor]) -> list[Error]:
+    """How far an outcome of `case` is from float64's. A wrong type or shape counts as infinite."""
+    exact = case.map(lambda t: t.detach().cpu()).double()
+    for name, t in case.tensors.items():
+        exact.tensors[name].requires_grad_(t.requires_grad)
+    grads = [g.cpu().double() for g in grads]
+    with use_backend("reference"):
+        expected, _ = evaluate(exact, lambda _: grads)
+        slack = _threshold_slack(exact, grads[0]) if expected.get("threshold") is not None else 0.0
+    first = next(t for t in case.tensors.values() if t.is_floating_point())
+
+    errors = []
+    for name, want in expected.items():
+        got, dtype = outcome[name], case.tensors.get(name, first).dtype
+        allowed = TOLERANCE[dtype]
+        if dtype == torch.float32 and name in case.summed:
+            allowed = SUMMED_FLOAT32_TOLERANCE
+        if got is None or want is None:
+            relative = 0.0 if got is want else math.inf
+        elif (got.dtype, got.shape, got.layout) != (dtype, want.shape, want.layout):
+            relative = math.inf
+        else:
+            want = want.to_dense()
+            error = float((got.cpu().double().to_dense() - want).norm())
+            # A value may underflow its type.
+            excused = float(want[want.abs() < torch.finfo(dtype).tiny].norm())
+            excused += slack if name == "threshold" else 0.0
+            relative = (
+                0.0 if error <= excused else (error - excused) / (float(want.norm()) or 1e-300)
+            )
+        errors.append(Error(name, relative, allowed))
+    return errors
+
+
+def measure(case: Case) -> list[Error]:
+    return compare(case, *evaluate(case))

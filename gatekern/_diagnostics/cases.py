@@ -1,0 +1,150 @@
+"""Random inputs for each op. The tests, the benchmarks and `selfcheck` all draw theirs here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.gate_multiply import gate_multiply
+from ..ops.masked_embedding import masked_embedding
+from ..ops.squeeze_excite import squeeze_excite
+
+# The type of an op's first floating input, and that of its others.
+Types = tuple[torch.dtype, torch.dtype]
+FLOAT32: Types = (torch.float32, torch.float32)
+
+# Within rounding of a kink either branch is right, so inputs nearer than this are drawn again.
+KINK_MARGIN = 1e-4
+
+
+@dataclass(frozen=True)
+class Case:
+    op: Callable[..., Any]
+    tensors: dict[str, Tensor]
+    options: dict[str, Any]
+    summed: tuple[str, ...]  # the inputs whose gradients are sums over the batch
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, tensors={name: change(t) for name, t in self.tensors.items()})
+
+    def to(self, device: str) -> Self:
+        return self.map(lambda t: t.to(device))
+
+    def double(self) -> Self:
+        return self.map(lambda t: t.double() if t.is_floating_point() else t)
+
+    def learning(self) -> Self:
+        """The same inputs as new leaves, of which the floating ones require gradients."""
+        return self.map(lambda t: t.detach().requires_grad_(t.is_floating_point()))
+
+    def __call__(self) -> tuple[Tensor, ...]:
+        results = self.op(**self.tensors, **self.options)
+        return results if isinstance(results, tuple) else (results,)
+
+
+class _Random:
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, dtype: torch.dtype, *shape: int, std: float = 1.0) -> Tensor:
+        return torch.randn(shape, generator=self.generator).mul_(std).to(dtype)
+
+    def below(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self.generator)
+
+    def redraw(self, t: Tensor, near_kink: Callable[[], Tensor], std: float = 1.0) -> None:
+        while (rows := near_kink()).any():
+            t[rows] = self.normal(t.dtype, int(rows.sum()), *t.shape[1:], std=std)
+
+
+def squeeze_excite_case(
+    batch: int,
+    fields: int,
+    width: int,
+    reduced: int,
+    *,
+    bias: bool = False,
+    types: Types = FLOAT32,
+    seed: int = 0,
+    **options: Any,
+) -> Case:
+    random = _Random(seed)
+    squeeze = options.get("squeeze", "mean")
+    z_size = {"mean": width**-0.5, "sum": width**0.5, "max": 1.0}[squeeze]
+    tensors = {
+        "x": random.normal(types[0], batch, fields, width),
+        "w1": random.normal(types[1], reduced, fields, std=fields**-0.5 / z_size),
+        "w2": random.normal(types[1], fields, reduced, std=reduced**-0.5),
+    }
+    if bias:
+        tensors |= {"b1": random.normal(types[1], reduced), "b2": random.normal(types[1], fields)}
+
+    def near_kink() -> Tensor:
+        t = {name: value.double() for name, value in tensors.items()}
+        z = {"mean": t["x"].mean, "sum": t["x"].sum, "max": t["x"].amax}[squeeze](2)
+        hidden = F.linear(z, t["w1"], t.get("b1"))
+        both = torch.cat([hidden, F.linear(hidden.relu(), t["w2"], t.get("b2"))], 1).abs()
+        return ((both > 0) & (both < KINK_MARGIN)).any(1)  # a dead layer gives exact zeros
+
+    random.redraw(tensors["x"], near_kink)
+    return Case(squeeze_excite, tensors, options, ("w1", "w2", "b1", "b2"))
+
+
+def gate_multiply_case(
+    h: Sequence[int],
+    z: Sequence[int],
+    *,
+    grouped: bool = False,
+    types: Types = FLOAT32,
+    seed: int = 0,
+    **options: Any,
+) -> Case:
+    random = _Random(seed)
+    tensors = {"h": random.normal(types[0], *h, std=2), "z": random.normal(types[1], *z, std=2)}
+    if grouped:
+        tensors["group"] = random.below(z[0], h[0])
+    shares_rows = grouped or len(z) < len(h) or z[:1] != h[:1]
+    return Case(gate_multiply, tensors, options, ("z",) if shares_rows else ())
+
+
+def zipf_ids(batch: int, fields: int, rows: int, generator: torch.Generator) -> Tensor:
+    """Each field has its share of the table, and draws from it by Zipf's law with exponent 1.2."""
+    size = rows // fields
+    odds = torch.arange(1, size + 1, dtype=torch.float64) ** -1.2
+    ranks = torch.multinomial(odds, batch * fields, replacement=True, generator=generator)
+    scattered = torch.randperm(size, generator=generator)[ranks]
+    return scattered.view(batch, fields) + size * torch.arange(fields)
+
+
+def masked_embedding_case(
+    ids: Sequence[int],
+    rows: int,
+    width: int,
+    scenarios: int,
+    *,
+    zipf: bool = False,
+    index_type: torch.dtype = torch.int64,
+    types: Types = FLOAT32,
+    seed: int = 0,
+    **options: Any,
+) -> Case:
+    random = _Random(seed)
+    temperature, scale = options.get("temperature", 1.0), options.get("scale", 1.0)
+    index = zipf_ids(ids[0], ids[1], rows, random.generator) if zipf else random.below(rows, *ids)
+    tensors = {
+        "ids": index.to(index_type),
+        "scenario": random.below(scenarios, ids[0]).to(index_type),
+        "weight": random.normal(types[0], rows, width),
+        "gates": random.normal(types[1], rows, 1 + scenarios, std=2 / temperature),
+        "threshold": torch.tensor([0.55 * scale], dtype=types[1]),
+    }
+
+    def near_kink() -> Tensor:
+        s = scale * torch.sigmoid(temperature * tensors["gates"][:, 0].double())
+        return (s - tensors["threshold"].double()).abs() < KINK_MARGIN
+
+    random.redraw(tensors["gates"], near_kink, std=2 / temperature)
+    return Case(masked_embedding, tensors, options, ("weight", "gates", "threshold"))

@@ -1,0 +1,1 @@
+"""Which kernels run, and the adapters that call them. Internal."""

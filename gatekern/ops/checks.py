@@ -1,0 +1,69 @@
+"""Checks on arguments. They are all that guards the pointers that a kernel receives."""
+
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from .. import _modes
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int64, torch.int32)
+
+
+def tensor(
+    name: str, t: object, dtypes: Sequence[torch.dtype], beside: Tensor | None = None
+) -> None:
+    """t is a dense tensor of one of `dtypes`, on the device of `beside`."""
+    if not isinstance(t, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(t).__name__}")
+    if t.dtype not in dtypes:
+        expected = ", ".join(str(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} must have one of the types {expected}; got {t.dtype}")
+    if t.layout != torch.strided or t.is_nested:
+        raise TypeError(
+            f"{name} must be a dense tensor; got {'nested' if t.is_nested else t.layout}"
+        )
+    if beside is not None and not (t.is_cpu and beside.is_cpu) and t.device != beside.device:
+        raise ValueError(
+            f"{name} must be on device {beside.device} with the other inputs; got {t.device}"
+        )
+
+
+def wrong_shape(name: str, t: Tensor, expected: str) -> ValueError:
+    return ValueError(f"{name} must have shape {expected}; got {list(t.shape)}")
+
+
+def shape(name: str, t: Tensor, letters: str, *sizes: int) -> None:
+    if t.shape != sizes:
+        raise wrong_shape(name, t, f"{letters} = {list(sizes)}")
+
+
+def one_element(name: str, t: Tensor) -> None:
+    if t.numel() != 1:
+        raise ValueError(f"{name} must have one element; got shape {list(t.shape)}")
+
+
+def option(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def number(name: str, value: float) -> float:
+    if isinstance(value, float):
+        return value
+    if not isinstance(value, (int, Real)):
+        raise TypeError(f"{name} must be a Python number; got {type(value).__name__}")
+    return float(value)
+
+
+def in_range(name: str, index: Tensor | None, limit: int) -> None:
+    """Reads the values if they are on the CPU. A GPU asserts on the device, with no waiting."""
+    if index is None or not index.is_cpu:
+        return
+    index = torch.func.debug_unwrap(index)
+    if _modes.has_memory(index) and index.numel():
+        for value in map(int, torch.aminmax(index)):
+            if not 0 <= value < limit:
+                raise IndexError(f"{name} holds {value}, outside the range [0, {limit})")

@@ -1,0 +1,25 @@
+"""The one layout that kernels read, and the one that they write."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def packed(t: Tensor) -> Tensor:
+    """t with each t[i] contiguous. The first dimension keeps any stride, at no cost."""
+    if t.is_neg():
+        t = t.resolve_neg()
+    if t.is_contiguous() or t[0].is_contiguous():
+        return t
+    if t.stride(0) == 0:  # the gradient of a sum: one sample is enough
+        return t[:1].contiguous().expand(t.shape)
+    return t.contiguous()
+
+
+def all_packed(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [t if t is None else packed(t) for t in tensors]
+
+
+def empty_like(t: Tensor) -> Tensor:
+    return torch.empty_like(t, memory_format=torch.contiguous_format)

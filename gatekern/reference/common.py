@@ -1,0 +1,57 @@
+"""Pieces that several formulas share."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def compute_type(*tensors: Tensor | None) -> torch.dtype:
+    """float32, or float64 if any input is."""
+    double = any(t is not None and t.dtype == torch.float64 for t in tensors)
+    return torch.float64 if double else torch.float32
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    device = like.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
+
+
+def sigmoid(u: Tensor) -> Tensor:
+    """The sigmoid, with a derivative that keeps its digits at large u.
+
+    Autograd takes s * (1 - s), which is accurate only where s is the smaller factor.
+    """
+    upper = u > 0
+    lower_half = torch.sigmoid(torch.where(upper, -u, u))
+    return torch.where(upper, 1 - lower_half, lower_half)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": torch.relu,
+    "sigmoid": sigmoid,
+    "tanh": torch.tanh,
+    "gelu": F.gelu,
+    "silu": F.silu,
+}
+
+
+def without_wrapping(index: Tensor, limit: int) -> Tensor:
+    """Moves negative indices past the end: compiled code and ONNX would count them from it."""
+    index = index.long()
+    return torch.where(index < 0, limit, index)
+
+
+def look_up(
+    table: Tensor, index: Tensor, dtype: torch.dtype, padding: int = -1, sparse: bool = False
+) -> Tensor:
+    """table[index] as `dtype`. A dense gradient is summed in `dtype` and rounded once."""
+    if table.requires_grad and not sparse:
+        table = table.to(dtype)
+    index = without_wrapping(index, table.shape[0])
+    return F.embedding(index, table, padding if padding >= 0 else None, sparse=sparse).to(dtype)

@@ -1,0 +1,26 @@
+"""Triton kernels and their launchers, installed as gatekern.kernels. Internal.
+
+A launcher takes the same arguments as the CUDA kernel of its name. In every tensor, each t[i] is
+contiguous. Nothing is specialised on the batch size and nothing is autotuned, so a new batch size
+compiles nothing.
+"""
+
+from .gate_multiply import (
+    gate_multiply_backward,
+    gate_multiply_backward_by_group,
+    gate_multiply_forward,
+)
+from .masked_embedding import masked_embedding_backward, masked_embedding_forward
+from .squeeze_excite import squeeze_excite_backward, squeeze_excite_forward
+from .sum_rows import sum_rows
+
+__all__ = [
+    "gate_multiply_backward",
+    "gate_multiply_backward_by_group",
+    "gate_multiply_forward",
+    "masked_embedding_backward",
+    "masked_embedding_forward",
+    "squeeze_excite_backward",
+    "squeeze_excite_forward",
+    "sum_rows",
+]

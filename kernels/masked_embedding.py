@@ -1,0 +1,235 @@
+"""MultiFS's masked lookup. A program takes a block of the positions in `ids`."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import KEEP_ASSERTS, block, ceil_div, load, row_stride, sigmoid, span
+
+_VARYING = ["positions", "rows", "padding", "per_sample", "ids_stride"]
+
+
+@triton.jit
+def _locate(
+    ids: tl.tensor,
+    ids_stride: tl.tensor,
+    scenario: tl.tensor,
+    scenario_stride: tl.tensor,
+    positions: tl.tensor,
+    per_sample: tl.tensor,
+    rows: tl.tensor,
+    padding: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Each position, its sample, slot, id and gate column, and whether the tables may be read."""
+    at = span(tl.program_id(0), BLOCK_N)
+    inside, sample = at < positions, at // per_sample
+    slot = at - sample * per_sample
+    i = tl.load(ids + sample * ids_stride + slot, inside, other=0).to(tl.int64)
+    k = tl.load(scenario + sample * scenario_stride, inside, other=0).to(tl.int64)
+    good_id, good_scenario = (i >= 0) & (i < rows), (k >= 0) & (k < COLUMNS - 1)
+    tl.device_assert(good_id | ~inside, "gatekern: id out of range")
+    tl.device_assert(good_scenario | ~inside, "gatekern: scenario out of range")
+    return at, sample, slot, i, 1 + k, inside & good_id & good_scenario & (i != padding)
+
+
+@triton.jit
+def _masks(
+    logits: tl.tensor,
+    column: tl.tensor,
+    live: tl.tensor,
+    threshold: tl.tensor,
+    temperature: tl.tensor,
+    scale: tl.tensor,
+    HARD: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The mask and the shared gate, then the mask's derivatives by s, o and the threshold, then
+    the derivatives of s and o by their logits."""
+    shared, own = load(logits, live), load(logits + column, live)
+    if HARD:
+        s, o = tl.where(shared > 0, scale, 0.0), tl.where(own > 0, scale, 0.0)
+        m = tl.maximum(s, o)
+        zero = tl.zeros_like(s)
+        q, through_step, s_slope, o_slope = zero, zero, zero, zero
+    else:
+        t, limit = tl.load(temperature).to(tl.float32), tl.load(threshold).to(tl.float32)
+        s, s_slope = sigmoid(t * shared)
+        o, o_slope = sigmoid(t * own)
+        s, o, s_slope, o_slope = scale * s, scale * o, scale * t * s_slope, scale * t * o_slope
+        q = tl.where(s > limit, 1.0, tl.where(s <= limit, 0.0, s + limit))  # NaN for NaN
+        m = q * s + (1.0 - q) * o
+        through_step = tl.where(s <= limit, 0.0, s - o)
+    m, s = tl.where(live, m, 0.0), tl.where(live, s, 0.0)
+    return m, s, q + through_step, 1.0 - q, -through_step, s_slope, o_slope
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _forward(
+    out: tl.tensor,
+    shared: tl.tensor,
+    weight: tl.tensor,
+    weight_stride: tl.tensor,
+    ids: tl.tensor,
+    ids_stride: tl.int64,
+    scenario: tl.tensor,
+    scenario_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    threshold: tl.tensor,
+    temperature: tl.tensor,
+    scale: tl.tensor,
+    positions: tl.int64,
+    per_sample: tl.int64,
+    rows: tl.int64,
+    padding: tl.int64,
+    HARD: tl.constexpr,
+    D: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    at, _, _, i, column, live = _locate(
+        ids,
+        ids_stride,
+        scenario,
+        scenario_stride,
+        positions,
+        per_sample,
+        rows,
+        padding,
+        COLUMNS,
+        BLOCK_N,
+    )
+    d = tl.arange(0, BLOCK_D)[None, :]
+    w = load(weight + i[:, None] * weight_stride + d, live[:, None] & (d < D))
+    masks = _masks(gates + i * gates_stride, column, live, threshold, temperature, scale, HARD)
+    to, inside = at[:, None] * D + d, (at < positions)[:, None] & (d < D)
+    tl.store(out + to, masks[0][:, None] * w, inside)
+    if shared is not None:
+        tl.store(shared + to, masks[1][:, None] * w, inside)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _backward(
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    grad_shared: tl.tensor,
+    grad_shared_stride: tl.tensor,
+    drows: tl.tensor,
+    dgates: tl.tensor,
+    dthreshold: tl.tensor,
+    weight: tl.tensor,
+    weight_stride: tl.tensor,
+    ids: tl.tensor,
+    ids_stride: tl.int64,
+    scenario: tl.tensor,
+    scenario_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    threshold: tl.tensor,
+    temperature: tl.tensor,
+    scale: tl.tensor,
+    positions: tl.int64,
+    per_sample: tl.int64,
+    rows: tl.int64,
+    padding: tl.int64,
+    HARD: tl.constexpr,
+    D: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    at, sample, slot, i, column, live = _locate(
+        ids,
+        ids_stride,
+        scenario,
+        scenario_stride,
+        positions,
+        per_sample,
+        rows,
+        padding,
+        COLUMNS,
+        BLOCK_N,
+    )
+    d = tl.arange(0, BLOCK_D)[None, :]
+    inside, readable = at < positions, live[:, None] & (d < D)
+    g = load(grad + (sample * grad_stride + slot * D)[:, None] + d, readable)
+    if grad_shared is not None:
+        gs = load(grad_shared + (sample * grad_shared_stride + slot * D)[:, None] + d, readable)
+    m, s, by_s, by_o, by_threshold, s_slope, o_slope = _masks(
+        gates + i * gates_stride, column, live, threshold, temperature, scale, HARD
+    )
+    if drows is not None:
+        value = m[:, None] * g
+        if grad_shared is not None:
+            value += s[:, None] * gs
+        tl.store(drows + at[:, None] * D + d, value, inside[:, None] & (d < D))
+    if dgates is not None or dthreshold is not None:
+        w = load(weight + i[:, None] * weight_stride + d, readable)
+        dm = tl.sum(g * w, 1)
+        if dthreshold is not None:
+            tl.store(dthreshold + at, tl.where(live, dm * by_threshold, 0.0), inside)
+        if dgates is not None:
+            ds = dm * by_s
+            if grad_shared is not None:
+                ds += tl.sum(gs * w, 1)
+            for first in range(0, COLUMNS, 4):
+                c = first + tl.arange(0, 4)[None, :]
+                own = tl.where(c == column[:, None], (dm * by_o * o_slope)[:, None], 0.0)
+                both = tl.where(live[:, None], tl.where(c == 0, (ds * s_slope)[:, None], own), 0.0)
+                tl.store(dgates + at[:, None] * COLUMNS + c, both, inside[:, None] & (c < COLUMNS))
+
+
+def _plan(
+    weight: Tensor,
+    ids: Tensor,
+    scenario: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    temperature: Tensor,
+    scale: float,
+    hard: bool,
+    padding: int,
+) -> tuple[tuple[int], tuple[Any, ...]]:
+    (rows, width), positions = weight.shape, ids.numel()
+    block_d = block(width, 1024)
+    block_n = min(128, 1024 // block_d)
+    return (ceil_div(positions, block_n),), (
+        weight,
+        weight.stride(0),
+        ids,
+        ids.stride(0),
+        scenario,
+        scenario.stride(0),
+        gates,
+        gates.stride(0),
+        threshold,
+        temperature,
+        scale,
+        positions,
+        positions // len(ids),
+        rows,
+        padding,
+        hard,
+        width,
+        gates.shape[1],
+        block_n,
+        block_d,
+    )
+
+
+def masked_embedding_forward(*arguments: Any) -> None:
+    *inputs, out, shared = arguments
+    grid, common = _plan(*inputs)
+    _forward[grid](out, shared, *common, **KEEP_ASSERTS)
+
+
+def masked_embedding_backward(*arguments: Any) -> None:
+    """Each gradient has one row per position. The caller adds them up."""
+    *inputs, grad, grad_shared, _, drows, dgates, dthreshold = arguments
+    grid, common = _plan(*inputs)
+    incoming = grad, grad.stride(0), grad_shared, row_stride(grad_shared)
+    _backward[grid](*incoming, drows, dgates, dthreshold, *common, **KEEP_ASSERTS)

@@ -1,0 +1,322 @@
+"""SENet. A program takes 16 samples at a time, the fewest that tl.dot accepts.
+
+Forward keeps them in registers between squeeze and reweighting when they fit (WHOLE). Larger
+samples are walked in blocks, twice, and the second walk is meant to find them in the cache.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import activate, block, ceil_div, load, row_stride, span
+
+SAMPLES = tl.constexpr(16)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.dot(a, b, input_precision="ieee")  # the default is TF32
+
+
+@triton.jit
+def _matrix(
+    w: tl.tensor,
+    i: tl.tensor,
+    i_step: tl.tensor,
+    I: tl.constexpr,
+    j: tl.tensor,
+    j_step: tl.tensor,
+    J: tl.constexpr,
+) -> tl.tensor:
+    at = i.to(tl.int64)[:, None] * i_step + j.to(tl.int64)[None, :] * j_step
+    return load(w + at, (i < I)[:, None] & (j < J)[None, :])
+
+
+@triton.jit
+def _block(
+    live: tl.tensor,
+    f: tl.tensor,
+    first_d: tl.tensor,
+    F: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Offsets within a sample, and the mask, of a [sample, field, d] block."""
+    d = (first_d + tl.arange(0, BLOCK_D))[None, None, :]
+    return f[None, :, None] * D + d, live[:, None, None] & (f < F)[None, :, None] & (d < D)
+
+
+@triton.jit
+def _squeeze(
+    z: tl.tensor, x: tl.tensor, mask: tl.tensor, D: tl.constexpr, SQUEEZE: tl.constexpr
+) -> tl.tensor:
+    """z, with one more block of x taken in."""
+    if SQUEEZE == "max":
+        largest = tl.maximum(z, tl.max(tl.where(mask, x, float("-inf")), 2))
+        nans = tl.sum(tl.where(x != x, x, 0.0), 2) + tl.where(z != z, z, 0.0)  # tl.max skips NaN
+        z = largest + nans
+    else:
+        z += tl.sum(x, 2)
+    return z
+
+
+@triton.jit
+def _start(BLOCK_F: tl.constexpr, SQUEEZE: tl.constexpr) -> tl.tensor:
+    return tl.full((SAMPLES, BLOCK_F), float("-inf") if SQUEEZE == "max" else 0.0, tl.float32)
+
+
+@triton.jit
+def _finish(z: tl.tensor, mask: tl.tensor, D: tl.constexpr, SQUEEZE: tl.constexpr) -> tl.tensor:
+    if SQUEEZE == "mean":
+        z = tl.div_rn(z, tl.full(z.shape, D, tl.float32))
+    return tl.where(mask, z, 0.0)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _forward(
+    out: tl.tensor,
+    gates: tl.tensor,
+    state: tl.tensor,
+    b1: tl.tensor,
+    b1_stride: tl.tensor,
+    b2: tl.tensor,
+    b2_stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    w1: tl.tensor,
+    w1_stride: tl.tensor,
+    w2: tl.tensor,
+    w2_stride: tl.tensor,
+    batch: tl.int64,
+    F: tl.constexpr,
+    R: tl.constexpr,
+    D: tl.constexpr,
+    SQUEEZE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    WHOLE: tl.constexpr = F <= BLOCK_F and D <= BLOCK_D
+    sample, r = span(tl.program_id(0), SAMPLES), tl.arange(0, BLOCK_R)
+    live, b = sample < batch, sample[:, None]
+    x += sample[:, None, None] * x_stride
+    out += sample[:, None, None] * (F * D)
+
+    values = tl.zeros((SAMPLES, BLOCK_F, BLOCK_D), tl.float32)
+    hidden = tl.zeros((SAMPLES, BLOCK_R), tl.float32)
+    for first_f in range(0, F, BLOCK_F):
+        f = first_f + tl.arange(0, BLOCK_F)
+        z = _start(BLOCK_F, SQUEEZE)
+        for first_d in range(0, D, BLOCK_D):
+            at, mask = _block(live, f, first_d, F, D, BLOCK_D)
+            values = load(x + at, mask)
+            z = _squeeze(z, values, mask, D, SQUEEZE)
+        z = _finish(z, live[:, None] & (f < F), D, SQUEEZE)
+        hidden += _dot(z, _matrix(w1, f, 1, F, r, w1_stride, R))
+    if b1 is not None:
+        hidden += load(b1 + r.to(tl.int64) * b1_stride, r < R)
+    hidden = tl.where((hidden <= 0) | (r >= R), 0.0, hidden)
+    if state is not None:
+        tl.store(state + b * (R + F) + r, hidden, live[:, None] & (r < R))
+
+    for first_f in range(0, F, BLOCK_F):
+        f = first_f + tl.arange(0, BLOCK_F)
+        logit = _dot(hidden, _matrix(w2, r, 1, R, f, w2_stride, F))
+        if b2 is not None:
+            logit += load(b2 + f.to(tl.int64) * b2_stride, f < F)
+        a = activate(logit, logit, ACTIVATION)[0]
+        if state is not None:
+            tl.store(state + b * (R + F) + R + f, logit, live[:, None] & (f < F))
+        if gates is not None:
+            tl.store(gates + b * F + f, a, live[:, None] & (f < F))
+        for first_d in range(0, D, BLOCK_D):
+            at, mask = _block(live, f, first_d, F, D, BLOCK_D)
+            if not WHOLE:
+                values = load(x + at, mask)
+            tl.store(out + at, a[:, :, None] * values, mask)
+
+
+@triton.jit
+def _add_to(partial: tl.tensor, value: tl.tensor, mask: tl.tensor, started: tl.tensor) -> None:
+    """Adds to this program's own partial sum, which its first tile overwrites."""
+    value += load(partial, mask & started)
+    tl.debug_barrier()  # several threads may hold one element: all read it before any writes
+    tl.store(partial, value, mask)
+
+
+@triton.jit
+def _squeeze_again(
+    x: tl.tensor,
+    live: tl.tensor,
+    f: tl.tensor,
+    F: tl.constexpr,
+    D: tl.constexpr,
+    SQUEEZE: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    z = _start(BLOCK_F, SQUEEZE)
+    for first_d in range(0, D, BLOCK_D):
+        at, mask = _block(live, f, first_d, F, D, BLOCK_D)
+        z = _squeeze(z, load(x + at, mask), mask, D, SQUEEZE)
+    return _finish(z, live[:, None] & (f < F), D, SQUEEZE)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _backward(
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    state: tl.tensor,
+    dx: tl.tensor,
+    dw1: tl.tensor,
+    dw2: tl.tensor,
+    db1: tl.tensor,
+    db2: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    w1: tl.tensor,
+    w1_stride: tl.tensor,
+    w2: tl.tensor,
+    w2_stride: tl.tensor,
+    batch: tl.int64,
+    F: tl.constexpr,
+    R: tl.constexpr,
+    D: tl.constexpr,
+    SQUEEZE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    program, r = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_R)
+    for first in range(program * SAMPLES, batch, tl.num_programs(0) * SAMPLES):
+        sample = first + tl.arange(0, SAMPLES).to(tl.int64)
+        live, started = sample < batch, first != program * SAMPLES
+        xs, grads = x + sample[:, None, None] * x_stride, grad + sample[:, None, None] * grad_stride
+        states = state + sample[:, None] * (R + F)
+        hidden = load(states + r, live[:, None] & (r < R))
+
+        dhidden = tl.zeros((SAMPLES, BLOCK_R), tl.float32)
+        for first_f in range(0, F, BLOCK_F):
+            f = first_f + tl.arange(0, BLOCK_F)
+            da = tl.zeros((SAMPLES, BLOCK_F), tl.float32)
+            for first_d in range(0, D, BLOCK_D):
+                at, mask = _block(live, f, first_d, F, D, BLOCK_D)
+                da += tl.sum(load(grads + at, mask) * load(xs + at, mask), 2)
+            dlogit = activate(load(states + R + f, live[:, None] & (f < F)), da, ACTIVATION)[1]
+            dhidden += _dot(dlogit, _matrix(w2, f, w2_stride, F, r, 1, R))
+            if dw2 is not None:
+                pointers = dw2 + program * (F * R) + f[:, None] * R + r
+                _add_to(
+                    pointers, _dot(tl.trans(dlogit), hidden), (f < F)[:, None] & (r < R), started
+                )
+            if db2 is not None:
+                _add_to(db2 + program * F + f, tl.sum(dlogit, 0), f < F, started)
+        dhidden = tl.where(hidden <= 0, 0.0, dhidden)
+        if db1 is not None:
+            _add_to(db1 + program * R + r, tl.sum(dhidden, 0), r < R, started)
+
+        for first_f in range(0, F, BLOCK_F):
+            f = first_f + tl.arange(0, BLOCK_F)
+            if dw1 is not None or SQUEEZE == "max":
+                z = _squeeze_again(xs, live, f, F, D, SQUEEZE, BLOCK_F, BLOCK_D)
+            if dw1 is not None:
+                pointers = dw1 + program * (F * R) + f[:, None] + r * F
+                _add_to(pointers, _dot(tl.trans(z), dhidden), (f < F)[:, None] & (r < R), started)
+            if dx is not None:
+                logit = load(states + R + f, live[:, None] & (f < F))
+                a = activate(logit, logit, ACTIVATION)[0]
+                dz = _dot(dhidden, _matrix(w1, r, w1_stride, R, f, 1, F))
+                if SQUEEZE == "mean":
+                    dz *= 1.0 / D
+                if SQUEEZE == "max":
+                    ties = tl.zeros((SAMPLES, BLOCK_F), tl.float32)
+                    for first_d in range(0, D, BLOCK_D):
+                        at, mask = _block(live, f, first_d, F, D, BLOCK_D)
+                        ties += tl.sum(
+                            tl.where(mask & (load(xs + at, mask) == z[:, :, None]), 1.0, 0.0), 2
+                        )
+                    dz /= tl.where(live[:, None] & (f < F), ties, 1.0)
+                for first_d in range(0, D, BLOCK_D):
+                    at, mask = _block(live, f, first_d, F, D, BLOCK_D)
+                    share = dz[:, :, None]
+                    if SQUEEZE == "max":
+                        share = share * tl.where(load(xs + at, mask) == z[:, :, None], 1.0, 0.0)
+                    value = a[:, :, None] * load(grads + at, mask) + share
+                    tl.store(dx + sample[:, None, None] * (F * D) + at, value, mask)
+        tl.debug_barrier()  # the next tile reads the partial sums that this one wrote
+
+
+def _inputs(x: Tensor, w1: Tensor, w2: Tensor, squeeze: str, activation: str) -> tuple[Any, ...]:
+    (batch, fields, width), reduced = x.shape, len(w1)
+    tensors = x, x.stride(0), w1, w1.stride(0), w2, w2.stride(0)
+    return *tensors, batch, fields, reduced, width, squeeze, activation, block(reduced, 512, 16)
+
+
+def squeeze_excite_forward(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    squeeze: str,
+    activation: str,
+    out: Tensor,
+    gates: Tensor | None,
+    state: Tensor | None,
+) -> None:
+    block_f, block_d = block(x.shape[1], 512, 16), block(x.shape[2], 1024)
+    if block_f * block_d > 1024 or block_f * block(len(w1), 512, 16) > 2048:
+        block_f, block_d = 16, min(block_d, 32)
+    _forward[(ceil_div(len(x), SAMPLES.value),)](
+        out,
+        gates,
+        state,
+        b1,
+        row_stride(b1),
+        b2,
+        row_stride(b2),
+        *_inputs(x, w1, w2, squeeze, activation),
+        block_f,
+        block_d,
+        num_warps=8,
+        num_stages=1,
+    )
+
+
+def squeeze_excite_backward(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    squeeze: str,
+    activation: str,
+    grad: Tensor,
+    state: Tensor,
+    dx: Tensor | None,
+    dw1: Tensor | None,
+    dw2: Tensor | None,
+    db1: Tensor | None,
+    db2: Tensor | None,
+    blocks: int,
+) -> None:
+    """The parameters' gradients have one row per block. The caller adds them up."""
+    _backward[(blocks,)](
+        grad,
+        grad.stride(0),
+        state,
+        dx,
+        dw1,
+        dw2,
+        db1,
+        db2,
+        *_inputs(x, w1, w2, squeeze, activation),
+        16,
+        block(x.shape[2], 16),
+        num_warps=8,
+        num_stages=1,
+    )

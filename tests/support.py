@@ -1,0 +1,62 @@
+"""What several test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from gatekern._diagnostics import accuracy
+from gatekern.backends import selection
+from gatekern.backends.forcing import forced_backend
+
+ROOT = Path(__file__).resolve().parents[1]
+GPU = torch.cuda.is_available()
+CPU_BACKENDS = ["cpu:portable", "cpu:avx2", "cpu:avx512"]
+FUSED = [*CPU_BACKENDS, "triton"]
+BACKENDS = [*FUSED, "reference"]
+
+needs_gpu = pytest.mark.skipif(not GPU, reason="no GPU")
+
+
+def device_for(backend):
+    """Where this backend's tensors go. Skips the test if it cannot run here."""
+    if backend == "reference":
+        return "cpu"
+    assert selection.DEFAULT_CPU is not None, selection.load("cpu")
+    device = "cuda" if GPU and not backend.startswith("cpu") else "cpu"
+    if isinstance(reason := selection.usable(backend, device), str):
+        pytest.skip(f"{backend}: {reason}")
+    return device
+
+
+def simulated():
+    """Whether the forced backend's GPU kernels are running on the CPU, slowly."""
+    return not GPU and forced_backend() in ("triton", "cuda")
+
+
+def assert_accurate(case, outcome=None, grads=None):
+    errors = accuracy.measure(case) if outcome is None else accuracy.compare(case, outcome, grads)
+    assert errors
+    assert [error for error in errors if not error.ok] == []
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def python(*arguments, cwd=None, timeout=900, executable=sys.executable, **environment):
+    """Runs another Python. An environment variable given as None is removed."""
+    env = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    command = [str(executable), *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=cwd, env=env, timeout=timeout, capture_output=True, text=True
+    )
+
+
+def output_of(process):
+    assert process.returncode == 0, process.stdout[-4000:] + process.stderr[-4000:]
+    return process.stdout

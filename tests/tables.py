@@ -1,0 +1,129 @@
+"""The cases. A new op adds its rows here, and the matrix and the promises' tests pick them up."""
+
+from functools import partial
+
+import torch
+
+from gatekern._diagnostics.cases import (
+    gate_multiply_case,
+    masked_embedding_case,
+    squeeze_excite_case,
+)
+
+TYPES = {
+    "float32": (torch.float32, torch.float32),
+    "float16": (torch.float16, torch.float16),
+    "bfloat16": (torch.bfloat16, torch.bfloat16),
+    "bfloat16+float32": (torch.bfloat16, torch.float32),
+    "float32+float16": (torch.float32, torch.float16),
+}
+
+
+def se(*sizes, **options):
+    return partial(squeeze_excite_case, *sizes, **options)
+
+
+def gate(h, z, **options):
+    return partial(gate_multiply_case, h, z, **options)
+
+
+def masked(*sizes, **options):
+    return partial(masked_embedding_case, *sizes, **options)
+
+
+SMALL = {
+    "squeeze_excite-criteo": se(19, 39, 16, 13),
+    "squeeze_excite-d10": se(18, 22, 10, 7, bias=True, activation="sigmoid", return_gates=True),
+    "squeeze_excite-max": se(9, 17, 40, 5, bias=True, squeeze="max"),
+    "squeeze_excite-max-short": se(5, 4, 3, 6, squeeze="max", activation="sigmoid"),
+    "squeeze_excite-sum-wide": se(3, 5, 70, 21, squeeze="sum", activation="identity"),
+    "squeeze_excite-d8": se(7, 70, 8, 50, bias=True, return_gates=True),
+    "squeeze_excite-d4": se(35, 3, 4, 2, bias=True, activation="identity"),
+    "squeeze_excite-ones": se(1, 1, 1, 1, bias=True, activation="sigmoid"),
+    "squeeze_excite-empty": se(0, 4, 8, 2, bias=True, return_gates=True),
+    **{
+        f"gate_multiply-{name}": gate((5, 37), (5, 37), activation=name)
+        for name in ("identity", "relu", "sigmoid", "tanh", "gelu", "silu")
+    },
+    "gate_multiply-wide": gate((3, 320), (3, 320), activation="relu", scale=0.7),
+    "gate_multiply-keys": gate((4, 7, 24), (4, 1, 24), activation="silu"),
+    "gate_multiply-long-keys": gate((2, 131, 3), (2, 1, 3)),
+    "gate_multiply-fields": gate((5, 39, 10), (5, 39, 1), activation="tanh", scale=1.0),
+    "gate_multiply-fields-d16": gate((5, 7, 16), (5, 7, 1)),
+    "gate_multiply-per-sample": gate((6, 300), (6, 1), activation="gelu"),
+    "gate_multiply-one-row": gate((70, 24), (24,), activation="relu"),
+    "gate_multiply-one-row-of-fields": gate((9, 5, 6), (1, 5, 1)),
+    "gate_multiply-scalar-gate": gate((4, 3, 5), ()),
+    "gate_multiply-groups": gate((70, 136), (3, 136), grouped=True, activation="relu"),
+    "gate_multiply-many-groups": gate((45, 33), (50, 33), grouped=True, activation="silu"),
+    "gate_multiply-group-keys": gate((150, 3, 8), (2, 1, 8), grouped=True),
+    "gate_multiply-group-fields": gate((9, 5, 10), (9, 5, 1), grouped=True),
+    "gate_multiply-heads": gate((3, 2, 5, 8), (3, 2, 1, 8)),
+    "gate_multiply-alternating": gate((2, 3, 4, 5), (2, 1, 4, 1), activation="sigmoid"),
+    "gate_multiply-group-alternating": gate((5, 3, 4, 2), (2, 3, 1, 2), grouped=True),
+    "gate_multiply-vector": gate((21,), (21,)),
+    "gate_multiply-scalars": gate((), ()),
+    "gate_multiply-ones": gate((1, 1), (1, 1), grouped=True),
+    "gate_multiply-empty": gate((0, 8), (3, 8), grouped=True),
+    "masked_embedding-both": masked(
+        (13, 11), 50, 16, 3, return_shared=True, temperature=3.0, scale=1.6
+    ),
+    "masked_embedding-d10": masked((9, 5), 30, 10, 2, padding_idx=-29, index_type=torch.int32),
+    "masked_embedding-hot": masked((100, 2), 2, 4, 1, return_shared=True, temperature=200.0),
+    "masked_embedding-bags": masked((4, 3, 5), 9, 40, 7, padding_idx=0, return_shared=True),
+    "masked_embedding-hard": masked(
+        (11, 4), 20, 8, 3, hard=True, return_shared=True, padding_idx=2
+    ),
+    "masked_embedding-sparse": masked(
+        (7, 6), 12, 10, 2, sparse=True, padding_idx=3, return_shared=True
+    ),
+    "masked_embedding-sparse-hard": masked((23,), 40, 24, 4, sparse=True, hard=True, scale=2.0),
+    "masked_embedding-ones": masked((1, 1), 1, 1, 1),
+    "masked_embedding-empty": masked((0, 5), 6, 4, 2, return_shared=True),
+}
+
+# The largest sizes that every backend promises to take.
+LARGEST = {
+    "squeeze_excite-largest": se(2, 512, 256, 512, bias=True, activation="sigmoid"),
+    "masked_embedding-largest": masked((5, 3), 9, 256, 64, return_shared=True),
+}
+
+# Enough for several threads, streamed stores and two-level sums. Too slow to simulate.
+LARGE = {
+    "squeeze_excite-streamed": se(8200, 39, 16, 13, bias=True),
+    "squeeze_excite-tall": se(70_000, 3, 10, 4, squeeze="max", activation="sigmoid"),
+    "gate_multiply-streamed": gate((4099, 1027), (4099, 1027), activation="gelu"),
+    "gate_multiply-streamed-groups": gate((4099, 1024), (8, 1024), grouped=True, activation="relu"),
+    "gate_multiply-streamed-keys": gate((1400, 50, 64), (1400, 1, 64)),
+    "gate_multiply-streamed-fields": gate((7000, 39, 16), (7000, 39, 1)),
+    "gate_multiply-tall": gate((70_000, 6), (1, 6)),
+    "gate_multiply-uncached-groups": gate((900, 300), (1000, 300), grouped=True),
+    "masked_embedding-streamed": masked((7000, 39), 300_000, 16, 3, zipf=True, return_shared=True),
+    "masked_embedding-tall": masked((70_000, 2), 3, 10, 2, padding_idx=1),
+    "masked_embedding-tall-sparse": masked((70_000,), 5000, 10, 2, sparse=True, padding_idx=1),
+}
+
+# The benchmarks' shapes, for the tests that read compiled code. It does not depend on B or V.
+BENCH = {
+    "squeeze_excite-bench": se(64, 39, 16, 13),
+    "gate_multiply-bench": gate((64, 1024), (64, 1024), activation="relu"),
+    "gate_multiply-bench-groups": gate((64, 1024), (8, 1024), grouped=True, activation="relu"),
+    "masked_embedding-bench": masked((64, 39), 1000, 16, 3, return_shared=True),
+}
+
+ALL = SMALL | LARGEST | LARGE | BENCH
+
+# One case for each way through the machinery, for the tests of the promises.
+TYPICAL = {
+    name: SMALL[name]
+    for name in (
+        "squeeze_excite-d10",
+        "squeeze_excite-max-short",
+        "gate_multiply-gelu",
+        "gate_multiply-keys",
+        "gate_multiply-groups",
+        "masked_embedding-both",
+        "masked_embedding-d10",
+        "masked_embedding-hard",
+    )
+}
