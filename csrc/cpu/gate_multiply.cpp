@@ -117,7 +117,7 @@ void forward_shared(const GateMultiplyForward& p, int threads) {
       const float* gate = gates.row(p.z_row(b));
       for (int64_t line = 0, at = 0; line < lines.count; ++line, at += lines.length) {
         for_lanes(lines.length, [&](int64_t i, auto lanes) GK_LAMBDA {
-          const V value = activate(kKind, load(h, b * h.stride + at + i, lanes)).value;
+          const V value = activate(kKind, load_ahead(h, b * h.stride + at + i, lanes)).value;
           const V g = lines.one_gate ? splat(gate[line]) : load(gate + i);
           out.put(b * h.width() + at + i, g * value, lanes);
         });
@@ -132,8 +132,8 @@ void backward_lines(const GateMultiplyBackward& p, Lines lines, Result dh, int64
                     int64_t last, const float* gate, float* sums) {
   const Tensor h = p.h, grad = p.grad;
   const auto term = [&](int64_t at, V g, auto lanes) GK_LAMBDA {
-    const V incoming = load(grad, b * grad.stride + at, lanes);
-    const Activated a = activate(kKind, load(h, b * h.stride + at, lanes), incoming * g);
+    const V incoming = load_ahead(grad, b * grad.stride + at, lanes);
+    const Activated a = activate(kKind, load_ahead(h, b * h.stride + at, lanes), incoming * g);
     if (dh.present()) dh.put(b * h.width() + at, a.grad, lanes);
     return incoming * a.value;
   };
@@ -172,16 +172,16 @@ void backward_shared(const GateMultiplyBackward& p, int threads) {
   const Result dh(p.dh, lines.length);
   const bool by_row = p.shares_rows() && p.dz.present();
   const Tasks tasks(threads, p.h.rows, p.h.width());
-  std::vector<RowSums> row_sums(by_row ? tasks.count() : 0, RowSums(width));
+  std::vector<RowSums> row_sums(by_row ? tasks.count() : 0);
 
   tasks.run([&](int task, int64_t begin, int64_t end) {
-    RowSums own(width);
+    RowSums own(by_row ? p.z.rows : 0, width);
     Gates gates(p);
     Floats sample_sums(width), part(width);
     for (int64_t b = begin; b < end; ++b) {
       const int64_t z_row = p.z_row(b);
       const float* gate = gates.row(z_row);
-      float* sums = by_row ? own.row(own.slot_for(z_row)) : sample_sums;
+      float* sums = by_row ? own.row_for(z_row) : sample_sums;
       if (lines.one_gate || lines.count == 1) {
         backward_lines<kKind>(p, lines, dh, b, 0, lines.count, gate, sums);
       } else {

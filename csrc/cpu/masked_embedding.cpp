@@ -4,36 +4,58 @@
 
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
-#include "cpu/row_sums.h"
+#include "cpu/scatter.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
 
-constexpr int kBlock = 128;
+constexpr int kBlock = 64;
 
 MaskRule mask_rule(const MaskedEmbedding& p) {
   return {element(p.temperature, 0), p.scale, element(p.threshold, 0), p.hard};
 }
 
+// Entries past `size` are stale but valid, so they may be prefetched.
 struct Block {
   int size = 0;
-  int64_t id[kBlock], sample[kBlock], slot[kBlock];  // slot: the place within the sample
-  int64_t column[kBlock];                            // of the scenario's own gate
+  Position at[kBlock] = {};
+};
+
+// Calls f(block, next block) over `count` positions, which next_position() gives in turn. Rows
+// miss the cache, so f prefetches the next block's while it works on this one.
+template <class Source, class F>
+void for_blocks(int64_t count, Source next_position, F&& f) {
+  Block blocks[2], *ready = blocks, *next = blocks + 1;
+  do {
+    const int size = next->size = int(std::min<int64_t>(kBlock, count));
+    for (int i = 0; i < size; ++i) next->at[i] = next_position();
+    count -= size;
+    if (ready->size) f(*ready, *next);
+    std::swap(ready, next);
+  } while (ready->size);
+}
+
+auto positions_from(const Tensor& ids, int64_t sample) {
+  return [ids, sample, slot = int64_t{0}]() mutable {
+    if (slot == ids.width()) slot = 0, ++sample;
+    const int64_t id = ids.index(sample, slot);
+    return Position{id, sample, slot++};
+  };
+}
+
+struct Masks {
+  int64_t column[kBlock];  // of the scenario's own gate
   alignas(V) float shared_logit[kBlock] = {}, own_logit[kBlock] = {}, mask[kBlock], shared[kBlock];
 
-  void compute_masks(const MaskedEmbedding& p) {
-    const Tensor gates = p.gates, weight = p.weight;
-    const int64_t row_bytes = weight.width() * weight.item_size();
-    for (int i = 0; i < size; ++i) {
-      const char* row =
-          static_cast<char*>(weight.data) + id[i] * weight.stride * weight.item_size();
-      for (int64_t byte = 0; byte < row_bytes - 1; byte += 64) __builtin_prefetch(row + byte);
-      __builtin_prefetch(row + row_bytes - 1);
-      shared_logit[i] = element(gates, id[i]);
-      own_logit[i] = element(gates, id[i], column[i]);
+  void compute(const MaskedEmbedding& p, MaskRule rule, const Block& block) {
+    const Tensor gates = p.gates, scenario = p.scenario;
+    const int n = block.size;
+    for (int i = 0; i < n; ++i) {
+      column[i] = 1 + scenario.index(block.at[i].sample);
+      shared_logit[i] = element(gates, block.at[i].id);
+      own_logit[i] = element(gates, block.at[i].id, column[i]);
     }
-    const MaskRule rule = mask_rule(p);
-    for (int i = 0; i < size; i += kLanes) {
+    for (int i = 0; i < n; i += kLanes) {
       const MaskRule::Mask m = rule.forward(load(shared_logit + i), load(own_logit + i));
       store(mask + i, m.mask);
       store(shared + i, m.shared);
@@ -41,47 +63,29 @@ struct Block {
   }
 };
 
-// Calls f(block) for the positions in samples [begin, end) whose id passes `wanted`.
-template <class Wanted, class F>
-GK_INLINE void for_blocks(const MaskedEmbedding& p, int64_t begin, int64_t end, Wanted wanted,
-                          F&& f) {
-  const Tensor ids = p.ids;
-  Block block;
-  int size = 0;
-  const auto flush = [&]() __attribute__((noinline)) {
-    block.compute_masks(p);
-    f(block);
-  };
-  for (int64_t b = begin; b < end; ++b) {
-    const int64_t column = 1 + p.scenario.index(b);
-    for (int64_t j = 0; j < ids.width(); ++j) {
-      const int64_t id = ids.index(b, j);
-      block.id[size] = id, block.sample[size] = b, block.slot[size] = j,
-      block.column[size] = column;
-      size += wanted(id);
-      if (size < kBlock) continue;
-      block.size = std::exchange(size, 0);
-      flush();
-    }
-  }
-  block.size = size;
-  flush();
+GK_INLINE void prefetch_row(const Tensor& t, int64_t row) {
+  prefetch(static_cast<char*>(t.data) + row * t.stride * t.item_size());
 }
 
 template <class T, class Width>
 void forward(const MaskedEmbeddingForward& p, Width width, int threads) {
   const Result out_result(p.out, width.size()), shared_result(p.shared, width.size());
+  const MaskRule rule = mask_rule(p);
   Tasks(threads, p.ids.rows, p.out.width()).run([&](int, int64_t begin, int64_t end) {
-    const auto all = [](int64_t) { return true; };
-    for_blocks(p, begin, end, all, [&, width](const Block& block) {
+    Masks masks;
+    const int64_t count = (end - begin) * p.ids.width();
+    for_blocks(count, positions_from(p.ids, begin), [&, width](const Block& block, const Block& next) {
+      masks.compute(p, rule, block);
       const Result out = out_result, shared = shared_result;
-      const Tensor weight = p.weight;
+      const Tensor weight = p.weight, gates = p.gates;
       const int64_t padding = p.padding, n = block.size;
-      int64_t at = (block.sample[0] * p.ids.width() + block.slot[0]) * width.size();
+      int64_t at = (block.at[0].sample * p.ids.width() + block.at[0].slot) * width.size();
       for (int i = 0; i < n; ++i, at += width.size()) {
-        const T* row = weight.row<T>(block.id[i]);
-        const bool padded = block.id[i] == padding;
-        const V m = splat(padded ? 0.f : block.mask[i]), s = splat(padded ? 0.f : block.shared[i]);
+        const T* row = weight.row<T>(block.at[i].id);
+        const bool padded = block.at[i].id == padding;
+        const V m = splat(padded ? 0.f : masks.mask[i]), s = splat(padded ? 0.f : masks.shared[i]);
+        prefetch_row(gates, next.at[i].id);
+        prefetch(weight.row<T>(next.at[i].id), width);
         width.each([&](int64_t d, auto lanes) GK_LAMBDA {
           const V w = padded ? V{} : load(row + d, lanes);
           out.put_as<T>(at + d, m * w, lanes);
@@ -92,133 +96,165 @@ void forward(const MaskedEmbeddingForward& p, Width width, int threads) {
   });
 }
 
-// Each task owns the ids in [bounds[task], bounds[task + 1]), so no two add to one row. The bounds
-// are quantiles of a sample of the batch's ids, which evens out the work however skewed they are.
-std::vector<int64_t> id_bounds(const MaskedEmbedding& p, int tasks) {
-  std::vector<int64_t> sample, bounds(tasks + 1, 0);
-  for (uint64_t i = 1; tasks > 1 && i <= 256 + 16u * tasks; ++i) {
-    const int64_t at = int64_t((i * 0x9e3779b97f4a7c15u >> 16) % uint64_t(p.ids.numel()));
-    const int64_t id = p.ids.index(at / p.ids.width(), at % p.ids.width());
-    if (id != p.padding) sample.push_back(id);
-  }
-  std::sort(sample.begin(), sample.end());
-  for (int t = 1; t < tasks && !sample.empty(); ++t) bounds[t] = sample[sample.size() * t / tasks];
-  bounds[tasks] = p.weight.rows;
-  return bounds;
-}
-
-// One task's part of backward. Each id's row of sums is its weight's gradient, then its gates'.
+// One task's part of backward. With dense gradients, its positions come sorted by id.
 template <class T, class Width>
-class Scatter {
+class Backward {
  public:
-  Scatter(const MaskedEmbeddingBackward& p, Width width)
+  Backward(const MaskedEmbeddingBackward& p, Width width, TableWriter dweight, TableWriter dgates)
       : p_(p),
         width_(width),
-        gates_at_(p.dweight.present() ? round_up(width.size(), kLanes) : 0),
-        sums_(gates_at_ + p.dgates.width()) {}
+        rule_(mask_rule(p)),
+        dweight_(std::move(dweight)),
+        dgates_(std::move(dgates)),
+        gates_at_(round_up(p.dweight.width(), kLanes)),
+        stride_(gates_at_ + round_up(p.dgates.width(), kLanes)),
+        sums_(kBlock * stride_),
+        open_(size_t(stride_)) {}
 
-  void add(const Block& block) {
-    for (int i = 0; i < block.size; ++i) {
-      const int64_t at = block.slot[i] * width_.size();
-      grad_[i] = p_.grad.row<T>(block.sample[i]) + at;
-      __builtin_prefetch(grad_[i]);
-      if (!p_.grad_shared.present()) continue;
-      grad_shared_[i] = p_.grad_shared.row<T>(block.sample[i]) + at;
-      __builtin_prefetch(grad_shared_[i]);
+  void add(const Block& block, const Block& next) {
+    masks_.compute(p_, rule_, block);
+    for (int i = 0, run = 0; i < block.size; ++i) {
+      run += i > 0 && block.at[i].id != block.at[i - 1].id;
+      run_ids_[run] = block.at[i].id, rows_[i] = sums_ + run * stride_, runs_ = run + 1;
     }
-    if (p_.dweight.present() || p_.dgates.present()) {
-      for (int i = 0; i < block.size; ++i) slots_[i] = sums_.slot_for(block.id[i]);
+    const bool to_gates = p_.dgates.present() || p_.dthreshold.present();
+    if (p_.grad_shared.present()) {
+      to_gates ? along_rows<true, true>(block, next) : along_rows<true, false>(block, next);
+    } else {
+      to_gates ? along_rows<false, true>(block, next) : along_rows<false, false>(block, next);
     }
-    if (p_.dgates.present() || p_.dthreshold.present()) add_gate_gradients(block);
-    if (p_.dweight.present() || p_.drows.present()) add_row_gradients(block);
+    if (to_gates) add_gate_gradients(block);
+    if (stride_) write_runs(next.size ? next.at[0].id : -1);
   }
 
-  // Writes the rows that this task owns, and returns its part of the threshold's gradient.
+  // Returns this task's part of the threshold's gradient.
   double finish() {
-    sums_.drain([&](int64_t id, const float* sum) {
-      if (p_.dweight.present()) store_row(p_.dweight, id, sum);
-      if (p_.dgates.present()) store_row(p_.dgates, id, sum + gates_at_);
-    });
+    if (p_.dweight.present()) dweight_.finish();
+    if (p_.dgates.present()) dgates_.finish();
     return dthreshold_;
   }
 
  private:
-  void dot_with_weights(const Block& block, const T* const* grads, float* out) const {
-    const Tensor weight = p_.weight;
-    reduce_rows(block.size, width_, out, Sum{}, [&](int64_t i, int64_t d, auto lanes) GK_LAMBDA {
-      return load(grads[i] + d, lanes) * load(weight.row<T>(block.id[i]) + d, lanes);
-    });
+  // The one pass over the incoming gradients: weight's gradient, and their products with weight.
+  template <bool kShared, bool kToGates>
+  void along_rows(const Block& block, const Block& next) {
+    const Tensor weight = p_.weight, gates = p_.gates, grad = p_.grad, grad_shared = p_.grad_shared;
+    const Tensor drows = p_.drows;
+    const Width width = width_;
+    const bool dense = p_.dweight.present();
+    const int64_t padding = p_.padding;
+    const auto place = [width](const Tensor& t, Position at) GK_LAMBDA {
+      return t.row<T>(at.sample) + at.slot * width.size();
+    };
+    for (int i = 0, n = block.size; i < n; ++i) {
+      const Position at = block.at[i], later = next.at[i];
+      prefetch_row(gates, later.id);
+      prefetch(place(grad, later), width);
+      if (kShared) prefetch(place(grad_shared, later), width);
+      if (kToGates) prefetch(weight.row<T>(later.id), width);
+
+      const V m = splat(masks_.mask[i]), s = splat(masks_.shared[i]);
+      V dm = splat(Sum::kIdentity), ds = dm;
+      width.each([&](int64_t d, auto lanes) GK_LAMBDA {
+        const V g = load(place(grad, at) + d, lanes);
+        const V gs = kShared ? load(place(grad_shared, at) + d, lanes) : V{};
+        if (kToGates) {
+          const V w = load(weight.row<T>(at.id) + d, lanes);
+          dm = fused(g, w, dm), ds = fused(gs, w, ds);
+        }
+        const V value = kShared ? fused(s, gs, m * g) : m * g;
+        if (dense) add_to(rows_[i] + d, value);
+        if (drows.present()) store(place(drows, at) + d, at.id == padding ? V{} : value, lanes);
+      });
+      if (kToGates) dm_[i] = dm;
+      if (kToGates && kShared) ds_[i] = ds;
+    }
   }
 
   void add_gate_gradients(const Block& block) {
-    alignas(V) float dm[kBlock], ds[kBlock] = {};
-    dot_with_weights(block, grad_, dm);
-    if (p_.grad_shared.present()) dot_with_weights(block, grad_shared_, ds);
-    const MaskRule rule = mask_rule(p_);
+    alignas(V) float shared[kBlock], own[kBlock];
     V dthreshold{};
     for_lanes(block.size, [&](int64_t i, auto lanes) GK_LAMBDA {
-      const MaskRule::Gradients g = rule.backward(
-          load(block.shared_logit + i), load(block.own_logit + i), load(dm + i), load(ds + i));
-      store(ds + i, g.shared_logit);
-      store(dm + i, g.own_logit);
+      const auto total = [i](const V* rows) GK_LAMBDA {
+        return reduce_each(kLanes, Sum{}, [&](int r) GK_LAMBDA { return rows[i + r]; });
+      };
+      const V dm = total(dm_);
+      const V ds = p_.grad_shared.present() ? total(ds_) : V{};
+      const MaskRule::Gradients g =
+          rule_.backward(load(masks_.shared_logit + i), load(masks_.own_logit + i), dm, ds);
+      store(shared + i, g.shared_logit);
+      store(own + i, g.own_logit);
       dthreshold += or_else(g.threshold, lanes, V{});
     });
     for (int lane = 0; lane < kLanes; ++lane) dthreshold_ += dthreshold[lane];
     if (!p_.dgates.present()) return;
     for (int i = 0; i < block.size; ++i) {
-      float* sum = sums_.row(slots_[i]) + gates_at_;
-      sum[0] += ds[i];
-      sum[block.column[i]] += dm[i];
+      float* sum = rows_[i] + gates_at_;
+      sum[0] += shared[i];
+      sum[masks_.column[i]] += own[i];
     }
   }
 
-  void add_row_gradients(const Block& block) {
-    const bool dense = p_.dweight.present(), both = p_.grad_shared.present();
-    const Width width = width_;
-    for (int i = 0; i < block.size; ++i) {
-      const V m = splat(block.mask[i]), s = splat(block.shared[i]);
-      const auto value = [&](int64_t d, auto lanes) GK_LAMBDA {
-        const V v = m * load(grad_[i] + d, lanes);
-        return both ? fused(s, load(grad_shared_[i] + d, lanes), v) : v;
-      };
-      if (dense) {
-        float* sum = sums_.row(slots_[i]);
-        width.each([&](int64_t d, auto lanes) GK_LAMBDA { add_to(sum + d, value(d, lanes)); });
-      } else {
-        T* row = p_.drows.row<T>(block.sample[i]) + block.slot[i] * width.size();
-        width.each([&](int64_t d, auto lanes)
-                       GK_LAMBDA { store(row + d, value(d, lanes), lanes); });
+  // An id that spans blocks adds up its blocks' sums in float64, so a hot row does not drift.
+  void write_runs(int64_t next_id) {
+    const int64_t stride = stride_;
+    for (int run = 0; run < runs_; ++run) {
+      float* sum = sums_ + run * stride;
+      const int64_t id = run_ids_[run];
+      if (id == open_id_ || id == next_id) {
+        const bool begins = std::exchange(open_id_, id) != id;
+        for (int64_t i = 0; i < stride; ++i) sum[i] = float(open_[i] = (begins ? 0 : open_[i]) + sum[i]);
       }
+      if (id == next_id) break;
+      if (p_.dweight.present()) dweight_.write(id, sum);
+      if (p_.dgates.present()) dgates_.write(id, sum + gates_at_);
     }
+    std::fill_n(+sums_, runs_ * stride, 0.f);
   }
 
   const MaskedEmbeddingBackward& p_;
   Width width_;
-  int64_t gates_at_;
-  RowSums sums_;
+  MaskRule rule_;
+  TableWriter dweight_, dgates_;
   double dthreshold_ = 0;
-  const T *grad_[kBlock], *grad_shared_[kBlock];
-  int64_t slots_[kBlock];
+
+  // A row of sums for each id in the block: its weight's gradient, then its gates'.
+  int64_t gates_at_, stride_;
+  Floats sums_;
+  float* rows_[kBlock];  // by position
+  int64_t run_ids_[kBlock];
+  int runs_ = 0;
+  std::vector<double> open_;
+  int64_t open_id_ = -1;
+
+  Masks masks_;
+  V dm_[kBlock] = {}, ds_[kBlock] = {};  // their lanes add up to the gradients of the two masks
 };
 
 template <class T, class Width>
 void backward(const MaskedEmbeddingBackward& p, Width width, int threads) {
-  fill_with_zeros(p.dweight, threads);
-  fill_with_zeros(p.dgates, threads);
-  if (p.padding >= 0) fill_with_zeros(p.drows, threads);
+  const Result dweight(p.dweight, kLanes), dgates(p.dgates, kLanes);
+  const bool sorted = p.dweight.present() || p.dgates.present() || p.dthreshold.present();
+  if (sorted && p.padding >= 0) fill_with_zeros(p.drows, threads);
 
-  const Tasks tasks(threads, p.ids.numel(), width.size());
-  const std::vector<int64_t> bounds = id_bounds(p, tasks.count());
+  const int64_t work = p.grad.numel() + (p.dweight.numel() + p.dgates.numel()) / 8;
+  const Tasks tasks = sorted ? Tasks(threads, work, 1) : Tasks(threads, p.ids.rows, p.grad.width());
+  const std::vector<int64_t> bounds = id_bounds(p.ids, p.gates.rows, p.padding, tasks.count());
   std::vector<double> parts(tasks.count());
-  tasks.run([&](int task, int64_t, int64_t) {
-    const auto owned = [low = bounds[task], high = bounds[task + 1], padding = p.padding](
-                           int64_t id) { return (id >= low) & (id < high) & (id != padding); };
-    Scatter<T, Width> scatter(p, width);
-    for_blocks(p, 0, p.ids.rows, owned, [&](const Block& block) { scatter.add(block); });
-    parts[task] = scatter.finish();
+  tasks.run([&](int task, int64_t begin, int64_t end) {
+    const int64_t first = bounds[task], last = bounds[task + 1];
+    Backward<T, Width> part(p, width, {p.dweight, dweight, first, last}, {p.dgates, dgates, first, last});
+    const auto add = [&](const Block& block, const Block& next) __attribute__((noinline)) { part.add(block, next); };
+    if (sorted) {
+      const SortedPositions positions(p.ids, first, last, p.padding);
+      for_blocks(positions.size(), [&, i = int64_t{0}]() mutable { return positions[i++]; }, add);
+    } else {
+      for_blocks((end - begin) * p.ids.width(), positions_from(p.ids, begin), add);
+    }
+    parts[task] = part.finish();
   });
-  const float dthreshold = float(std::accumulate(parts.begin(), parts.end(), 0.0));
-  if (p.dthreshold.present()) store_row(p.dthreshold, 0, &dthreshold);
+  const double dthreshold = std::accumulate(parts.begin(), parts.end(), 0.0);
+  if (p.dthreshold.present()) store(p.dthreshold, 0, splat(float(dthreshold)), Tail{1});
 }
 
 void check_indices(const MaskedEmbedding& p, int threads) {

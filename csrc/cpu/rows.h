@@ -43,12 +43,34 @@ void with_width(int64_t n, F&& f) {
   f(ManyVectors{n});
 }
 
+// Into the second-level cache, which keeps more misses in flight than the first.
+GK_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+template <class T, class Width>
+GK_INLINE void prefetch(const T* row, Width width) {
+  width.each([&](int64_t i, auto) GK_LAMBDA { prefetch(row + i); });
+  if (!std::is_same_v<Width, OneVector<Full>>) prefetch(row + width.size() - 1);
+}
+
 // Access to a floating tensor whose type is known only at run time.
 template <class Lanes>
 GK_INLINE V load(const Tensor& t, int64_t offset, Lanes lanes) {
   if (t.dtype == DType::kFloat32) return load(static_cast<float*>(t.data) + offset, lanes);
   if (t.dtype == DType::kBFloat16) return load(static_cast<BFloat16*>(t.data) + offset, lanes);
   return load(static_cast<Half*>(t.data) + offset, lanes);
+}
+
+// The same, prefetching two pages on: the processor's own prefetcher stops at each page's end. That
+// pays in loops with little arithmetic, and costs in those that compute a sigmoid per element.
+template <class Lanes>
+GK_INLINE V load_ahead(const Tensor& t, int64_t offset, Lanes lanes) {
+  const auto from = [&](const auto* p) GK_LAMBDA {
+    prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p + offset) + 8704));
+    return load(p + offset, lanes);
+  };
+  if (t.dtype == DType::kFloat32) return from(static_cast<float*>(t.data));
+  if (t.dtype == DType::kBFloat16) return from(static_cast<BFloat16*>(t.data));
+  return from(static_cast<Half*>(t.data));
 }
 
 template <class Lanes>
@@ -89,16 +111,18 @@ struct Max {
   GK_INLINE V operator()(V a, V b) const { return a > b ? a : a == a ? b : a; }  // keeps NaN
 };
 
-// Lane i of the result is the reduction of rows[i]. That takes kLanes - 1 combinations in all,
-// where reducing each vector alone takes log2(kLanes) apiece.
-template <int N = kLanes, class Op>
-GK_INLINE V reduce_each(const V* rows, Op op) {
+// Lane i of the result is the reduction of the lanes of row(i), or 0 from `count` on. That takes
+// kLanes - 1 combinations in all, where reducing each vector alone takes log2(kLanes) apiece.
+template <int N = kLanes, int First = 0, class Op, class Row>
+GK_INLINE V reduce_each(int count, Op op, Row&& row) {
+  if (First >= count) return V{};
   if constexpr (N == 1) {
-    return rows[0];
+    return row(First);
   } else {
-    const V a = reduce_each<N / 2>(rows, op), b = reduce_each<N / 2>(rows + N / 2, op);
+    const V a = reduce_each<N / 2, First>(count, op, row);
+    const V b = reduce_each<N / 2, First + N / 2>(count, op, row);
     constexpr auto lanes = std::make_index_sequence<kLanes>();
-    return op(alternate_lanes<0>(a, b, lanes), alternate_lanes<1>(a, b, lanes));
+    return op(alternate<0, (N > 4)>(a, b, lanes), alternate<1, (N > 4)>(a, b, lanes));
   }
 }
 
@@ -106,19 +130,22 @@ GK_INLINE V reduce_each(const V* rows, Op op) {
 template <class Op, class Width, class Term>
 GK_INLINE void reduce_rows(int64_t n, Width width, float* out, Op op, Term&& term) {
   const V identity = splat(Op::kIdentity);
-  V partial[kLanes];
   for (int64_t first = 0; first < n; first += kLanes) {
     const int count = int(std::min<int64_t>(kLanes, n - first));
-    for (int r = 0; r < count; ++r) {
+    const auto row = [&](int r) GK_LAMBDA {
       V v = identity;
-      width.each([&](int64_t i, auto lanes)
-                     GK_LAMBDA { v = op(v, or_else(term(first + r, i, lanes), lanes, identity)); });
-      partial[r] = v;
+      width.each([&](int64_t i, auto lanes) GK_LAMBDA {
+        v = op(v, or_else(term(first + r, i, lanes), lanes, identity));
+      });
+      return v;
+    };
+    if constexpr (std::is_same_v<Width, ManyVectors>) {  // too much code to unroll
+      V rows[kLanes];
+      for (int r = 0; r < count; ++r) rows[r] = row(r);
+      store(out + first, reduce_each(count, op, [&](int r) GK_LAMBDA { return rows[r]; }));
+    } else {
+      store(out + first, reduce_each(count, op, row));
     }
-    if (first == 0) {
-      for (int r = count; r < kLanes; ++r) partial[r] = V{};
-    }
-    store(out + first, or_else(reduce_each(partial, op), Tail{count}, V{}));
   }
 }
 

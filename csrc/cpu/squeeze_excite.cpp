@@ -14,22 +14,25 @@ Floats bias_or_zeros(const Tensor& bias, int64_t n) {
   return values;
 }
 
-// z[f] = squeeze(x[f, :]) for one sample.
-template <class T, class Width>
-GK_INLINE void squeeze_sample(Squeeze kind, const T* x, int64_t fields, Width width, float* z) {
-  const auto value = [&](int64_t f, int64_t d, auto lanes)
-                         GK_LAMBDA { return load(x + f * width.size() + d, lanes); };
-  if (kind == Squeeze::kMax) return reduce_rows(fields, width, z, Max{}, value);
-  reduce_rows(fields, width, z, Sum{}, value);
-  if (kind == Squeeze::kSum) return;
-  for (int64_t f = 0; f < fields; f += kLanes) store(z + f, load(z + f) / float(width.size()));
-}
-
-// The sample that takes this one's place in the next tile. It is prefetched while this one is
-// written, or else the reads of x would stop for as long as the writes last.
+// The sample that takes this one's place in the next tile, to be prefetched meanwhile.
 template <class T>
 GK_INLINE const T* upcoming(const Tensor& t, int64_t sample) {
   return t.row<T>(std::min(sample + kTile, t.rows - 1));
+}
+
+// z[f] = squeeze(x[f, :]) for one sample.
+template <class T, class Width>
+GK_INLINE void squeeze_sample(const SqueezeExcite& p, int64_t sample, Width width, float* z) {
+  const T *x = p.x.row<T>(sample), *next = upcoming<T>(p.x, sample);
+  const int64_t F = p.x.middle;
+  const auto value = [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
+    prefetch(next + f * width.size() + d);
+    return load(x + f * width.size() + d, lanes);
+  };
+  if (p.squeeze == Squeeze::kMax) return reduce_rows(F, width, z, Max{}, value);
+  reduce_rows(F, width, z, Sum{}, value);
+  if (p.squeeze == Squeeze::kSum) return;
+  for (int64_t f = 0; f < F; f += kLanes) store(z + f, load(z + f) / float(width.size()));
 }
 
 template <class T, class Width>
@@ -45,7 +48,7 @@ void forward(const SqueezeExciteForward& p, Width width, int threads) {
     for (int64_t first = begin; first < end; first += kTile) {
       const int64_t n = std::min(kTile, end - first);
       for (int64_t i = 0; i < n; ++i)
-        squeeze_sample(p.squeeze, p.x.row<T>(first + i), F, width, z[i]);
+        squeeze_sample<T>(p, first + i, width, z[i]);
 
       multiply(as_is(z), w1, hidden, n, F, R);
       for (int64_t i = 0; i < n; ++i) {
@@ -68,13 +71,12 @@ void forward(const SqueezeExciteForward& p, Width width, int threads) {
       }
 
       for (int64_t i = 0; i < n; ++i) {
-        const T *x = p.x.row<T>(first + i), *next = upcoming<T>(p.x, first + i);
+        const T* x = p.x.row<T>(first + i);
         const float* a = gates[i];
         const int64_t fields = F, start = (first + i) * F * D;
         for (int64_t f = 0, at = 0; f < fields; ++f, at += width.size()) {
           const V gate = splat(a[f]);
           width.each([&](int64_t d, auto lanes) GK_LAMBDA {
-            __builtin_prefetch(next + at + d, 0, 2);
             out.put_as<T>(start + at + d, gate * load(x + at + d, lanes), lanes);
           });
         }
@@ -123,13 +125,10 @@ GK_INLINE void input_gradient(const SqueezeExciteBackward& p, Width width, int64
                               const float* a, const float* z, float* dz, float* ties, Result dx) {
   const int64_t F = p.x.middle, D = width.size(), start = sample * F * D;
   const T *x = p.x.row<T>(sample), *grad = p.grad.row<T>(sample);
-  const T *next_x = upcoming<T>(p.x, sample), *next_grad = upcoming<T>(p.grad, sample);
   const auto write = [&](auto&& share) GK_LAMBDA {
     for (int64_t f = 0, at = 0; f < F; ++f, at += D) {
       const V gate = splat(a[f]), spread = splat(dz[f]);
       width.each([&](int64_t d, auto lanes) GK_LAMBDA {
-        __builtin_prefetch(next_x + at + d, 0, 2);
-        __builtin_prefetch(next_grad + at + d, 0, 2);
         const V v = fused(gate, load(grad + at + d, lanes), spread * share(f, d, lanes));
         dx.put_as<T>(start + at + d, v, lanes);
       });
@@ -156,10 +155,10 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
   const Result dx(p.dx, D);
   const bool needs_z = p.dw1.present() || (dx.present() && p.squeeze == Squeeze::kMax);
   const Tasks tasks(threads, p.x.rows, F * D);
-  std::vector<RowSums> sums(tasks.count(), RowSums(ParameterSums::size(F, R)));
+  std::vector<RowSums> sums(tasks.count());
 
   tasks.run([&, width](int task, int64_t begin, int64_t end) {
-    RowSums own = std::move(sums[task]);
+    RowSums own(1, ParameterSums::size(F, R));
     Matrix z(kTile, F), gates(kTile, F), dlogits(kTile, F), dz(kTile, F), dhidden(kTile, R);
     Floats ties(F);
     for (int64_t first = begin; first < end; first += kTile) {
@@ -167,11 +166,13 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
       const Rows state{p.state.row<float>(first), p.state.stride};
       for (int64_t i = 0; i < n; ++i) {
         const T *x = p.x.row<T>(first + i), *grad = p.grad.row<T>(first + i);
+        const T* next = upcoming<T>(p.grad, first + i);
         reduce_rows(F, width, dlogits[i], Sum{}, [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
           const int64_t at = f * width.size() + d;
+          prefetch(next + at);
           return load(grad + at, lanes) * load(x + at, lanes);
         });
-        if (needs_z) squeeze_sample(p.squeeze, x, F, width, z[i]);
+        if (needs_z) squeeze_sample<T>(p, first + i, width, z[i]);
         for_lanes(F, [&](int64_t f, auto lanes) GK_LAMBDA {
           const Activated a =
               activate(p.activation, load(state[i] + R + f, lanes), load(dlogits[i] + f));
@@ -188,7 +189,7 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
         });
       }
 
-      const ParameterSums sum(own.row(own.slot_for(0)), F, R);
+      const ParameterSums sum(own.row_for(0), F, R);
       if (p.dw1.present()) multiply<true>(transposed(dhidden), z, sum.w1, R, n, F);
       if (p.dw2.present()) multiply<true>(transposed(state), dlogits, sum.w2_transposed, R, n, F);
       if (p.db1.present()) add_rows(dhidden, n, sum.b1);

@@ -188,13 +188,20 @@ GK_INLINE void store(T* p, V v, Lanes lanes = {}) {
   write(p, encode(v, T{}), lanes);
 }
 
-// Lanes First, First + 2, ... of a followed by b.
-template <int First, size_t... I>
-GK_INLINE V alternate_lanes(V a, V b, std::index_sequence<I...>) {
+// Takes every other piece of a and b, starting with piece First. Either the pieces are groups of
+// four lanes, or they are single lanes, which then stay within their group: the cheap shuffles.
+template <int First, bool kGroups>
+constexpr int32_t alternate_source(int32_t lane) {
+  if (kGroups) return (lane / 4 * 2 + First) * 4 + lane % 4;
+  return lane / 4 * 4 + lane % 2 * 2 + First + lane % 4 / 2 * kLanes;
+}
+
+template <int First, bool kGroups, size_t... I>
+GK_INLINE V alternate(V a, V b, std::index_sequence<I...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * I + First)...);
+  return __builtin_shufflevector(a, b, alternate_source<First, kGroups>(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{int32_t(2 * I + First)...});
+  return __builtin_shuffle(a, b, Ints{alternate_source<First, kGroups>(I)...});
 #endif
 }
 

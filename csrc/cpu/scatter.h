@@ -1,0 +1,133 @@
+// What a dense table's gradient takes: the batch's positions sorted by id, and a writer that goes
+// through the table once. Adding into the table at random would cost a cache miss and a page walk
+// per row on top of filling it with zeros.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+
+#include "cpu/memory.h"
+
+namespace gatekern::GK_TARGET {
+
+// Each task owns the ids in [bounds[task], bounds[task + 1]), so no two write one row. The bounds
+// even out the work, as estimated from a sample of the batch, however skewed the ids are.
+inline std::vector<int64_t> id_bounds(const Tensor& ids, int64_t rows, int64_t padding, int tasks) {
+  constexpr double kRowsPerPosition = 12;  // that many rows of zeros take as long as one position
+  const int samples = tasks > 1 ? 256 + 16 * tasks : 0;
+  std::vector<int64_t> sample, bounds(tasks + 1, 0);
+  for (uint64_t i = 1; i <= uint64_t(samples); ++i) {
+    const int64_t at = int64_t((i * 0x9e3779b97f4a7c15u >> 16) % uint64_t(ids.numel()));
+    const int64_t id = ids.index(at / ids.width(), at % ids.width());
+    if (id != padding) sample.push_back(id);
+  }
+  std::sort(sample.begin(), sample.end());
+  const auto work_below = [&](int64_t id) {
+    const auto positions = std::lower_bound(sample.begin(), sample.end(), id) - sample.begin();
+    return double(id) + kRowsPerPosition * double(positions) * double(ids.numel()) / samples;
+  };
+  for (int task = 1; task < tasks; ++task) {
+    int64_t& bound = bounds[task];  // a multiple of kLanes, as TableWriter needs
+    for (int64_t step = int64_t{1} << 48; step >= kLanes; step /= 2) {
+      if (work_below(bound + step) * tasks < work_below(rows) * task) bound += step;
+    }
+  }
+  bounds[tasks] = rows;
+  return bounds;
+}
+
+struct Position {
+  int64_t id, sample, slot;  // slot: the place within the sample
+};
+
+// The positions whose id lies in [first, last) and is not the padding, by id and then by place.
+class SortedPositions {
+ public:
+  SortedPositions(const Tensor& all, int64_t first, int64_t last, int64_t padding)
+      : first_(first), slot_bits_(bits(all.width())), place_bits_(slot_bits_ + bits(all.rows)) {
+    const Tensor ids = all;
+    const int id_bits = bits(last - first), slot_bits = slot_bits_, place_bits = place_bits_;
+    if (id_bits + place_bits > 63) throw std::length_error("gatekern: rows x ids exceeds 2^61");
+    keys_.reset(new uint64_t[size_t(ids.numel() + 1)]);
+    uint64_t* next = keys_.get();
+    for (int64_t b = 0; b < ids.rows; ++b) {
+      for (int64_t j = 0; j < ids.width(); ++j) {
+        const int64_t id = ids.index(b, j);
+        *next = uint64_t(id - first) << place_bits | uint64_t(b) << slot_bits | uint64_t(j);
+        next += (uint64_t(id - first) < uint64_t(last - first)) & (id != padding);
+      }
+    }
+    size_ = next - keys_.get();
+    size_ < 256 ? std::sort(keys_.get(), next) : radix_sort(id_bits);
+  }
+
+  int64_t size() const { return size_; }
+
+  GK_INLINE Position operator[](int64_t i) const {
+    const int64_t key = int64_t(keys_[i]), place = key & ((int64_t{1} << place_bits_) - 1);
+    return {first_ + (key >> place_bits_), place >> slot_bits_, place & ((int64_t{1} << slot_bits_) - 1)};
+  }
+
+ private:
+  static int bits(int64_t count) { return count > 1 ? 64 - __builtin_clzll(uint64_t(count - 1)) : 0; }
+
+  void radix_sort(int id_bits) {
+    const int passes = int(ceil_div(id_bits, 10)), digit_bits = int(ceil_div(id_bits, std::max(passes, 1)));
+    const int64_t n = size_;
+    std::unique_ptr<uint64_t[]> sorted(new uint64_t[size_t(n)]);
+    for (int pass = 0; pass < passes; ++pass) {
+      const uint64_t *from = keys_.get(), mask = (uint64_t{1} << digit_bits) - 1;
+      const int shift = place_bits_ + pass * digit_bits;
+      uint64_t *to = sorted.get(), starts[1 << 10] = {};
+      for (int64_t i = 0; i < n; ++i) ++starts[from[i] >> shift & mask];
+      for (uint64_t digit = 0, total = 0; digit <= mask; ++digit) total += std::exchange(starts[digit], total);
+      for (int64_t i = 0; i < n; ++i) to[starts[from[i] >> shift & mask]++] = from[i];
+      keys_.swap(sorted);
+    }
+  }
+
+  int64_t first_, size_;
+  int slot_bits_, place_bits_;
+  std::unique_ptr<uint64_t[]> keys_;
+};
+
+// Writes rows [first, last) of a table once, in order: the sums that it is given, and zeros between.
+class TableWriter {
+ public:
+  TableWriter(const Tensor& table, const Result& result, int64_t first, int64_t last)
+      : result_(result),
+        width_(table.width()),
+        tile_rows_(round_up(ceil_div(1024, std::max<int64_t>(width_, 1)), kLanes)),
+        start_(first),
+        last_(last),
+        tile_(tile_rows_ * width_) {}
+
+  // Rows come in ascending order, each once. Reads whole vectors of `sum`.
+  GK_INLINE void write(int64_t row, const float* sum) {
+    while (row >= start_ + tile_rows_) flush();
+    float* to = tile_ + (row - start_) * width_;
+    for_lanes(width_, [&](int64_t i, auto lanes) GK_LAMBDA { store(to + i, load(sum + i), lanes); });
+  }
+
+  void finish() {
+    while (start_ < last_) flush();
+  }
+
+ private:
+  __attribute__((noinline)) void flush() {
+    const Result result = result_;
+    const int64_t offset = start_ * width_, n = std::min(tile_rows_, last_ - start_) * width_;
+    float* tile = tile_;
+    for_lanes(n, [&](int64_t i, auto lanes) GK_LAMBDA {
+      result.put(offset + i, load(tile + i), lanes);
+      store(tile + i, V{});
+    });
+    start_ += tile_rows_;
+  }
+
+  Result result_;
+  int64_t width_, tile_rows_, start_, last_;
+  Floats tile_;
+};
+
+}  // namespace gatekern::GK_TARGET
