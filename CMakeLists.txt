@@ -41,3 +41,5 @@ foreach(isa IN LISTS instruction_sets)
   target_link_libraries(_cpu PRIVATE ${isa})
 endforeach()
 install(TARGETS _cpu LIBRARY DESTINATION .)
+
+include(cmake/cuda.cmake)

@@ -19,8 +19,8 @@ struct SqueezeExcite {
 struct SqueezeExciteForward : SqueezeExcite {
   static constexpr int kArguments = 10;
   Tensor out, gates;
-  // float32 [B, R+F]: the hidden layer, then the gates' logits. Backward reads them and does not
-  // recompute them, so both passes take the same side of each ReLU.
+  // float32 [B, R+2F]: the hidden layer, the gates' logits and the squeezed fields. Backward reads
+  // them and does not recompute them, so both passes take the same side of each ReLU.
   Tensor state;
 };
 

@@ -1,16 +1,18 @@
-"""python -m gatekern info"""
+"""python -m gatekern {info,selfcheck}"""
 
 import argparse
 import sys
 
-from ._diagnostics import info
+from ._diagnostics import info, selfcheck
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m gatekern")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, and each backend's state")
-    parser.parse_args()
+    commands.add_parser("selfcheck", help="check every backend that runs here against float64")
+    if parser.parse_args().command == "selfcheck":
+        return 0 if selfcheck.run() else 1
     print(info.report())
     return 0
 

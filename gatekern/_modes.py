@@ -34,7 +34,7 @@ def transforming() -> bool:
 
 
 def has_memory(t: Tensor) -> bool:
-    """Whether data_ptr() leads to the values: not so if t is meta, batched, sparse or a subclass."""
+    """Whether data_ptr() leads to the values, unlike in meta, batched or subclass tensors."""
     if type(t) is not Tensor and type(t) is not Parameter:
         return False
     try:

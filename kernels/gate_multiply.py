@@ -28,7 +28,7 @@ def _gate(
     j: tl.tensor,
     gates: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """Each sample's row of z, the mask of the [sample, j] tile, and the tile's sigmoid and slope."""
+    """Each sample's row of z, then the [sample, j] tile's mask, sigmoid and slope."""
     live = sample < batch
     if group is None:
         row = tl.where(z_rows == 1, 0, sample)
@@ -109,17 +109,24 @@ def _backward(
     sample, j = _tile(gates, BLOCK_B, BLOCK_G)
     _, live, gate, slope = _gate(z, z_stride, z_rows, group, group_stride, sample, batch, j, gates)
     b = sample[:, None, None]
-    sums = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_S), tl.float32)
-    for first in range(0, shared, BLOCK_S):
-        k = (first + tl.arange(0, BLOCK_S)).to(tl.int64)[None, None, :]
-        at, mask = j[None, :, None] * gate_step + k * shared_step, live[:, :, None] & (k < shared)
-        g = scale * load(grad + b * grad_stride + at, mask)
-        value, back = activate(load(h + b * h_stride + at, mask), g * gate[:, :, None], ACTIVATION)
-        if dh is not None:
-            tl.store(dh + b * gates * shared + at, back, mask)
-        sums += g * value
+    total = tl.zeros((BLOCK_B, BLOCK_G), tl.float32)
+    for start in range(0, shared, 256 * BLOCK_S):  # a long sum has two levels, or it would drift
+        sums = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_S), tl.float32)
+        for first in range(start, tl.minimum(start + 256 * BLOCK_S, shared), BLOCK_S):
+            k = (first + tl.arange(0, BLOCK_S)).to(tl.int64)[None, None, :]
+            at, mask = (
+                j[None, :, None] * gate_step + k * shared_step,
+                live[:, :, None] & (k < shared),
+            )
+            g = scale * load(grad + b * grad_stride + at, mask)
+            x = load(h + b * h_stride + at, mask)
+            value, back = activate(x, g * gate[:, :, None], ACTIVATION)
+            if dh is not None:
+                tl.store(dh + b * gates * shared + at, back, mask)
+            sums += g * value
+        total += tl.sum(sums, 2)
     if dz is not None:
-        tl.store(dz + sample[:, None] * gates + j[None, :], tl.sum(sums, 2) * slope, live)
+        tl.store(dz + sample[:, None] * gates + j[None, :], total * slope, live)
 
 
 @triton.jit(do_not_specialize=["batch", "z_rows", "parts"])

@@ -46,14 +46,13 @@ def _masks(
     scale: tl.tensor,
     HARD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The mask and the shared gate, then the mask's derivatives by s, o and the threshold, then
-    the derivatives of s and o by their logits."""
+    """The mask and s; the step and where it passes a gradient; s - o; the slopes of s and o."""
     shared, own = load(logits, live), load(logits + column, live)
     if HARD:
         s, o = tl.where(shared > 0, scale, 0.0), tl.where(own > 0, scale, 0.0)
         m = tl.maximum(s, o)
         zero = tl.zeros_like(s)
-        q, through_step, s_slope, o_slope = zero, zero, zero, zero
+        q, passes, s_slope, o_slope = zero, zero > 0, zero, zero
     else:
         t, limit = tl.load(temperature).to(tl.float32), tl.load(threshold).to(tl.float32)
         s, s_slope = sigmoid(t * shared)
@@ -61,9 +60,8 @@ def _masks(
         s, o, s_slope, o_slope = scale * s, scale * o, scale * t * s_slope, scale * t * o_slope
         q = tl.where(s > limit, 1.0, tl.where(s <= limit, 0.0, s + limit))  # NaN for NaN
         m = q * s + (1.0 - q) * o
-        through_step = tl.where(s <= limit, 0.0, s - o)
-    m, s = tl.where(live, m, 0.0), tl.where(live, s, 0.0)
-    return m, s, q + through_step, 1.0 - q, -through_step, s_slope, o_slope
+        passes = live & ~(s <= limit)
+    return tl.where(live, m, 0.0), tl.where(live, s, 0.0), q, passes, s - o, s_slope, o_slope
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -159,7 +157,7 @@ def _backward(
     g = load(grad + (sample * grad_stride + slot * D)[:, None] + d, readable)
     if grad_shared is not None:
         gs = load(grad_shared + (sample * grad_shared_stride + slot * D)[:, None] + d, readable)
-    m, s, by_s, by_o, by_threshold, s_slope, o_slope = _masks(
+    m, s, q, passes, gap, s_slope, o_slope = _masks(
         gates + i * gates_stride, column, live, threshold, temperature, scale, HARD
     )
     if drows is not None:
@@ -170,15 +168,16 @@ def _backward(
     if dgates is not None or dthreshold is not None:
         w = load(weight + i[:, None] * weight_stride + d, readable)
         dm = tl.sum(g * w, 1)
+        through_step = tl.where(passes, dm * gap, 0.0)
         if dthreshold is not None:
-            tl.store(dthreshold + at, tl.where(live, dm * by_threshold, 0.0), inside)
+            tl.store(dthreshold + at, -through_step, inside)
         if dgates is not None:
-            ds = dm * by_s
+            ds = dm * q + through_step
             if grad_shared is not None:
                 ds += tl.sum(gs * w, 1)
             for first in range(0, COLUMNS, 4):
                 c = first + tl.arange(0, 4)[None, :]
-                own = tl.where(c == column[:, None], (dm * by_o * o_slope)[:, None], 0.0)
+                own = tl.where(c == column[:, None], (dm * (1.0 - q) * o_slope)[:, None], 0.0)
                 both = tl.where(live[:, None], tl.where(c == 0, (ds * s_slope)[:, None], own), 0.0)
                 tl.store(dgates + at[:, None] * COLUMNS + c, both, inside[:, None] & (c < COLUMNS))
 

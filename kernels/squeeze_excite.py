@@ -25,13 +25,13 @@ def _matrix(
     w: tl.tensor,
     i: tl.tensor,
     i_step: tl.tensor,
-    I: tl.constexpr,
+    ROWS: tl.constexpr,
     j: tl.tensor,
     j_step: tl.tensor,
-    J: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     at = i.to(tl.int64)[:, None] * i_step + j.to(tl.int64)[None, :] * j_step
-    return load(w + at, (i < I)[:, None] & (j < J)[None, :])
+    return load(w + at, (i < ROWS)[:, None] & (j < COLUMNS)[None, :])
 
 
 @triton.jit
@@ -60,18 +60,6 @@ def _squeeze(
     else:
         z += tl.sum(x, 2)
     return z
-
-
-@triton.jit
-def _start(BLOCK_F: tl.constexpr, SQUEEZE: tl.constexpr) -> tl.tensor:
-    return tl.full((SAMPLES, BLOCK_F), float("-inf") if SQUEEZE == "max" else 0.0, tl.float32)
-
-
-@triton.jit
-def _finish(z: tl.tensor, mask: tl.tensor, D: tl.constexpr, SQUEEZE: tl.constexpr) -> tl.tensor:
-    if SQUEEZE == "mean":
-        z = tl.div_rn(z, tl.full(z.shape, D, tl.float32))
-    return tl.where(mask, z, 0.0)
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -109,18 +97,22 @@ def _forward(
     hidden = tl.zeros((SAMPLES, BLOCK_R), tl.float32)
     for first_f in range(0, F, BLOCK_F):
         f = first_f + tl.arange(0, BLOCK_F)
-        z = _start(BLOCK_F, SQUEEZE)
+        z = tl.full((SAMPLES, BLOCK_F), float("-inf") if SQUEEZE == "max" else 0.0, tl.float32)
         for first_d in range(0, D, BLOCK_D):
             at, mask = _block(live, f, first_d, F, D, BLOCK_D)
             values = load(x + at, mask)
             z = _squeeze(z, values, mask, D, SQUEEZE)
-        z = _finish(z, live[:, None] & (f < F), D, SQUEEZE)
+        if SQUEEZE == "mean":
+            z = tl.div_rn(z, tl.full(z.shape, D, tl.float32))
+        z = tl.where(live[:, None] & (f < F), z, 0.0)
+        if state is not None:
+            tl.store(state + b * (R + 2 * F) + R + F + f, z, live[:, None] & (f < F))
         hidden += _dot(z, _matrix(w1, f, 1, F, r, w1_stride, R))
     if b1 is not None:
         hidden += load(b1 + r.to(tl.int64) * b1_stride, r < R)
     hidden = tl.where((hidden <= 0) | (r >= R), 0.0, hidden)
     if state is not None:
-        tl.store(state + b * (R + F) + r, hidden, live[:, None] & (r < R))
+        tl.store(state + b * (R + 2 * F) + r, hidden, live[:, None] & (r < R))
 
     for first_f in range(0, F, BLOCK_F):
         f = first_f + tl.arange(0, BLOCK_F)
@@ -129,7 +121,7 @@ def _forward(
             logit += load(b2 + f.to(tl.int64) * b2_stride, f < F)
         a = activate(logit, logit, ACTIVATION)[0]
         if state is not None:
-            tl.store(state + b * (R + F) + R + f, logit, live[:, None] & (f < F))
+            tl.store(state + b * (R + 2 * F) + R + f, logit, live[:, None] & (f < F))
         if gates is not None:
             tl.store(gates + b * F + f, a, live[:, None] & (f < F))
         for first_d in range(0, D, BLOCK_D):
@@ -145,24 +137,6 @@ def _add_to(partial: tl.tensor, value: tl.tensor, mask: tl.tensor, started: tl.t
     value += load(partial, mask & started)
     tl.debug_barrier()  # several threads may hold one element: all read it before any writes
     tl.store(partial, value, mask)
-
-
-@triton.jit
-def _squeeze_again(
-    x: tl.tensor,
-    live: tl.tensor,
-    f: tl.tensor,
-    F: tl.constexpr,
-    D: tl.constexpr,
-    SQUEEZE: tl.constexpr,
-    BLOCK_F: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> tl.tensor:
-    z = _start(BLOCK_F, SQUEEZE)
-    for first_d in range(0, D, BLOCK_D):
-        at, mask = _block(live, f, first_d, F, D, BLOCK_D)
-        z = _squeeze(z, load(x + at, mask), mask, D, SQUEEZE)
-    return _finish(z, live[:, None] & (f < F), D, SQUEEZE)
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -196,7 +170,7 @@ def _backward(
         sample = first + tl.arange(0, SAMPLES).to(tl.int64)
         live, started = sample < batch, first != program * SAMPLES
         xs, grads = x + sample[:, None, None] * x_stride, grad + sample[:, None, None] * grad_stride
-        states = state + sample[:, None] * (R + F)
+        states = state + sample[:, None] * (R + 2 * F)
         hidden = load(states + r, live[:, None] & (r < R))
 
         dhidden = tl.zeros((SAMPLES, BLOCK_R), tl.float32)
@@ -221,8 +195,7 @@ def _backward(
 
         for first_f in range(0, F, BLOCK_F):
             f = first_f + tl.arange(0, BLOCK_F)
-            if dw1 is not None or SQUEEZE == "max":
-                z = _squeeze_again(xs, live, f, F, D, SQUEEZE, BLOCK_F, BLOCK_D)
+            z = load(states + R + F + f, live[:, None] & (f < F))
             if dw1 is not None:
                 pointers = dw1 + program * (F * R) + f[:, None] + r * F
                 _add_to(pointers, _dot(tl.trans(z), dhidden), (f < F)[:, None] & (r < R), started)

@@ -1,4 +1,6 @@
 // scale * sigmoid(z) * activation(h). A gate that many elements share is computed once.
+#include <cmath>
+
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
 #include "cpu/row_sums.h"
@@ -166,8 +168,9 @@ void finish_gate_gradient(const GateMultiplyBackward& p, int64_t z_row, float* s
 
 template <Activation kKind>
 void backward_shared(const GateMultiplyBackward& p, int threads) {
-  constexpr int64_t kLinesPerSum = 128;  // a long sequence is summed in two levels, for accuracy
   const Lines lines(p);
+  // A long sequence is summed in two levels, or the sum would drift.
+  const int64_t lines_per_sum = std::max<int64_t>(128, int64_t(std::sqrt(lines.count)));
   const int64_t width = p.z.width();
   const Result dh(p.dh, lines.length);
   const bool by_row = p.shares_rows() && p.dz.present();
@@ -185,8 +188,8 @@ void backward_shared(const GateMultiplyBackward& p, int threads) {
       if (lines.one_gate || lines.count == 1) {
         backward_lines<kKind>(p, lines, dh, b, 0, lines.count, gate, sums);
       } else {
-        for (int64_t line = 0; line < lines.count; line += kLinesPerSum) {
-          const int64_t last = std::min(line + kLinesPerSum, lines.count);
+        for (int64_t line = 0; line < lines.count; line += lines_per_sum) {
+          const int64_t last = std::min(line + lines_per_sum, lines.count);
           backward_lines<kKind>(p, lines, dh, b, line, last, gate, part);
           for (int64_t i = 0; i < width; i += kLanes) {
             add_to(sums + i, load(part + i));

@@ -74,25 +74,27 @@ void forward(const MaskedEmbeddingForward& p, Width width, int threads) {
   Tasks(threads, p.ids.rows, p.out.width()).run([&](int, int64_t begin, int64_t end) {
     Masks masks;
     const int64_t count = (end - begin) * p.ids.width();
-    for_blocks(count, positions_from(p.ids, begin), [&, width](const Block& block, const Block& next) {
-      masks.compute(p, rule, block);
-      const Result out = out_result, shared = shared_result;
-      const Tensor weight = p.weight, gates = p.gates;
-      const int64_t padding = p.padding, n = block.size;
-      int64_t at = (block.at[0].sample * p.ids.width() + block.at[0].slot) * width.size();
-      for (int i = 0; i < n; ++i, at += width.size()) {
-        const T* row = weight.row<T>(block.at[i].id);
-        const bool padded = block.at[i].id == padding;
-        const V m = splat(padded ? 0.f : masks.mask[i]), s = splat(padded ? 0.f : masks.shared[i]);
-        prefetch_row(gates, next.at[i].id);
-        prefetch(weight.row<T>(next.at[i].id), width);
-        width.each([&](int64_t d, auto lanes) GK_LAMBDA {
-          const V w = padded ? V{} : load(row + d, lanes);
-          out.put_as<T>(at + d, m * w, lanes);
-          if (shared.present()) shared.put_as<T>(at + d, s * w, lanes);
+    for_blocks(
+        count, positions_from(p.ids, begin), [&, width](const Block& block, const Block& next) {
+          masks.compute(p, rule, block);
+          const Result out = out_result, shared = shared_result;
+          const Tensor weight = p.weight, gates = p.gates;
+          const int64_t padding = p.padding, n = block.size;
+          int64_t at = (block.at[0].sample * p.ids.width() + block.at[0].slot) * width.size();
+          for (int i = 0; i < n; ++i, at += width.size()) {
+            const T* row = weight.row<T>(block.at[i].id);
+            const bool padded = block.at[i].id == padding;
+            const V m = splat(padded ? 0.f : masks.mask[i]),
+                    s = splat(padded ? 0.f : masks.shared[i]);
+            prefetch_row(gates, next.at[i].id);
+            prefetch(weight.row<T>(next.at[i].id), width);
+            width.each([&](int64_t d, auto lanes) GK_LAMBDA {
+              const V w = padded ? V{} : load(row + d, lanes);
+              out.put_as<T>(at + d, m * w, lanes);
+              if (shared.present()) shared.put_as<T>(at + d, s * w, lanes);
+            });
+          }
         });
-      }
-    });
   });
 }
 
@@ -143,9 +145,8 @@ class Backward {
     const Width width = width_;
     const bool dense = p_.dweight.present();
     const int64_t padding = p_.padding;
-    const auto place = [width](const Tensor& t, Position at) GK_LAMBDA {
-      return t.row<T>(at.sample) + at.slot * width.size();
-    };
+    const auto place = [width](const Tensor& t, Position at)
+                           GK_LAMBDA { return t.row<T>(at.sample) + at.slot * width.size(); };
     for (int i = 0, n = block.size; i < n; ++i) {
       const Position at = block.at[i], later = next.at[i];
       prefetch_row(gates, later.id);
@@ -203,7 +204,8 @@ class Backward {
       const int64_t id = run_ids_[run];
       if (id == open_id_ || id == next_id) {
         const bool begins = std::exchange(open_id_, id) != id;
-        for (int64_t i = 0; i < stride; ++i) sum[i] = float(open_[i] = (begins ? 0 : open_[i]) + sum[i]);
+        for (int64_t i = 0; i < stride; ++i)
+          sum[i] = float(open_[i] = (begins ? 0 : open_[i]) + sum[i]);
       }
       if (id == next_id) break;
       if (p_.dweight.present()) dweight_.write(id, sum);
@@ -243,8 +245,10 @@ void backward(const MaskedEmbeddingBackward& p, Width width, int threads) {
   std::vector<double> parts(tasks.count());
   tasks.run([&](int task, int64_t begin, int64_t end) {
     const int64_t first = bounds[task], last = bounds[task + 1];
-    Backward<T, Width> part(p, width, {p.dweight, dweight, first, last}, {p.dgates, dgates, first, last});
-    const auto add = [&](const Block& block, const Block& next) __attribute__((noinline)) { part.add(block, next); };
+    Backward<T, Width> part(p, width, {p.dweight, dweight, first, last},
+                            {p.dgates, dgates, first, last});
+    const auto add = [&](const Block& block, const Block& next)
+                         __attribute__((noinline)) { part.add(block, next); };
     if (sorted) {
       const SortedPositions positions(p.ids, first, last, p.padding);
       for_blocks(positions.size(), [&, i = int64_t{0}]() mutable { return positions[i++]; }, add);

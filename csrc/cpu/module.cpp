@@ -36,6 +36,9 @@ void run([[maybe_unused]] int isa, int threads, const py::tuple& arguments) {
 PYBIND11_MODULE(_cpu, m) {
   names();
   m.def("instruction_sets", instruction_sets);
+#ifdef GK_WITHOUT_CUDA
+  m.attr("without_cuda") = GK_WITHOUT_CUDA;
+#endif
 #ifdef _OPENMP
   m.attr("openmp") = true;
 #else

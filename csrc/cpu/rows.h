@@ -134,9 +134,8 @@ GK_INLINE void reduce_rows(int64_t n, Width width, float* out, Op op, Term&& ter
     const int count = int(std::min<int64_t>(kLanes, n - first));
     const auto row = [&](int r) GK_LAMBDA {
       V v = identity;
-      width.each([&](int64_t i, auto lanes) GK_LAMBDA {
-        v = op(v, or_else(term(first + r, i, lanes), lanes, identity));
-      });
+      width.each([&](int64_t i, auto lanes)
+                     GK_LAMBDA { v = op(v, or_else(term(first + r, i, lanes), lanes, identity)); });
       return v;
     };
     if constexpr (std::is_same_v<Width, ManyVectors>) {  // too much code to unroll

@@ -65,14 +65,18 @@ class SortedPositions {
 
   GK_INLINE Position operator[](int64_t i) const {
     const int64_t key = int64_t(keys_[i]), place = key & ((int64_t{1} << place_bits_) - 1);
-    return {first_ + (key >> place_bits_), place >> slot_bits_, place & ((int64_t{1} << slot_bits_) - 1)};
+    return {first_ + (key >> place_bits_), place >> slot_bits_,
+            place & ((int64_t{1} << slot_bits_) - 1)};
   }
 
  private:
-  static int bits(int64_t count) { return count > 1 ? 64 - __builtin_clzll(uint64_t(count - 1)) : 0; }
+  static int bits(int64_t count) {
+    return count > 1 ? 64 - __builtin_clzll(uint64_t(count - 1)) : 0;
+  }
 
   void radix_sort(int id_bits) {
-    const int passes = int(ceil_div(id_bits, 10)), digit_bits = int(ceil_div(id_bits, std::max(passes, 1)));
+    const int passes = int(ceil_div(id_bits, 10)),
+              digit_bits = int(ceil_div(id_bits, std::max(passes, 1)));
     const int64_t n = size_;
     std::unique_ptr<uint64_t[]> sorted(new uint64_t[size_t(n)]);
     for (int pass = 0; pass < passes; ++pass) {
@@ -80,7 +84,8 @@ class SortedPositions {
       const int shift = place_bits_ + pass * digit_bits;
       uint64_t *to = sorted.get(), starts[1 << 10] = {};
       for (int64_t i = 0; i < n; ++i) ++starts[from[i] >> shift & mask];
-      for (uint64_t digit = 0, total = 0; digit <= mask; ++digit) total += std::exchange(starts[digit], total);
+      for (uint64_t digit = 0, total = 0; digit <= mask; ++digit)
+        total += std::exchange(starts[digit], total);
       for (int64_t i = 0; i < n; ++i) to[starts[from[i] >> shift & mask]++] = from[i];
       keys_.swap(sorted);
     }
@@ -91,7 +96,8 @@ class SortedPositions {
   std::unique_ptr<uint64_t[]> keys_;
 };
 
-// Writes rows [first, last) of a table once, in order: the sums that it is given, and zeros between.
+// Writes rows [first, last) of a table once, in order: the sums that it is given, and zeros
+// between.
 class TableWriter {
  public:
   TableWriter(const Tensor& table, const Result& result, int64_t first, int64_t last)
@@ -106,7 +112,8 @@ class TableWriter {
   GK_INLINE void write(int64_t row, const float* sum) {
     while (row >= start_ + tile_rows_) flush();
     float* to = tile_ + (row - start_) * width_;
-    for_lanes(width_, [&](int64_t i, auto lanes) GK_LAMBDA { store(to + i, load(sum + i), lanes); });
+    for_lanes(width_,
+              [&](int64_t i, auto lanes) GK_LAMBDA { store(to + i, load(sum + i), lanes); });
   }
 
   void finish() {

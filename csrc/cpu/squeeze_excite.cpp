@@ -16,14 +16,14 @@ Floats bias_or_zeros(const Tensor& bias, int64_t n) {
 
 // The sample that takes this one's place in the next tile, to be prefetched meanwhile.
 template <class T>
-GK_INLINE const T* upcoming(const Tensor& t, int64_t sample) {
-  return t.row<T>(std::min(sample + kTile, t.rows - 1));
+GK_INLINE const T* upcoming(const Tensor& t, int64_t sample, int64_t step) {
+  return t.row<T>(std::clamp<int64_t>(sample + step, 0, t.rows - 1));
 }
 
 // z[f] = squeeze(x[f, :]) for one sample.
 template <class T, class Width>
 GK_INLINE void squeeze_sample(const SqueezeExcite& p, int64_t sample, Width width, float* z) {
-  const T *x = p.x.row<T>(sample), *next = upcoming<T>(p.x, sample);
+  const T *x = p.x.row<T>(sample), *next = upcoming<T>(p.x, sample, kTile);
   const int64_t F = p.x.middle;
   const auto value = [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
     prefetch(next + f * width.size() + d);
@@ -47,8 +47,7 @@ void forward(const SqueezeExciteForward& p, Width width, int threads) {
     Matrix z(kTile, F), hidden(kTile, R), gates(kTile, F);
     for (int64_t first = begin; first < end; first += kTile) {
       const int64_t n = std::min(kTile, end - first);
-      for (int64_t i = 0; i < n; ++i)
-        squeeze_sample<T>(p, first + i, width, z[i]);
+      for (int64_t i = 0; i < n; ++i) squeeze_sample<T>(p, first + i, width, z[i]);
 
       multiply(as_is(z), w1, hidden, n, F, R);
       for (int64_t i = 0; i < n; ++i) {
@@ -65,8 +64,10 @@ void forward(const SqueezeExciteForward& p, Width width, int threads) {
           const V logit = load(gates[i] + f) + load(b2 + f),
                   a = activate(p.activation, logit).value;
           store(gates[i] + f, a);
-          if (p.state.present()) store(p.state.row<float>(first + i) + R + f, logit, lanes);
           if (p.gates.present()) store(p.gates.row<T>(first + i) + f, a, lanes);
+          if (!p.state.present()) return;
+          store(p.state.row<float>(first + i) + R + f, logit, lanes);
+          store(p.state.row<float>(first + i) + R + F + f, load(z[i] + f), lanes);
         });
       }
 
@@ -125,11 +126,13 @@ GK_INLINE void input_gradient(const SqueezeExciteBackward& p, Width width, int64
                               const float* a, const float* z, float* dz, float* ties, Result dx) {
   const int64_t F = p.x.middle, D = width.size(), start = sample * F * D;
   const T *x = p.x.row<T>(sample), *grad = p.grad.row<T>(sample);
+  const T* next = upcoming<T>(p.x, sample, -kTile);
   const auto write = [&](auto&& share) GK_LAMBDA {
     for (int64_t f = 0, at = 0; f < F; ++f, at += D) {
       const V gate = splat(a[f]), spread = splat(dz[f]);
       width.each([&](int64_t d, auto lanes) GK_LAMBDA {
         const V v = fused(gate, load(grad + at + d, lanes), spread * share(f, d, lanes));
+        prefetch(next + at + d);
         dx.put_as<T>(start + at + d, v, lanes);
       });
     }
@@ -153,7 +156,6 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
   const int64_t F = p.x.middle, D = width.size(), R = p.w1.rows;
   Matrix w1 = Matrix::copy_of(p.w1), w2 = Matrix::copy_of(p.w2);
   const Result dx(p.dx, D);
-  const bool needs_z = p.dw1.present() || (dx.present() && p.squeeze == Squeeze::kMax);
   const Tasks tasks(threads, p.x.rows, F * D);
   std::vector<RowSums> sums(tasks.count());
 
@@ -161,23 +163,27 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
     RowSums own(1, ParameterSums::size(F, R));
     Matrix z(kTile, F), gates(kTile, F), dlogits(kTile, F), dz(kTile, F), dhidden(kTile, R);
     Floats ties(F);
-    for (int64_t first = begin; first < end; first += kTile) {
-      const int64_t n = std::min(kTile, end - first);
+    // Last tile first: what forward read last is the most likely to be in the cache still.
+    for (int64_t last = end; last > begin; last -= kTile) {
+      const int64_t n = std::min(kTile, last - begin), first = last - n;
       const Rows state{p.state.row<float>(first), p.state.stride};
       for (int64_t i = 0; i < n; ++i) {
         const T *x = p.x.row<T>(first + i), *grad = p.grad.row<T>(first + i);
-        const T* next = upcoming<T>(p.grad, first + i);
+        const float* next_state = upcoming<float>(p.state, first + i, -kTile);
+        prefetch(next_state);
+        const T* next = upcoming<T>(p.grad, first + i, -kTile);
         reduce_rows(F, width, dlogits[i], Sum{}, [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
           const int64_t at = f * width.size() + d;
           prefetch(next + at);
           return load(grad + at, lanes) * load(x + at, lanes);
         });
-        if (needs_z) squeeze_sample<T>(p, first + i, width, z[i]);
         for_lanes(F, [&](int64_t f, auto lanes) GK_LAMBDA {
           const Activated a =
               activate(p.activation, load(state[i] + R + f, lanes), load(dlogits[i] + f));
           store(gates[i] + f, a.value);
           store(dlogits[i] + f, a.grad);
+          store(z[i] + f, load(state[i] + R + F + f, lanes));
+          prefetch(next_state + R + f), prefetch(next_state + R + F + f);
         });
       }
 

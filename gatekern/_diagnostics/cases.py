@@ -84,7 +84,7 @@ def squeeze_excite_case(
 
     def near_kink() -> Tensor:
         t = {name: value.double() for name, value in tensors.items()}
-        z = {"mean": t["x"].mean, "sum": t["x"].sum, "max": t["x"].amax}[squeeze](2)
+        z = getattr(t["x"], "amax" if squeeze == "max" else squeeze)(2)
         hidden = F.linear(z, t["w1"], t.get("b1"))
         both = torch.cat([hidden, F.linear(hidden.relu(), t["w2"], t.get("b2"))], 1).abs()
         return ((both > 0) & (both < KINK_MARGIN)).any(1)  # a dead layer gives exact zeros

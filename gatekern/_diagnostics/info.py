@@ -9,6 +9,7 @@ import torch
 from .._version import __version__
 from ..backends import selection
 from ..backends.cpu import INSTRUCTION_SETS, CpuBackend
+from ..backends.cuda import CudaBackend
 from ..backends.forcing import forced_backend
 from ..backends.triton import TritonBackend
 
@@ -36,7 +37,8 @@ def _state(name: str) -> str:
         return f"ready: {sets[-1]} (of {', '.join(sets)}), {threads}"
     if isinstance(backend, TritonBackend) and backend.interpreted:
         return "ready: interpreted, because TRITON_INTERPRET is set"
-    return f"installed, but idle: {reason}" if (reason := no_gpu()) else "ready"
+    origin = f"built by {backend.built_for}" if isinstance(backend, CudaBackend) else "installed"
+    return f"idle: {origin}, but {reason}" if (reason := no_gpu()) else f"ready: {origin}"
 
 
 def report() -> str:
@@ -49,7 +51,7 @@ def report() -> str:
         "triton": triton[0] if triton else "not installed",
         "gpu": ", ".join(gpus) or "none",
         "forced backend": forced_backend() or "none",
-        **{f"backend {name}": _state(name) for name in ("triton", "cpu")},
+        **{f"backend {name}": _state(name) for name in ("triton", "cuda", "cpu")},
         "backend reference": "ready",
     }
     return "\n".join(f"{label:<18} {text}" for label, text in rows.items())

@@ -35,6 +35,7 @@ def _add_up(partials: Tensor, total: Tensor) -> None:
 
 class GpuBackend(ABC):
     name: str
+    interpreted = False  # the kernels are simulated on the CPU, and take CPU tensors
 
     @abstractmethod
     def launch(self, kernel: str, *arguments: Any) -> None:
@@ -59,7 +60,7 @@ class GpuBackend(ABC):
     def gate_multiply_backward(
         self, h: Tensor, z: Tensor, group: Tensor | None, *rest: Any
     ) -> None:
-        *arguments, dz = h, z, group, *rest
+        arguments, dz = (h, z, group, *rest[:-1]), rest[-1]
         batch, rows = h.shape[0], z.shape[0]
         if dz is None or (group is None and rows == batch):
             self.launch("gate_multiply_backward", *arguments, dz)
@@ -76,7 +77,7 @@ class GpuBackend(ABC):
                 self._sum_rows(group, [(by_sample, dz)])
 
     def masked_embedding_backward(self, weight: Tensor, ids: Tensor, *rest: Any) -> None:
-        *arguments, dweight, drows, dgates, dthreshold = weight, ids, *rest
+        arguments, (dweight, drows, dgates, dthreshold) = (weight, ids, *rest[:-4]), rest[-4:]
         positions = ids.numel()
         sums = []
         gate_rows = threshold_terms = None

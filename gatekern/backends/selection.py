@@ -5,18 +5,19 @@ import warnings
 from collections.abc import Callable
 from functools import cache, partial
 
-import torch
-
 from .base import Backend, Unavailable
 from .cpu import INSTRUCTION_SETS, CpuBackend
+from .cuda import CudaBackend
+from .gpu import GpuBackend
 from .triton import TritonBackend
 
 _LOADERS: dict[str, Callable[[], Backend]] = {
     "triton": TritonBackend,
+    "cuda": CudaBackend,
     "cpu": CpuBackend,
     **{f"cpu:{isa}": partial(CpuBackend, isa) for isa in INSTRUCTION_SETS},
 }
-_PREFERENCE = {"cpu": ("cpu",), "cuda": ("triton",)}
+_PREFERENCE = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 _failures: dict[tuple[str, str], str] = {}  # (backend, op): why it did not compile
 _warned: set[str] = set()
@@ -36,17 +37,18 @@ def usable(name: str, device: str) -> Backend | str:
     backend = load(name)
     if isinstance(backend, str):
         return backend
-    if isinstance(backend, TritonBackend) and device == "cpu":
-        return (
-            backend if backend.interpreted else "it takes CPU tensors only with TRITON_INTERPRET=1"
-        )
-    expected = "cpu" if isinstance(backend, CpuBackend) else "cuda"
-    return backend if device == expected else f"it takes {expected} tensors, not {device} ones"
+    if isinstance(backend, GpuBackend) and backend.interpreted and device == "cpu":
+        return backend
+    expected = "cuda" if isinstance(backend, GpuBackend) else "cpu"
+    if device == expected:
+        return backend
+    hint = " (TRITON_INTERPRET=1 simulates it on the CPU)" if name == "triton" else ""
+    return f"it takes {expected} tensors, not {device} ones{hint}"
 
 
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
+def _warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
         warnings.warn(f"gatekern: {message}", RuntimeWarning, stacklevel=2)
 
 
@@ -60,7 +62,7 @@ def choose(op: str, device: str, forced: str | None, obstacle: str | None) -> Ba
             raise Unavailable(f"the forced backend {forced!r} cannot run {op}: {backend}")
         return backend
     if obstacle is not None:
-        warn_once(f"{op} uses the slower 'reference' backend, because {obstacle}")
+        _warn_once(op, f"{op} uses the slower 'reference' backend, because {obstacle}")
         return None
 
     chosen, causes = None, []
@@ -71,9 +73,8 @@ def choose(op: str, device: str, forced: str | None, obstacle: str | None) -> Ba
             break
         causes.append(f"{name!r} cannot run: {backend}")
     if causes:
-        warn_once(
-            f"using the {chosen.name if chosen else 'reference'!r} backend. " + ". ".join(causes)
-        )
+        name = chosen.name if chosen else "reference"
+        _warn_once(f"{device} to {name}", f"using the {name!r} backend. " + ". ".join(causes))
     return chosen
 
 
@@ -88,5 +89,5 @@ DEFAULT_CPU = None if isinstance(_cpu, str) else _cpu
 # A constant, because torch.compile must know this without importing anything.
 HAS_KERNELS = {
     "cpu": DEFAULT_CPU is not None,
-    "cuda": torch.backends.cuda.is_built() and importlib.util.find_spec("triton") is not None,
+    "cuda": any(importlib.util.find_spec(name) for name in ("triton", "gatekern._cuda")),
 }

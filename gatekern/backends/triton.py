@@ -19,7 +19,7 @@ class TritonBackend(GpuBackend):
             triton = importlib.import_module("triton")
         except ImportError as error:
             raise Unavailable(f"Triton cannot be imported: {error}") from error
-        self.interpreted: bool = triton.knobs.runtime.interpret
+        self.interpreted = triton.knobs.runtime.interpret
         self._out_of_resources = triton.OutOfResources
         self._launchers = importlib.import_module("gatekern.kernels")
 

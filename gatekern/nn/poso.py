@@ -55,6 +55,11 @@ class POSOGate(nn.Module):
         z = self.logits(code)
         if h.dim() < 2 or h.shape[-1] != z.shape[1]:
             raise checks.wrong_shape("h", h, f"[B, ..., {z.shape[1]}]")
+        if group is None and z.shape[0] != 1 and z.shape[0] != h.shape[0]:
+            raise ValueError(
+                f"code must have one row for each of the {h.shape[0]} samples, or else pass group; "
+                f"got {z.shape[0]} rows"
+            )
         for _ in range(h.dim() - 2):
             z = z.unsqueeze(1)
         return gate_multiply(h, z, group=group, scale=self.scale, activation=self.activation)

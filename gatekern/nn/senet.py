@@ -1,5 +1,7 @@
 """Field reweighting: FiBiNET's SENet, and the one-layer form."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -44,18 +46,22 @@ class SENet(nn.Module):
         self.reduce = nn.Linear(num_fields, reduced, bias, **factory)
         self.expand = nn.Linear(reduced, num_fields, bias, **factory)
 
-    def _weights(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        return self.reduce.weight, self.expand.weight, self.reduce.bias, self.expand.bias
+    def _reweight(self, x: Tensor, return_gates: bool) -> Any:
+        reduce, expand = self.reduce, self.expand
+        if x.dim() != 3 or x.shape[1] != reduce.in_features:
+            raise checks.wrong_shape("x", x, f"[B, {reduce.in_features}, D]")
+        weights = reduce.weight, expand.weight, reduce.bias, expand.bias
+        return squeeze_excite(
+            x, *weights, squeeze=self.squeeze, activation=self.activation, return_gates=return_gates
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        return squeeze_excite(x, *self._weights(), squeeze=self.squeeze, activation=self.activation)
+        return self._reweight(x, return_gates=False)
 
     @torch.no_grad()
     def importances(self, x: Tensor) -> Tensor:
         """The gate on each field of each sample, `[B, F]`."""
-        return squeeze_excite(
-            x, *self._weights(), squeeze=self.squeeze, activation=self.activation, return_gates=True
-        )[1]
+        return self._reweight(x, return_gates=True)[1]
 
     def extra_repr(self) -> str:
         return f"squeeze={self.squeeze!r}, activation={self.activation!r}"

@@ -62,11 +62,11 @@ def formula_gradients(
     with torch.enable_grad():
         # Aliases keep apart two inputs of which one is, or was computed from, the other.
         inputs = [t.view_as(t) if need else t for t, need in zip(tensors, needs, strict=True)]
-        results = op.reference(*inputs, *options)
+        results: Values = op.reference(*inputs, *options)
     used = [i for i, grad in enumerate(grads) if grad is not None]
     found = iter(
         torch.autograd.grad(
-            [results[i] for i in used],  # type: ignore[misc]
+            [results[i] for i in used],
             [t for t, need in zip(inputs, needs, strict=True) if need],
             [grads[i] for i in used],
             create_graph=create_graph,

@@ -22,7 +22,10 @@ def _empty_rows(weight: Tensor, ids: Tensor) -> Tensor:
 
 class MaskedEmbedding(Op):
     name = "masked_embedding"
-    tensors = "Tensor weight, Tensor ids, Tensor scenario, Tensor gates, Tensor threshold, Tensor temperature"
+    tensors = (
+        "Tensor weight, Tensor ids, Tensor scenario, "
+        "Tensor gates, Tensor threshold, Tensor temperature"
+    )
     options = "float scale, bool hard, SymInt padding, bool sparse, bool return_shared"
     returns = "Tensor out, Tensor? shared"
     results = differentiable = 2

@@ -54,7 +54,7 @@ class Op(ABC):
         incoming: Values,
         gradients: Values,
     ) -> None:
-        """Fills `gradients`. `incoming` is the differentiable results' gradients, then the state."""
+        """Fills `gradients`. `incoming` is the results' gradients, then the state."""
 
     def finish_gradients(self, tensors: Values, options: Values, gradients: list[Any]) -> None:
         """Gives the gradients their last form, outside torch.compile."""

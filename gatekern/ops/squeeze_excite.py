@@ -58,7 +58,9 @@ class SqueezeExcite(Op):
         if options[2]:
             gates = torch.empty(batch, fields, dtype=x.dtype, device=x.device)
         if training:
-            state = torch.empty(batch, w1.shape[0] + fields, dtype=torch.float32, device=x.device)
+            state = torch.empty(
+                batch, w1.shape[0] + 2 * fields, dtype=torch.float32, device=x.device
+            )
         return empty_like(x), gates, state
 
     def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
@@ -100,8 +102,8 @@ def squeeze_excite(
     *,
     squeeze: str = ...,
     activation: str = ...,
-    return_gates: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
+    return_gates: bool,
+) -> Any: ...
 def squeeze_excite(
     x: Tensor,
     w1: Tensor,
