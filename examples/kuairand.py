@@ -1,0 +1,160 @@
+"""Reads KuaiRand-Pure (https://kuairand.com) into tensors of feature ids."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+TABS = (0, 1, 2, 4, 6)  # the scenarios that hold 98.5% of the rows
+VALIDATION_FROM, TEST_FROM = 20220503, 20220505
+COLD_USER_ROWS = 2  # a cold user has at most this many training rows
+VIEW_BUCKETS = 8
+
+# The other feedback columns of the log would leak the label.
+LOG_COLUMNS = [
+    "user_id",
+    "video_id",
+    "date",
+    "hourmin",
+    "time_ms",
+    "is_click",
+    "duration_ms",
+    "tab",
+]
+USER_FIELDS = [
+    "user_active_degree",
+    "is_live_streamer",
+    "is_video_author",
+    *(
+        f"{name}_range"
+        for name in ("follow_user_num", "fans_user_num", "friend_user_num", "register_days")
+    ),
+    *(f"onehot_feat{i}" for i in range(18)),
+]
+VIDEO_FIELDS = ["author_id", "video_type", "upload_type", "music_type", "tag"]
+FIELDS = ["user_id", "video_id", "tab", "hour", "duration", *USER_FIELDS, *VIDEO_FIELDS]
+
+
+class DataError(Exception):
+    """The folder does not hold usable KuaiRand files."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    ids: Tensor  # [N, F], into one table for all fields
+    scenario: Tensor  # the tab's place in TABS
+    views: Tensor  # a log bucket of the user's earlier impressions: POSO's code
+    cold: Tensor
+    click: Tensor
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: Tensor | slice) -> "Rows":
+        return Rows(**{name: column[index] for name, column in vars(self).items()})
+
+    def to(self, device: str) -> "Rows":
+        return Rows(**{name: column.to(device) for name, column in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Rows
+    validation: Rows
+    test: Rows
+    num_ids: int
+
+
+def _read(path: Path, whole_numbers: list[str], others: list[str]) -> pd.DataFrame:
+    try:
+        frame = pd.read_csv(path, dtype=dict.fromkeys(others, str))
+    except (OSError, EOFError, ValueError) as error:
+        raise DataError(f"cannot read {path}: {error}") from error
+    if missing := [name for name in whole_numbers + others if name not in frame]:
+        raise DataError(
+            f"{path} must be comma-separated with a header; it lacks {', '.join(missing)}"
+        )
+    frame = frame.dropna(how="all")
+    for name in whole_numbers:
+        values = pd.to_numeric(frame[name], errors="coerce")
+        _require(path, frame, name, (values >= 0) & (values % 1 == 0), "a whole number, 0 or more")
+        frame[name] = values.astype("int64")
+    return frame.drop_duplicates()
+
+
+def _require(path: Path, frame: pd.DataFrame, name: str, good: pd.Series, expected: str) -> None:
+    if not good.all():
+        row = (~good).idxmax()
+        raise DataError(f"{path}, row {row + 1}: {name} must be {expected}; got {frame[name][row]}")
+
+
+def _read_log(folder: Path) -> pd.DataFrame:
+    # A file that lies there both packed and unpacked counts once.
+    patterns = "log_standard_*_pure.csv.gz", "log_standard_*_pure.csv"
+    paths = {
+        p.name.removesuffix(".gz"): p for pattern in patterns for p in sorted(folder.glob(pattern))
+    }
+    if not paths:
+        raise DataError(f"{folder} holds no log_standard_*_pure.csv or .csv.gz file")
+    logs = []
+    for path in paths.values():
+        log = _read(path, LOG_COLUMNS, [])
+        _require(path, log, "is_click", log.is_click <= 1, "0 or 1")
+        logs.append(log)
+    log = pd.concat(logs).drop_duplicates()[LOG_COLUMNS]
+    return log.sort_values("time_ms", kind="stable", ignore_index=True)
+
+
+def _join(log: pd.DataFrame, path: Path, key: str, fields: list[str]) -> pd.DataFrame:
+    features = _read(path, [key], fields)
+    _require(path, features, key, ~features[key].duplicated(), "unique")
+    return log.merge(features[[key, *fields]], on=key, how="left")
+
+
+def _encode(log: pd.DataFrame, in_training: pd.Series) -> tuple[Tensor, int]:
+    """Each field's first id stands for every value that training sees once or never."""
+    columns, first = [], 0
+    for field in FIELDS:
+        codes, values = pd.factorize(log[field], use_na_sentinel=False)
+        common = np.bincount(codes[in_training], minlength=len(values)) > 1
+        columns.append(first + (np.cumsum(common) * common)[codes])
+        first += 1 + int(common.sum())
+    return torch.from_numpy(np.stack(columns, 1)), first
+
+
+def load(folder: Path) -> Data:
+    if (folder / "data").is_dir():  # the official archive keeps its files one level down
+        folder = folder / "data"
+    log = _read_log(folder)
+    log["views"] = log.groupby("user_id").time_ms.rank(method="min") - 1  # strictly earlier ones
+    log = log[log.tab.isin(TABS)]
+    log = _join(log, folder / "user_features_pure.csv", "user_id", USER_FIELDS)
+    log = _join(log, folder / "video_features_basic_pure.csv", "video_id", VIDEO_FIELDS)
+    log["hour"] = log.hourmin // 100
+    log["duration"] = np.floor(2 * np.log2(1 + log.duration_ms / 1000))
+
+    periods = {
+        f"before {VALIDATION_FROM}, for training": log.date < VALIDATION_FROM,
+        f"from {VALIDATION_FROM} to {TEST_FROM - 1}, for validation": log.date.between(
+            VALIDATION_FROM, TEST_FROM - 1
+        ),
+        f"from {TEST_FROM}, for testing": log.date >= TEST_FROM,
+    }
+    for name, period in periods.items():
+        if log.is_click[period].nunique() < 2:
+            raise DataError(f"the log in {folder} needs both clicks and non-clicks dated {name}")
+    in_training = log.date < VALIDATION_FROM
+    ids, num_ids = _encode(log, in_training)
+    training_rows = in_training.groupby(log.user_id).transform("sum")
+    rows = Rows(
+        ids=ids,
+        scenario=torch.tensor(log.tab.map(TABS.index).to_numpy()),
+        views=torch.tensor(log.views.to_numpy()).add(1).log2().long().clamp(max=VIEW_BUCKETS - 1),
+        cold=torch.tensor((training_rows <= COLD_USER_ROWS).to_numpy()),
+        click=torch.tensor(log.is_click.to_numpy()).float(),
+    )
+    train, validation, test = (rows[torch.tensor(period.to_numpy())] for period in periods.values())
+    return Data(train, validation, test, num_ids)
