@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 import torch
-from measuring import Sampler, Step, fastest, peak_bytes
+from measuring import Sampler, Step, copy_bandwidth, fastest, peak_bytes
 from workloads import Workload
 
 import gatekern
@@ -28,6 +28,17 @@ def step(case: Case, backward: bool) -> Step:
 def check(case: Case, op: Callable[..., Any], looser: float = 1) -> None:
     errors = accuracy.compare(case, *accuracy.evaluate(replace(case, op=op)))
     assert [e for e in errors if not e.relative <= looser * e.allowed] == []
+
+
+def unavoidable_bytes(case: Case, backward: bool) -> int:
+    """Each pass reads each input once, or a table's distinct rows, and writes each result once."""
+    inputs = {name: t.nbytes for name, t in case.tensors.items()}
+    if "ids" in inputs:
+        rows = len(case.tensors["ids"].unique())
+        inputs |= {name: rows * case.tensors[name][0].nbytes for name in ("weight", "gates")}
+    one_pass = sum(inputs.values()) + sum(result.nbytes for result in case())
+    gradients = sum(t.nbytes for t in case.tensors.values() if t.requires_grad)
+    return 2 * one_pass + gradients if backward else one_pass
 
 
 class Contest:
@@ -100,4 +111,6 @@ def bench_op(
         },
         target=workload.target if backward and backend == "cpu" else None,
         peak_bytes=peaks,
+        unavoidable_bytes=unavoidable_bytes(contest.case, backward),
+        copy_bandwidth=copy_bandwidth(contest.device),
     )

@@ -1,12 +1,14 @@
 """The bench suite's options, and the table that ends a run."""
 
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 import report
 import torch
-from measuring import keep_heap_warm
+from measuring import PlainBenchmark, keep_heap_warm
 from workloads import SUITES
 
 from gatekern.backends import selection
@@ -20,19 +22,33 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--backend", action="append", help="may be repeated (default: all that run on the device)")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    add("--figures", type=Path, metavar="FILE", help="save the figures as JSON")
     add("--rounds", type=int, default=25)
     add("--short", action="store_true", help="only forward plus backward, and only fused backends")
     add("--default-allocator", action="store_true", help="leave glibc's allocator as it is")
 
 
+class _WithoutThePlugin:
+    """A GPU machine with no network may lack pytest-benchmark."""
+
+    @pytest.fixture
+    def benchmark(self) -> PlainBenchmark:
+        return PlainBenchmark()
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    if config.pluginmanager.hasplugin("benchmark"):
+        config.option.benchmark_quiet = True  # its own table has rounds, not calls, and no rivals
+    else:
+        config.pluginmanager.register(_WithoutThePlugin())
     config.option.device = config.option.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if not config.option.default_allocator:
         keep_heap_warm()
 
 
 def _backends(option: Any) -> list[str]:
-    names = option.backend or (["cpu"] if option.device == "cpu" else ["triton"])
+    names = option.backend or (["cpu"] if option.device == "cpu" else ["triton", "cuda"])
     usable = []
     for name in names:
         backend = None if name == "reference" else selection.usable(name, option.device)
@@ -74,3 +90,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         terminalreporter.section("speed-ups")
         terminalreporter.line(report.heading(config.option))
         terminalreporter.line(report.table(_rows))
+        if path := config.option.figures:
+            path.write_text(
+                json.dumps({"setup": report.heading(config.option), "rows": _rows}, indent=1)
+            )

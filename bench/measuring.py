@@ -4,8 +4,11 @@ import ctypes
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -47,6 +50,28 @@ class Sampler:
         start = time.perf_counter()
         self.run()
         return (time.perf_counter() - start) / self.calls
+
+
+class PlainBenchmark:
+    """As much of pytest-benchmark's fixture as the suite uses."""
+
+    def __init__(self) -> None:
+        self.extra_info: dict[str, object] = {}
+        self.stats = SimpleNamespace(stats=SimpleNamespace(data=[]))
+
+    def pedantic(self, target: Step, setup: Step, rounds: int) -> None:
+        for _ in range(rounds):
+            setup()
+            self.stats.stats.data.append(timeit.timeit(target, number=1))
+
+
+@cache
+def copy_bandwidth(device: str) -> float:
+    """Bytes read plus bytes written per second, in a copy far larger than the caches."""
+    source = torch.rand(2**28 if device == "cuda" else 2**26, device=device)
+    target = torch.empty_like(source)
+    sampler = Sampler(lambda: target.copy_(source), device)
+    return 2 * source.nbytes / statistics.median(sampler.seconds() for _ in range(9))
 
 
 def fastest(samplers: list[Sampler]) -> Sampler:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from measuring import copy_bandwidth
 
 
 def heading(option: Any) -> str:
@@ -10,8 +11,12 @@ def heading(option: Any) -> str:
         hardware = torch.cuda.get_device_name()
     else:
         heap = "default allocator" if option.default_allocator else "warm heap"
-        hardware = f"CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, {heap}"
-    return f"{hardware}; torch {torch.__version__}; {option.dtype}; medians of {option.rounds} rounds\n"
+        capability = torch.backends.cpu.get_cpu_capability()
+        hardware = f"CPU, {capability}, {torch.get_num_threads()} threads, {heap}"
+    return (
+        f"{hardware}; copy {copy_bandwidth(option.device) / 1e9:.0f} GB/s; "
+        f"torch {torch.__version__}; {option.dtype}; medians of {option.rounds} rounds\n"
+    )
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
@@ -23,6 +28,7 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         target = " / ".join(f"{t:.2g}" if t else "-" for t in row["target"]) + (
             "" if met else " MISSED"
         )
+    bandwidth = row["unavoidable_bytes"] / row["seconds"]["ours"]
     peaks = (row["peak_bytes"][name] / 2**20 for name in ("eager", "compiled", "ours"))
     return {
         "op": row["workload"],
@@ -34,6 +40,7 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         "over eager": f"{over[0]:.2f}x",
         "over compiled": f"{over[1]:.2f}x",
         "target": target,
+        "of copy": f"{bandwidth / row['copy_bandwidth']:.0%}",
         "peak MiB: eager / compiled / ours": " / ".join(f"{peak:.0f}" for peak in peaks),
     }
 

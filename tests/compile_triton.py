@@ -10,11 +10,11 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import triton
-from tables import ALL, TYPES
+from support import with_batch
+from tables import ALL, BENCH, TYPES
 from triton.backends.compiler import GPUTarget
 
 import gatekern
@@ -66,13 +66,6 @@ def describe(function, kernel, measure):
     return found
 
 
-def with_batch(case, batch):
-    """The case with only its first samples."""
-    size = len(next(iter(case.tensors.values())))
-    shorter = {name: t[:batch] if t.shape[:1] == (size,) else t for name, t in case.tensors.items()}
-    return replace(case, tensors=shorter)
-
-
 def main(target, types, *names):
     triton.runtime.driver.set_active(NoDevice(TARGETS[target]))
     selection.load("triton").interpreted = True  # lets CPU tensors reach the launchers
@@ -90,7 +83,7 @@ def main(target, types, *names):
         launches.clear()
         with gatekern.use_backend("triton"):
             evaluate(case.learning())
-        report[name] = [describe(*launch, measure="bench" in name) for launch in launches]
+        report[name] = [describe(*launch, measure=name in BENCH) for launch in launches]
     print(json.dumps(report))
 
 

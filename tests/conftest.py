@@ -1,4 +1,7 @@
+import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,11 +9,44 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# test_sanitizers.py runs part of this suite again, on the native modules that it built there.
+SANITIZED = os.environ.get("GATEKERN_TEST_MODULES")
+for path in Path(SANITIZED).glob("_c*.so") if SANITIZED else []:
+    spec = importlib.util.spec_from_file_location(f"gatekern.{path.name.split('.')[0]}", path)
+    spec.loader.exec_module(
+        sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+    )
+
 pytest.register_assert_rewrite("support")
 
 from support import BACKENDS, FUSED, device_for  # noqa: E402
 
 import gatekern  # noqa: E402
+from gatekern.backends import selection  # noqa: E402
+
+if SANITIZED:
+    emulated = selection.load("cuda")
+    assert emulated.built_for == "the tests"
+    emulated.interpreted, emulated.device_and_stream = True, lambda _: (0, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that build things")
+    parser.addoption("--on-backend", default="", help="run only the tests that force this backend")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if item.get_closest_marker("slow") and not config.getoption("slow"):
+            return False
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        backend = parameters.get("device") or parameters.get("fused_device") or ""
+        if backend == "cuda" and not (SANITIZED or torch.cuda.is_available()):
+            return False  # test_sanitizers.py runs these on the emulator
+        return backend.startswith(config.getoption("on_backend"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,8 @@ from gatekern.backends.forcing import forced_backend
 ROOT = Path(__file__).resolve().parents[1]
 GPU = torch.cuda.is_available()
 CPU_BACKENDS = ["cpu:portable", "cpu:avx2", "cpu:avx512"]
-FUSED = [*CPU_BACKENDS, "triton"]
+FUSED = [*CPU_BACKENDS, "triton", "cuda"]
 BACKENDS = [*FUSED, "reference"]
-
-needs_gpu = pytest.mark.skipif(not GPU, reason="no GPU")
 
 
 def device_for(backend):
@@ -60,3 +59,13 @@ def python(*arguments, cwd=None, timeout=900, executable=sys.executable, **envir
 def output_of(process):
     assert process.returncode == 0, process.stdout[-4000:] + process.stderr[-4000:]
     return process.stdout
+
+
+def with_batch(case, batch):
+    """The case with another batch size, its samples repeated as far as needed."""
+    first = next(iter(case.tensors.values()))
+    per_sample = {"x", "h", "group", "ids", "scenario"} | (set() if "z" in case.summed else {"z"})
+    index = torch.arange(batch, device=first.device) % len(first)
+    return replace(
+        case, tensors={k: t[index] if k in per_sample else t for k, t in case.tensors.items()}
+    )

@@ -1,0 +1,109 @@
+"""Bad input raises an error that names the argument, what came and what was expected."""
+
+import pytest
+import torch
+from tables import SMALL
+
+import gatekern
+
+SE, GATE, GROUPS, LOOKUP = (
+    "squeeze_excite-d10",  # x [18, 22, 10], R 7
+    "gate_multiply-relu",  # h [5, 37]
+    "gate_multiply-groups",  # h [70, 136], 3 groups
+    "masked_embedding-both",  # ids [13, 11], V 50, D 16, K 3
+)
+zeros = torch.zeros
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value", "error", "message"),
+    [
+        (SE, "x", zeros(18, 22), ValueError, r"\[B, F, D\].*got \[18, 22\]"),
+        (SE, "x", zeros(18, 22, 0), ValueError, r"at least 1; got \[18, 22, 0\]"),
+        (SE, "x", zeros(18, 22, 10).long(), TypeError, "float32.*got torch.int64"),
+        (SE, "x", [[1.0]], TypeError, "a tensor; got list"),
+        (SE, "w1", zeros(22, 7), ValueError, r"F = 22; got \[22, 7\]"),
+        (SE, "w2", zeros(7, 22), ValueError, r"\[22, 7\]; got \[7, 22\]"),
+        (SE, "w2", zeros(22, 7, device="meta"), ValueError, "device cpu.*got meta"),
+        (SE, "b1", zeros(22), ValueError, r"\[7\]; got \[22\]"),
+        (SE, "b2", zeros(1, 22), ValueError, r"\[22\]; got \[1, 22\]"),
+        (SE, "squeeze", "avg", ValueError, "mean, sum, max; got 'avg'"),
+        (SE, "activation", "tanh", ValueError, "relu, sigmoid, identity; got 'tanh'"),
+        (GATE, "z", zeros(5, 36), ValueError, r"\[5, 37\]; got \[5, 36\]"),
+        (GATE, "z", zeros(2, 5, 37), ValueError, r"\[5, 37\]; got \[2, 5, 37\]"),
+        (GATE, "z", zeros(5, 37).to_sparse(), TypeError, "dense tensor; got torch.sparse_coo"),
+        (GATE, "h", zeros(5, 37, dtype=torch.complex64), TypeError, "got torch.complex64"),
+        (GATE, "scale", torch.tensor(2.0), TypeError, "number; got Tensor"),
+        (GATE, "activation", None, ValueError, "silu; got None"),
+        (GROUPS, "group", zeros(70), TypeError, "int64.*got torch.float32"),
+        (GROUPS, "group", zeros(69).long(), ValueError, r"\[70\]; got \[69\]"),
+        (GROUPS, "z", zeros(136), ValueError, r"2 dimensions.*got \[136\]"),
+        (GROUPS, "z", zeros(3, 5), ValueError, r"after its first dimension; got \[3, 5\]"),
+        (LOOKUP, "ids", zeros(13, 11), TypeError, "int64.*got torch.float32"),
+        (LOOKUP, "ids", torch.tensor(1), ValueError, r"\[B, ...\]; got \[\]"),
+        (LOOKUP, "scenario", zeros(13, 1).long(), ValueError, r"\[13\]; got \[13, 1\]"),
+        (LOOKUP, "weight", zeros(50), ValueError, r"\[V, D\]; got \[50\]"),
+        (LOOKUP, "gates", zeros(49, 4), ValueError, r"V = 50.*got \[49, 4\]"),
+        (LOOKUP, "gates", zeros(50, 1), ValueError, r"K at least 1; got \[50, 1\]"),
+        (LOOKUP, "threshold", 0.5, TypeError, "a tensor; got float"),
+        (LOOKUP, "threshold", zeros(2), ValueError, r"one element; got shape \[2\]"),
+        (LOOKUP, "temperature", zeros(2), ValueError, r"one element; got shape \[2\]"),
+        (LOOKUP, "temperature", "hot", TypeError, "number; got str"),
+        (LOOKUP, "padding_idx", 50, ValueError, r"\[-50, 50\); got 50"),
+        (LOOKUP, "padding_idx", 1.0, TypeError, "integer or None; got 1.0"),
+    ],
+)
+def test_the_error_names_the_cause(name, argument, value, error, message):
+    case = SMALL[name]()
+    with pytest.raises(error, match=f"^{argument} must .*{message}"):
+        case.op(**case.tensors | case.options | {argument: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "limit"),
+    [(GROUPS, "group", 3), (LOOKUP, "ids", 50), (LOOKUP, "scenario", 3)],
+)
+@pytest.mark.parametrize("past", [0, 2**32, -(2**63), None])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_an_index_out_of_range(device, name, argument, limit, past, dtype):
+    if device != "cpu":
+        pytest.skip("a device assertion ends the process: see test_gpu.py")
+    value = (
+        -1
+        if past is None
+        else max(min(limit + past, torch.iinfo(dtype).max), torch.iinfo(dtype).min)
+    )
+    case = SMALL[name]()
+    case.tensors[argument] = case.tensors[argument].to(dtype)
+    case.tensors[argument].view(-1)[-1] = value
+    with pytest.raises(
+        IndexError, match=rf"^{argument} holds {value}, outside the range \[0, {limit}\)"
+    ):
+        case()
+
+
+def test_an_id_changed_behind_autograds_back_is_caught_in_backward():
+    case = SMALL[LOOKUP]().learning()
+    out = case()[0]
+    case.tensors["ids"].numpy()[0, 0] = 10**9
+    with pytest.raises(IndexError, match="ids holds 1000000000"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("argument", ["ids", "scenario"])
+def test_a_negative_index_does_not_wrap_in_a_compiled_graph(backend, argument):
+    torch.compiler.reset()
+    case = SMALL[LOOKUP]()
+    case.tensors[argument].view(-1)[0] = -1
+    compiled = torch.compile(case.op, fullgraph=True, backend="aot_eager")
+    with (
+        gatekern.use_backend(backend),
+        pytest.raises((IndexError, RuntimeError), match=r"(?i)range|bounds"),
+    ):
+        compiled(**case.tensors)
+
+
+def test_the_registered_op_checks_its_arguments_too():
+    with pytest.raises(ValueError, match="z must broadcast"):
+        torch.ops.gatekern.gate_multiply(zeros(4, 8), zeros(2, 8), None, 2.0, "relu", None)

@@ -1,0 +1,179 @@
+"""What only a GPU can show. ./run-gpu runs these."""
+
+import pytest
+import torch
+from support import GPU, ROOT, assert_accurate, assert_identical, python
+from tables import LARGE, SMALL, TYPICAL
+
+import gatekern
+from gatekern._diagnostics.accuracy import evaluate, random_gradients
+from gatekern._diagnostics.cases import Case
+
+pytestmark = pytest.mark.skipif(not GPU, reason="no GPU")
+typical = pytest.mark.parametrize(
+    "name", [*TYPICAL, "gate_multiply-group-keys", "masked_embedding-sparse"]
+)
+
+
+@pytest.fixture(params=["triton", "cuda"], autouse=True)
+def backend(request):
+    with gatekern.use_backend(request.param):
+        yield request.param
+
+
+def prepared(name):
+    """A case on the GPU with its kernels compiled, and a step that uses only the GPU."""
+    case = SMALL[name]().to("cuda").learning()
+    _, grads = evaluate(case)
+    return case, grads, lambda: evaluate(case, lambda _: grads)[0]
+
+
+def overwrite(case, other):
+    for key, t in case.tensors.items():
+        t.detach().copy_(other.tensors[key])
+
+
+@typical
+def test_a_side_stream(name):
+    case, grads, step = prepared(name)
+    other, stream = SMALL[name](seed=1).to("cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the old inputs
+        overwrite(case, other)
+        outcome = step()
+    stream.synchronize()
+    assert_accurate(case, outcome, grads)
+
+
+@typical
+def test_cuda_graph_replay(name):
+    case, grads, step = prepared(name)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outcome = step()
+    for seed in (1, 2):
+        overwrite(case, SMALL[name](seed=seed))
+        graph.replay()
+        assert_accurate(case, outcome, grads)
+
+
+@typical
+def test_nothing_waits_for_the_device(name):
+    case, grads, step = prepared(name)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outcome = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_accurate(case, outcome, grads)
+
+
+@pytest.mark.parametrize("name", [name for name in LARGE if "sparse" not in name])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_results_repeat_bit_for_bit(name, deterministic):
+    case = LARGE[name]().to("cuda").learning()
+    grads = random_gradients(case())
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        first, *others = [evaluate(case, lambda _: grads)[0] for _ in range(4)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for other in others:
+        assert_identical(other, first)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@typical
+def test_the_tensors_device_is_used_and_the_current_one_is_kept(name):
+    assert_accurate(SMALL[name]().to("cuda:1").learning())
+    assert torch.cuda.current_device() == 0
+
+
+def past_2_31(*sample_shape):
+    """A bfloat16 tensor whose last samples lie wholly past element 2^31."""
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    batch = 2**31 // torch.Size(sample_shape).numel() + 64
+    return torch.randn(batch, *sample_shape, dtype=torch.bfloat16, device="cuda")
+
+
+@pytest.fixture
+def _freed():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.usefixtures("_freed")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "squeeze_excite-criteo",
+        "gate_multiply-wide",
+        "gate_multiply-fields-d16",
+        "gate_multiply-groups",
+    ],
+)
+def test_more_than_2_31_elements(name):
+    """The small case is the end of a huge batch, whose other samples get no gradient."""
+    small = SMALL[name](types=(torch.bfloat16, torch.bfloat16)).to("cuda").learning()
+    key, first = next(iter(small.tensors.items()))
+    n, huge = min(len(first), 64), {key: past_2_31(*first.shape[1:])}
+    for other in {"z", "group"} & small.tensors.keys() - set(small.summed):
+        t = small.tensors[other]
+        huge[other] = t.new_zeros(len(huge[key]), *t.shape[1:])
+    small = Case(
+        small.op,
+        {k: t[:n] if k in huge else t for k, t in small.tensors.items()},
+        small.options,
+        small.summed,
+    ).learning()
+    for k, t in huge.items():
+        t[-n:] = small.tensors[k].detach()
+    (grad,) = grads = random_gradients(small())
+    huge_grad = torch.zeros_like(huge[key])
+    huge_grad[-n:] = grad
+    whole = Case(small.op, small.tensors | huge, small.options, small.summed).learning()
+    outcome, _ = evaluate(whole, lambda _: [huge_grad])
+    assert_accurate(
+        small, {k: t if k in small.summed else t[-n:] for k, t in outcome.items()}, grads
+    )
+
+
+@pytest.mark.usefixtures("_freed")
+def test_a_table_of_more_than_2_31_elements():
+    small = (
+        SMALL["masked_embedding-both"](types=(torch.bfloat16, torch.float32)).to("cuda").learning()
+    )
+    weight, n = past_2_31(16), len(small.tensors["weight"])
+    gates = torch.zeros(len(weight), 4, device="cuda")
+    weight[-n:], gates[-n:] = small.tensors["weight"].detach(), small.tensors["gates"].detach()
+    huge = {"weight": weight, "gates": gates, "ids": small.tensors["ids"] + len(weight) - n}
+    outcome, grads = evaluate(
+        Case(small.op, small.tensors | huge, small.options, small.summed).learning()
+    )
+    assert not outcome["weight"][:-n].any()
+    assert_accurate(small, {k: t[-n:] if k in huge else t for k, t in outcome.items()}, grads)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("masked_embedding-both", "ids", 50),
+        ("masked_embedding-both", "ids", -1),
+        ("masked_embedding-both", "scenario", 3),
+        ("gate_multiply-groups", "group", 2**32),
+    ],
+)
+def test_a_bad_index_is_a_device_assertion(backend, name, argument, value):
+    script = f"""
+import tables, torch
+case = tables.SMALL[{name!r}]().to("cuda")
+case.tensors[{argument!r}].view(-1)[3] = {value}
+case()
+torch.cuda.synchronize()
+"""
+    process = python("-c", script, cwd=ROOT / "tests", GATEKERN_BACKEND=backend)
+    assert process.returncode != 0
+    assert "device-side assert" in process.stderr
+    assert f"{argument.rstrip('s')} out of range" in process.stdout + process.stderr

@@ -1,0 +1,155 @@
+"""Each layer against its equation, written out with plain modules."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gatekern.nn import POSOMLP, MaskedEmbedding, OneLayerSENet, POSOGate, SENet
+
+
+def assert_same_function(layer, got, expected):
+    assert_close(got, expected)
+    grad, parameters = torch.randn_like(got), list(layer.parameters())
+    gradients = [torch.autograd.grad(out, parameters, grad) for out in (got, expected)]
+    assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("ratio", "reduced"), [(3, 3), (0.5, 20), (50, 1)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_senet(ratio, reduced, bias):
+    layer, x = SENet(10, ratio, bias=bias), torch.randn(6, 10, 4)
+    assert layer.reduce.weight.shape == (reduced, 10)
+    gates = layer.expand(layer.reduce(x.mean(2)).relu()).relu()
+    assert_close(layer.importances(x), gates)
+    assert_same_function(layer, layer(x), gates[..., None] * x)
+
+
+def test_senet_passes_its_options_on():
+    layer, x = SENet(10, squeeze="max", activation="sigmoid"), torch.randn(6, 10, 4)
+    gates = layer.expand(layer.reduce(x.amax(2)).relu()).sigmoid()
+    assert_close((layer.importances(x), layer(x)), (gates, gates[..., None] * x))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_one_layer_senet(training):
+    layer, x = OneLayerSENet(5, 4).train(training), torch.randn(16, 5, 4)
+    before = copy.deepcopy(layer.state_dict())
+    importances = layer.importances(x)
+    assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    gates = layer.norm(layer.linear(x.flatten(1))).sigmoid()
+    assert_close(importances, gates)
+    assert_same_function(layer, layer(x), gates[..., None] * x)
+
+
+def poso_gate(gate, code):
+    return 2 * gate.output(gate.hidden(code).relu()).sigmoid()
+
+
+@pytest.mark.parametrize("group", [None, torch.tensor([2, 0, 0, 1, 2, 2])])
+def test_poso_mlp(group):
+    layer, x = POSOMLP(7, [9, 5], code_dim=3), torch.randn(6, 7)
+    code = torch.randn(6 if group is None else 4, 3)
+    expected = x
+    for linear, gate in zip(layer.layers, layer.gates, strict=True):
+        expected = poso_gate(gate, code if group is None else code[group]) * linear(expected).relu()
+    assert_same_function(layer, layer(x, code, group), expected)
+
+
+def test_poso_gate_is_shared_along_a_sequence():
+    layer, h, code = POSOGate(3, 8), torch.randn(4, 4, 8), torch.randn(4, 3)
+    assert_same_function(layer, layer(h, code), poso_gate(layer, code)[:, None] * h)
+
+
+def lookup(scenarios=3, **options):
+    ids, scenario = torch.randint(20, (32, 4)), torch.randint(scenarios, (32,))
+    return MaskedEmbedding(20, 6, scenarios, **options), ids, scenario
+
+
+@pytest.mark.parametrize("scenarios", [1, 3, 64])
+def test_masked_embedding_starts_open_and_ends_selected(scenarios):
+    layer, ids, scenario = lookup(scenarios, padding_idx=-1, init_logit=0.2)
+    rows = layer.weight[ids]
+    assert (layer.weight[19] == 0).all()
+    assert_close(layer(ids, scenario), rows)
+
+    torch.nn.init.normal_(layer.gates)
+    layer.set_temperature(7)
+    gates = (7 * layer.gates).sigmoid() * (1 + math.exp(-0.2))
+    s, o = gates[ids, 0, None], gates[ids, 1 + scenario[:, None], None]
+    assert_close(
+        layer(ids, scenario, return_shared=True), (torch.where(s > 0.95, s, o) * rows, s * rows)
+    )
+
+    layer.hard = True
+    kept = (layer.gates[ids, 0] > 0) | (layer.gates[ids, 1 + scenario[:, None]] > 0)
+    assert torch.equal(layer(ids, scenario), kept[..., None] * rows)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gates_stay_float32_in_a_half_model(dtype):
+    layer, ids, scenario = lookup(init_logit=0.123456789)
+    layer(ids, scenario).sum().backward()
+    gates, grad = layer.gates.detach().clone(), layer.gates.grad.clone()
+    torch.nn.Sequential(layer).to(dtype)
+    assert_close((layer.gates, layer.gates.grad), (gates, grad), rtol=0, atol=0)
+    for half in (layer, MaskedEmbedding(20, 6, 3, dtype=dtype)):
+        assert {half.gates.dtype, half.threshold.dtype, half.temperature.dtype} == {torch.float32}
+        assert half(ids, scenario).dtype == dtype
+    assert layer.double().gates.dtype == torch.float64
+
+
+@pytest.mark.parametrize("hard", [False, True])
+def test_a_checkpoint_restores_the_phase(hard):
+    layer, ids, scenario = lookup(init_logit=0.1)
+    torch.nn.init.normal_(layer.gates)
+    layer.set_temperature(30)
+    layer.hard = hard
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    restored = MaskedEmbedding(20, 6, 3, device="meta").to_empty(device="cpu")
+    restored.load_state_dict(torch.load(file, weights_only=True))
+    assert torch.equal(restored(ids, scenario), layer(ids, scenario))
+
+
+def every_layer():
+    table, *arguments = lookup()
+    x = torch.randn(32, 5, 4)
+    return [
+        (SENet(5), (x,)),
+        (OneLayerSENet(5, 4).eval(), (x,)),
+        (POSOMLP(4, [8, 3], 2), (x, torch.randn(3, 2), arguments[1])),
+        (table, tuple(arguments)),
+    ]
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_layers_compile_and_export(index):
+    torch.compiler.reset()
+    layer, arguments = every_layer()[index]
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same_function(layer, compiled(*arguments), layer(*arguments))
+    assert_close(torch.export.export(layer, arguments).module()(*arguments), layer(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: SENet(0), "num_fields must be positive; got 0"),
+        (lambda: SENet(4, activation="gelu"), "activation must be one of"),
+        (lambda: SENet(4)(torch.zeros(2, 5, 3)), r"x must have shape \[B, 4, D\]; got \[2, 5, 3\]"),
+        (lambda: OneLayerSENet(4, 3)(torch.zeros(2, 3, 4)), r"x must have shape \[B, 4, 3\]"),
+        (lambda: POSOMLP(4, [], 2), "hidden_dims must hold"),
+        (lambda: POSOGate(2, 4)(torch.zeros(3, 4), torch.zeros(3)), "code must have shape"),
+        (lambda: POSOGate(2, 4)(torch.zeros(3, 4), torch.zeros(2, 2)), "code must .* pass group"),
+        (lambda: POSOGate(2, 4)(torch.zeros(3, 5), torch.zeros(3, 2)), "h must have shape"),
+        (lambda: MaskedEmbedding(4, 2, 0), "num_scenarios must be positive"),
+        (lambda: MaskedEmbedding(4, 2, 1).set_temperature(0), "temperature must be positive"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

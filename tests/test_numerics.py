@@ -1,0 +1,95 @@
+"""Extreme values, NaN, rounding and long sums."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from support import assert_accurate, simulated
+from tables import SMALL, TYPICAL, gate, masked, se
+
+import gatekern
+from gatekern._diagnostics.accuracy import evaluate
+from gatekern.backends.forcing import forced_backend
+from gatekern.ops.gate_multiply import ACTIVATIONS
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "logits"),
+    [
+        *[(f"gate_multiply-{a}", ["h", "z"]) for a in ACTIVATIONS],
+        ("gate_multiply-groups", ["z"]),
+        ("squeeze_excite-d10", ["b2"]),
+        ("masked_embedding-hot", ["gates"]),
+    ],
+)
+def test_huge_logits_stay_finite(device, name, logits, dtype):
+    case = SMALL[name](types=(dtype, dtype))
+    for key in logits:
+        case.tensors[key].sign_().mul_(1e4)
+    case = case.to(device).learning()
+    outcome, grads = evaluate(case)
+    assert all(t.isfinite().all() for t in outcome.values())
+    assert_accurate(case, outcome, grads)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("size", [1e-6, 0.2, 0.3, 2, 6])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_kernels_keep_relative_accuracy_along_each_activation(fused_device, activation, size, sign):
+    case = gate((1, 64), (1, 64), activation=activation)()
+    case.tensors["h"][:] = sign * size * torch.linspace(0.9, 1.1, 64)
+    case.tensors["z"].add_(sign * 30)
+    assert_accurate(case.to(fused_device).learning())
+
+
+@pytest.mark.parametrize("name", [*TYPICAL, "gate_multiply-relu", "gate_multiply-many-groups"])
+def test_nan_reaches_what_it_reaches_in_the_formula(fused_device, name):
+    for key, t in SMALL[name]().tensors.items():
+        if not t.is_floating_point():
+            continue
+        case = SMALL[name]()
+        index = case.tensors.get({"weight": "ids", "gates": "ids", "z": "group"}.get(key))
+        row = 0 if index is None else index.flatten()[0]
+        case.tensors[key].view(len(t), -1)[row, 0] = math.nan
+        got, _ = evaluate(case.to(fused_device).learning())
+        with gatekern.use_backend("reference"):
+            expected, _ = evaluate(case.learning())
+        assert expected["result 0"].isnan().any() or case.options.get("hard")
+        for part, value in expected.items():
+            if value is not None:
+                assert torch.equal(got[part].isnan().cpu(), value.isnan()), (key, part)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_half_value_is_read_exactly_and_results_round_to_nearest(device, dtype):
+    h = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(64, -1)
+    if simulated() and dtype == torch.bfloat16 and forced_backend() == "triton":
+        h = h[h.abs() > 1e-37].view(1, -1)
+        scales = [2.0]  # The interpreter's store truncates, and flushes subnormals. A GPU rounds.
+    else:
+        scales = [2.0, 3.0, 0.7]
+    for scale in scales:
+        out = gatekern.gate_multiply(h.to(device), torch.zeros(1, 1, device=device), scale=scale)
+        expected = (h.float() * (scale / 2)).to(dtype)
+        torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        se(300_000, 2, 2, 2, bias=True, activation="sigmoid"),
+        gate((300_000, 3), (1, 3), grouped=True),
+        gate((1, 300_000, 3), (1, 1, 3)),
+        masked((300_000,), 1, 3, 1),
+    ],
+)
+def test_long_sums_of_equal_terms_do_not_drift(fused_device, build):
+    if simulated():
+        pytest.skip("too slow without a GPU")
+    case = build()
+    first, t = next(iter(case.tensors.items()))
+    case = replace(case, tensors=case.tensors | {first: torch.full_like(t, 0.3)})
+    case = case.to(fused_device).learning()
+    assert_accurate(case, *evaluate(case, lambda results: [torch.full_like(results[0], 0.7)]))

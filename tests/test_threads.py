@@ -1,0 +1,102 @@
+"""Threads, forks and repeatability on the CPU."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_accurate, assert_identical
+from tables import gate, masked, se
+
+import gatekern
+from gatekern._diagnostics.accuracy import evaluate
+from gatekern.backends import selection
+from gatekern.backends.forcing import forced_backend
+
+THREADED = {
+    "squeeze_excite": se(701, 39, 10, 13, bias=True),
+    "gate_multiply": gate((301, 515), (301, 515)),
+    "gate_multiply-groups": gate((1501, 100), (8, 100), grouped=True),
+    "masked_embedding": masked(
+        (701, 39), 5003, 10, 3, zipf=True, return_shared=True, padding_idx=7
+    ),
+    "masked_embedding-sparse": masked(
+        (701, 39), 5003, 10, 3, hard=True, sparse=True, padding_idx=7
+    ),
+}
+threaded = pytest.mark.parametrize("name", THREADED)
+
+
+@pytest.fixture(params=[1, 2, 3, 7])
+def _thread_count(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@threaded
+@pytest.mark.usefixtures("_thread_count", "_poisoned")
+def test_any_thread_count_is_accurate_and_repeats_exactly(name):
+    case = THREADED[name]().learning()
+    outcome, grads = evaluate(case)
+    assert_accurate(case, outcome, grads)
+    for _ in range(3):
+        assert_identical(evaluate(case)[0], outcome)
+
+
+@threaded
+def test_calls_from_several_threads(name):
+    cases = [THREADED[name](seed=seed).learning() for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        for case, evaluated in zip(cases * 3, pool.map(evaluate, cases * 3), strict=True):
+            assert_accurate(case, *evaluated)
+
+
+def test_kernels_release_the_gil():
+    h = torch.randn(2048, 2048)
+    arguments = "gate_multiply_forward", h, h, None, 2.0, "gelu", torch.empty_like(h)
+    go, ran = threading.Event(), []
+    other = threading.Thread(target=lambda: (go.wait(), ran.append(True)))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # the other thread now runs only if this one lets go
+    try:
+        other.start()
+        go.set()
+        for _ in range(100):
+            if not ran:
+                selection.DEFAULT_CPU.run(*arguments)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+@threaded
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_data_loader_workers(name):
+    case = THREADED[name]()
+    expected = case()[0]  # starts the parent's thread pool, which a child cannot use
+    loader = torch.utils.data.DataLoader(
+        range(2),
+        collate_fn=lambda _: case()[0],
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    torch.testing.assert_close(list(loader), [expected] * 2)
+
+
+def test_a_forced_backend_stays_in_its_thread():
+    with gatekern.use_backend("reference"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(forced_backend).result() is None
+        assert forced_backend() == "reference"
+
+
+def test_autograds_own_thread_sees_the_open_block():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: seen.append(forced_backend()))
+    with gatekern.use_backend("reference"), ThreadPoolExecutor(1) as pool:
+        pool.submit(x.sum().backward).result()
+    assert seen == ["reference"]

@@ -1,0 +1,246 @@
+"""torch.compile, export, torch.func and the other ways in which PyTorch looks inside a call."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import GPU, assert_accurate, with_batch
+from tables import SMALL, TYPICAL
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gatekern
+from gatekern._diagnostics.accuracy import evaluate
+
+DEVICE = "cuda" if GPU else "cpu"
+typical = pytest.mark.parametrize("name", TYPICAL)
+one_per_op = pytest.mark.parametrize(
+    "name", ["squeeze_excite-d10", "gate_multiply-groups", "masked_embedding-both"]
+)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # The caches do not notice a change in a registered op's Python code.
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.op, self.names, self.options = case.op, list(case.tensors), case.options
+
+    def forward(self, *tensors):
+        return self.op(**dict(zip(self.names, tensors, strict=True)), **self.options)
+
+
+def by_position(case, function):
+    return replace(case, op=lambda **tensors: function(*tensors.values()), options={})
+
+
+def first_floating(case):
+    """The first result as a function of the first floating input, and that input."""
+    key = next(key for key, t in case.tensors.items() if t.is_floating_point())
+    op, arguments = case.op, case.tensors | case.options
+
+    def function(t):
+        results = op(**arguments | {key: t})
+        return results[0] if isinstance(results, tuple) else results
+
+    return function, case.tensors[key]
+
+
+@typical
+def test_compile_is_one_fused_graph_for_every_batch_size(name):
+    counter = CompileCounterWithBackend("inductor")
+    whole = TYPICAL[name]().to(DEVICE)
+    compiled = torch.compile(whole.op, fullgraph=True, dynamic=True, backend=counter)
+    # PyTorch assumes that sizes which are equal in the first call stay equal.
+    for batch in (211, 2, 3, 40):
+        case = with_batch(whole, batch).learning()
+        with torch.compiler.set_stance("default" if batch == 211 else "fail_on_recompile"):
+            assert_accurate(case, *evaluate(replace(case, op=compiled)))
+    assert f"gatekern.{whole.op.__name__}" in counter.graphs[0].code
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_a_new_temperature_does_not_recompile(as_tensor, dynamic):
+    case = SMALL["masked_embedding-both"]().to(DEVICE).learning()
+    compiled = torch.compile(case.op, fullgraph=True, dynamic=dynamic)
+    # Without dynamic=True, PyTorch treats any float as a constant until it first changes.
+    compiling_steps = 1 if as_tensor or dynamic else 2
+    for step in range(12):
+        temperature = 1.5 + step
+        case.options["temperature"] = torch.tensor([temperature]) if as_tensor else temperature
+        with torch.compiler.set_stance(
+            "default" if step < compiling_steps else "fail_on_recompile"
+        ):
+            torch.testing.assert_close(compiled(**case.tensors, **case.options), case())
+
+
+def test_compile_follows_the_forced_backend():
+    counter = CompileCounterWithBackend("eager")
+    case = SMALL["gate_multiply-relu"]()
+    compiled = torch.compile(case.op, fullgraph=True, backend=counter)
+    for backend in ("cpu:portable", "reference"):
+        with gatekern.use_backend(backend):
+            compiled(**case.tensors)
+    assert ["cpu:portable" in graph.code for graph in counter.graphs] == [True, False]
+    assert "gatekern" not in counter.graphs[1].code
+
+
+def test_sparse_gradients_run_outside_the_compiled_graph():
+    case = SMALL["masked_embedding-sparse"]().learning()
+    assert_accurate(case, *evaluate(replace(case, op=torch.compile(case.op, backend="aot_eager"))))
+
+
+@pytest.mark.parametrize("name", [*TYPICAL, "gate_multiply-alternating", "squeeze_excite-empty"])
+def test_opcheck(name):
+    calls = []
+
+    def record(graph, _):
+        class Recorder(torch.fx.Interpreter):
+            def call_function(self, target, args, kwargs):
+                if "gatekern" in str(target):
+                    calls.append((target, args))
+                return super().call_function(target, args, kwargs)
+
+        return Recorder(graph).run
+
+    case = SMALL[name]().to(DEVICE).learning()
+    torch.compile(case.op, fullgraph=True, backend=record)(**case.tensors, **case.options)
+    ((operator, arguments),) = calls
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@typical
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_only_pytorch_ops(name, strict):
+    case = with_batch(TYPICAL[name](), 211)
+    batch = torch.export.Dim("batch", min=2)
+    shapes = [{0: batch} if len(t) == 211 else None for t in case.tensors.values()]
+    program = torch.export.export(
+        Wrapped(case), tuple(case.tensors.values()), dynamic_shapes=(tuple(shapes),), strict=strict
+    )
+    assert not any("gatekern" in str(node.target) for node in program.graph.nodes)
+    other = with_batch(TYPICAL[name](seed=1), 7)
+    assert_accurate(other, *evaluate(by_position(other, program.module())))
+
+
+@one_per_op
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module, inputs: make_fx(module)(*inputs),
+        lambda module, inputs: make_fx(module, pre_dispatch=True)(*inputs),
+        torch.jit.trace,
+    ],
+    ids=["make_fx", "pre_dispatch", "jit"],
+)
+def test_a_trace_computes_on_new_inputs(name, trace):
+    case, other = TYPICAL[name](), TYPICAL[name](seed=1)
+    traced = trace(Wrapped(case), tuple(case.tensors.values()))
+    assert_accurate(other, *evaluate(by_position(other, traced)))
+
+
+@typical
+def test_meta_and_fake_tensors(name):
+    def layouts(case):
+        results = case()
+        results[0].sum().backward()
+        return [(r.shape, r.dtype) for r in results]
+
+    expected = layouts(TYPICAL[name]().learning())
+    assert layouts(TYPICAL[name]().to("meta").learning()) == expected
+    case = TYPICAL[name]()
+    with FakeTensorMode() as mode:
+        assert layouts(case.map(mode.from_tensor).learning()) == expected
+
+
+@one_per_op
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torch_func(name, compiled):
+    function, x = first_floating(TYPICAL[name]())
+    tangent = torch.randn_like(x)
+
+    def transformed(x):
+        return (
+            torch.func.grad(lambda t: function(t).square().sum())(x),
+            torch.func.jvp(function, (x,), (tangent,))[1],
+            torch.func.vmap(function)(torch.stack([x, tangent]))[1],
+        )
+
+    got = (
+        torch.compile(transformed, fullgraph=True, backend="aot_eager") if compiled else transformed
+    )(x)
+    leaf = x.clone().requires_grad_()
+    expected = (
+        torch.autograd.grad(function(leaf).square().sum(), leaf)[0],
+        torch.autograd.functional.jvp(function, x, tangent)[1],
+        function(tangent),
+    )
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@one_per_op
+@pytest.mark.parametrize("compiled", [False, True])
+def test_forward_mode(name, compiled):
+    function, x = first_floating(TYPICAL[name]())
+    tangent = torch.randn_like(x)
+
+    def derivative(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
+
+    got = (torch.compile(derivative, fullgraph=True, backend="eager") if compiled else derivative)(
+        x
+    )
+    torch.testing.assert_close(
+        got, torch.autograd.functional.jvp(function, x, tangent)[1], rtol=1e-4, atol=1e-4
+    )
+
+
+def test_a_subclass_sees_the_formula():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    gatekern.gate_multiply(torch.randn(2, 3), torch.randn(2, 3).as_subclass(Watched))
+    assert torch.sigmoid in seen
+
+
+def test_a_dispatch_mode_around_backward_alone_sees_the_formula():
+    seen = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    loss = SMALL["gate_multiply-relu"]().learning()()[0].sum()
+    with Watching():
+        loss.backward()
+    assert torch.ops.aten.sigmoid_backward.default in seen
+
+
+def test_a_default_device_and_inference_mode_keep_the_kernels():
+    case = SMALL["squeeze_excite-d10"]().learning()
+    with torch.device("meta"):
+        out = case()[0]
+    assert out.grad_fn.name() == "SqueezeExciteBackward"
+    with torch.inference_mode():
+        assert torch.equal(case()[0], out)

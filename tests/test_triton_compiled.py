@@ -1,0 +1,102 @@
+"""What Triton's compiler makes of the kernels. The interpreter accepts code that it rejects."""
+
+import json
+import re
+from functools import cache
+
+import pytest
+from support import ROOT, output_of, python
+from tables import BENCH, LARGEST, SMALL
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.xdist_group("triton compiler")
+
+# What a block may have: A100, H100, MI300.
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+KERNELS = {
+    f"{path.stem}.{function}"
+    for path in (ROOT / "kernels").glob("*.py")
+    for function in re.findall(
+        r"@triton\.jit\(\s*do_not_specialize[^@]*?def (\w+)", path.read_text()
+    )
+}
+# Between them they take every branch that is resolved at compile time.
+BRANCHES = [
+    "squeeze_excite-d10",
+    "squeeze_excite-max",
+    "squeeze_excite-ones",
+    "gate_multiply-tanh",
+    "gate_multiply-keys",
+    "gate_multiply-per-sample",
+    "gate_multiply-one-row",
+    "gate_multiply-group-fields",
+    "gate_multiply-ones",
+    "masked_embedding-d10",
+    "masked_embedding-sparse-hard",
+    "masked_embedding-ones",
+]
+
+
+@cache
+def compiled(target, types, *names):
+    process = python(ROOT / "tests/compile_triton.py", target, types, *names, TRITON_INTERPRET=None)
+    return json.loads(output_of(process))
+
+
+def flat(report):
+    return [kernel for kernels in report.values() for kernel in kernels]
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_every_kernel_compiles(target):
+    assert {kernel["kernel"] for kernel in flat(compiled(target, "float32", *BENCH))} == KERNELS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "types", "names"),
+    [
+        ("sm_90", "float32", SMALL),
+        ("sm_80", "bfloat16+float32", BRANCHES),
+        ("gfx942", "float16", BRANCHES),
+    ],
+    ids=["sm_90", "sm_80", "gfx942"],
+)
+def test_every_option_compiles_without_tf32_or_atomics(target, types, names):
+    kernels = flat(compiled(target, types, *names))
+    assert {kernel["kernel"] for kernel in kernels} == KERNELS
+    assert [kernel for kernel in kernels if kernel.get("tf32") or kernel.get("atomics")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_the_largest_shapes_compile_and_fit(target):
+    assert (
+        max(kernel["shared"] for kernel in flat(compiled(target, "float32", *LARGEST)))
+        <= SHARED_BYTES[target]
+    )
+
+
+@pytest.mark.parametrize("types", ["float32", "bfloat16"])
+def test_the_benchmarks_kernels_stream_16_bytes_at_a_time_and_do_not_spill(types):
+    for name, kernels in compiled("sm_90", types, *BENCH).items():
+        for kernel in kernels:
+            assert kernel["spilled"] == 0, kernel
+            assert kernel["shared"] <= SHARED_BYTES["sm_90"], kernel
+        # The op's own forward and backward come first. They are what reads the large tensors.
+        assert all(kernel["wide_loads"] and kernel["wide_stores"] for kernel in kernels[:2]), name
+
+
+def test_the_range_checks_survive_compilation():
+    report = compiled("sm_90", "float32", *BENCH)
+    for name in ("gate_multiply-bench-groups", "masked_embedding-bench"):
+        assert [kernel["asserts"] for kernel in report[name][:2]] == [True, True]
+
+
+def test_a_new_batch_size_compiles_nothing():
+    batches = (1, 2, 17, 64, 1025)
+    report = compiled("sm_90", "float32", *[f"{name}@{b}" for name in BENCH for b in batches])
+    for name in BENCH:
+        assert (
+            len({tuple(kernel["hash"] for kernel in report[f"{name}@{b}"]) for b in batches}) == 1
+        ), name
