@@ -37,6 +37,8 @@ foreach(isa IN LISTS instruction_sets)
   target_compile_definitions(${isa} PRIVATE GK_TARGET=${isa})
   # With no implicit contraction, a formula rounds the same way in forward and in backward.
   target_compile_options(${isa} PRIVATE ${${isa}_flags} -ffp-contract=off -Wall -Wextra)
+  # The loops are unrolled by hand, and -O3 would only double the build's time.
+  target_compile_options(${isa} PRIVATE $<$<CONFIG:Release>:-O2 -ftree-vectorize>)
   target_link_libraries(${isa} PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
   target_link_libraries(_cpu PRIVATE ${isa})
 endforeach()

@@ -41,6 +41,7 @@ class Argument {
   operator bool() const { return value_.cast<bool>(); }
   operator int64_t() const { return value_.cast<int64_t>(); }
   operator Squeeze() const { return Squeeze(choice({"mean", "sum", "max"})); }
+  operator Sharing() const { return Sharing(choice({"all", "each", "interaction"})); }
   operator Activation() const {
     return Activation(choice({"identity", "relu", "sigmoid", "tanh", "gelu", "silu"}));
   }

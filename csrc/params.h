@@ -8,6 +8,7 @@
 namespace gatekern {
 
 enum class Squeeze { kMean, kSum, kMax };
+enum class Sharing { kAll, kEach, kInteraction };
 enum class Activation { kIdentity, kRelu, kSigmoid, kTanh, kGelu, kSilu };
 
 struct SqueezeExcite {
@@ -78,6 +79,46 @@ struct MaskedEmbeddingBackward : MaskedEmbedding {
   Tensor grad, grad_shared;
   // The table's gradient comes either dense, or as drows: one row per position of ids.
   Tensor dweight, drows, dgates, dthreshold;
+};
+
+// Covers the pairs (i, j) whose i is under `left`. bilinear_linear takes a few fields at a time.
+struct Bilinear {
+  Tensor x, weight;  // weight is [matrices, D, D]
+  Sharing sharing;
+  int64_t left;
+
+  GK_INLINE int64_t first_pair(int64_t i) const { return i * (2 * x.middle - i - 1) / 2; }
+  GK_INLINE int64_t pair(int64_t i, int64_t j) const { return first_pair(i) + j - i - 1; }
+  GK_INLINE int64_t matrix(int64_t i, int64_t j) const {
+    return sharing == Sharing::kInteraction ? pair(i, j) : sharing == Sharing::kEach ? i : 0;
+  }
+};
+
+struct BilinearForward : Bilinear {
+  static constexpr int kArguments = 5;
+  Tensor out;
+};
+
+struct BilinearBackward : Bilinear {
+  static constexpr int kArguments = 7;
+  Tensor grad, dx, dweight;
+};
+
+struct GatedMixture {
+  Tensor experts, z, task_logits;
+  float scale;
+
+  GK_INLINE int64_t tasks() const { return task_logits.present() ? task_logits.middle : 1; }
+};
+
+struct GatedMixtureForward : GatedMixture {
+  static constexpr int kArguments = 5;
+  Tensor out;
+};
+
+struct GatedMixtureBackward : GatedMixture {
+  static constexpr int kArguments = 8;
+  Tensor grad, dexperts, dz, dtask_logits;
 };
 
 }  // namespace gatekern

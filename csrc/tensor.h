@@ -3,10 +3,17 @@
 
 #include <cstdint>
 
+// Forced inlining would make a sanitized or unoptimised build take many times longer.
+#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)
+#define GK_LAMBDA __attribute__((always_inline))  // marks the bodies of vector loops
+#else
+#define GK_LAMBDA
+#endif
+
 #ifdef __CUDACC__
 #define GK_INLINE __host__ __device__ __forceinline__
 #else
-#define GK_INLINE inline __attribute__((always_inline))
+#define GK_INLINE inline GK_LAMBDA
 #endif
 
 namespace gatekern {

@@ -5,19 +5,25 @@ contiguous. Nothing is specialised on the batch size and nothing is autotuned, s
 compiles nothing.
 """
 
+from .bilinear_interaction import bilinear_interaction_backward, bilinear_interaction_forward
 from .gate_multiply import (
     gate_multiply_backward,
     gate_multiply_backward_by_group,
     gate_multiply_forward,
 )
+from .gated_mixture import gated_mixture_backward, gated_mixture_forward
 from .masked_embedding import masked_embedding_backward, masked_embedding_forward
 from .squeeze_excite import squeeze_excite_backward, squeeze_excite_forward
 from .sum_rows import sum_rows
 
 __all__ = [
+    "bilinear_interaction_backward",
+    "bilinear_interaction_forward",
     "gate_multiply_backward",
     "gate_multiply_backward_by_group",
     "gate_multiply_forward",
+    "gated_mixture_backward",
+    "gated_mixture_forward",
     "masked_embedding_backward",
     "masked_embedding_forward",
     "squeeze_excite_backward",

@@ -33,6 +33,11 @@ def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.dot(a, b, input_precision="ieee")  # the default is TF32
+
+
+@triton.jit
 def sigmoid(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope. sigmoid(u) * sigmoid(-u) keeps its digits at any u."""
     e = tl.exp(-tl.abs(u))

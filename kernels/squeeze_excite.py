@@ -10,14 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import activate, block, ceil_div, load, row_stride, span
+from .common import activate, block, ceil_div, dot, load, row_stride, span
 
 SAMPLES = tl.constexpr(16)
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, input_precision="ieee")  # the default is TF32
 
 
 @triton.jit
@@ -107,7 +102,7 @@ def _forward(
         z = tl.where(live[:, None] & (f < F), z, 0.0)
         if state is not None:
             tl.store(state + b * (R + 2 * F) + R + F + f, z, live[:, None] & (f < F))
-        hidden += _dot(z, _matrix(w1, f, 1, F, r, w1_stride, R))
+        hidden += dot(z, _matrix(w1, f, 1, F, r, w1_stride, R))
     if b1 is not None:
         hidden += load(b1 + r.to(tl.int64) * b1_stride, r < R)
     hidden = tl.where((hidden <= 0) | (r >= R), 0.0, hidden)
@@ -116,7 +111,7 @@ def _forward(
 
     for first_f in range(0, F, BLOCK_F):
         f = first_f + tl.arange(0, BLOCK_F)
-        logit = _dot(hidden, _matrix(w2, r, 1, R, f, w2_stride, F))
+        logit = dot(hidden, _matrix(w2, r, 1, R, f, w2_stride, F))
         if b2 is not None:
             logit += load(b2 + f.to(tl.int64) * b2_stride, f < F)
         a = activate(logit, logit, ACTIVATION)[0]
@@ -181,11 +176,11 @@ def _backward(
                 at, mask = _block(live, f, first_d, F, D, BLOCK_D)
                 da += tl.sum(load(grads + at, mask) * load(xs + at, mask), 2)
             dlogit = activate(load(states + R + f, live[:, None] & (f < F)), da, ACTIVATION)[1]
-            dhidden += _dot(dlogit, _matrix(w2, f, w2_stride, F, r, 1, R))
+            dhidden += dot(dlogit, _matrix(w2, f, w2_stride, F, r, 1, R))
             if dw2 is not None:
                 pointers = dw2 + program * (F * R) + f[:, None] * R + r
                 _add_to(
-                    pointers, _dot(tl.trans(dlogit), hidden), (f < F)[:, None] & (r < R), started
+                    pointers, dot(tl.trans(dlogit), hidden), (f < F)[:, None] & (r < R), started
                 )
             if db2 is not None:
                 _add_to(db2 + program * F + f, tl.sum(dlogit, 0), f < F, started)
@@ -198,11 +193,11 @@ def _backward(
             z = load(states + R + F + f, live[:, None] & (f < F))
             if dw1 is not None:
                 pointers = dw1 + program * (F * R) + f[:, None] + r * F
-                _add_to(pointers, _dot(tl.trans(z), dhidden), (f < F)[:, None] & (r < R), started)
+                _add_to(pointers, dot(tl.trans(z), dhidden), (f < F)[:, None] & (r < R), started)
             if dx is not None:
                 logit = load(states + R + f, live[:, None] & (f < F))
                 a = activate(logit, logit, ACTIVATION)[0]
-                dz = _dot(dhidden, _matrix(w1, r, w1_stride, R, f, 1, F))
+                dz = dot(dhidden, _matrix(w1, r, w1_stride, R, f, 1, F))
                 if SQUEEZE == "mean":
                     dz *= 1.0 / D
                 if SQUEEZE == "max":

@@ -16,6 +16,10 @@ struct CpuKernels {
   static void run(const GateMultiplyBackward&, int threads);
   static void run(const MaskedEmbeddingForward&, int threads);
   static void run(const MaskedEmbeddingBackward&, int threads);
+  static void run(const BilinearForward&, int threads);
+  static void run(const BilinearBackward&, int threads);
+  static void run(const GatedMixtureForward&, int threads);
+  static void run(const GatedMixtureBackward&, int threads);
 };
 
 }  // namespace gatekern

@@ -47,9 +47,11 @@ class Matrix {
   Floats values_;
 };
 
-template <bool kAdd, int kRows, int kVectors>
-GK_INLINE void multiply_block(Factor a, Rows b, Rows c, int64_t depth) {
+template <int kRows, int kVectors, class Sink>
+GK_INLINE void multiply_block(Factor a, Rows b, int64_t row, int64_t column, int64_t depth,
+                              Sink& sink) {
   V sum[kRows][kVectors] = {};
+  a.data += row * a.row_stride, b.data += column;
   for (int64_t k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
@@ -62,35 +64,44 @@ GK_INLINE void multiply_block(Factor a, Rows b, Rows c, int64_t depth) {
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      float* to = c[i] + j * kLanes;
-      kAdd ? add_to(to, sum[i][j]) : store(to, sum[i][j]);
-    }
+    for (int j = 0; j < kVectors; ++j) sink(row + i, column + j * kLanes, sum[i][j]);
   }
 }
 
-template <bool kAdd, int kRows, int kVectors>
-void multiply_panel(Factor a, Rows b, Rows c, int64_t rows, int64_t depth) {
-  for (; rows >= kRows; rows -= kRows) {
-    multiply_block<kAdd, kRows, kVectors>(a, b, c, depth);
-    a.data += kRows * a.row_stride, c.data += kRows * c.stride;
+template <int kRows, int kVectors, class Sink>
+__attribute__((noinline)) void multiply_panel(Factor a, Rows b, int64_t rows, int64_t column,
+                                              int64_t depth, const Sink& shared_sink) {
+  const Sink sink = shared_sink;  // a copy that no store can alias stays in registers
+  int64_t row = 0;
+  for (; row + kRows <= rows; row += kRows)
+    multiply_block<kRows, kVectors>(a, b, row, column, depth, sink);
+  if constexpr (kRows == 8) {
+    if (row + 4 <= rows)
+      multiply_block<4, kVectors>(a, b, std::exchange(row, row + 4), column, depth, sink);
   }
-  if constexpr (kRows > 1) {
-    if (rows) multiply_panel<kAdd, kRows / 2, kVectors>(a, b, c, rows, depth);
+  for (; row < rows; ++row) multiply_block<1, kVectors>(a, b, row, column, depth, sink);
+}
+
+// Calls sink(row, column, vector) for each vector of a[rows, depth] b[depth, columns].
+template <class Sink>
+void multiply_into(Factor a, Rows b, int64_t rows, int64_t depth, int64_t columns, Sink sink) {
+  constexpr int kTall = kRegisters / 4;
+  for (int64_t column = 0; column < columns;) {
+    const int64_t vectors = ceil_div(columns - column, kLanes);
+    const int64_t width = vectors == 4 ? 2 : std::min<int64_t>(vectors, 3);
+    if (width == 1) multiply_panel<8, 1>(a, b, rows, column, depth, sink);
+    if (width == 2) multiply_panel<kTall, 2>(a, b, rows, column, depth, sink);
+    if (width == 3) multiply_panel<kTall, 3>(a, b, rows, column, depth, sink);
+    column += width * kLanes;
   }
 }
 
-// c[rows, columns] = a[rows, depth] b[depth, columns], or += with kAdd.
+// c = a b, or c += a b with kAdd.
 template <bool kAdd = false>
 void multiply(Factor a, Rows b, Rows c, int64_t rows, int64_t depth, int64_t columns) {
-  constexpr int kTall = kRegisters / 4;
-  for (int64_t vectors = ceil_div(columns, kLanes); vectors > 0;) {
-    const int64_t width = vectors == 4 ? 2 : std::min<int64_t>(vectors, 3);
-    if (width == 1) multiply_panel<kAdd, 8, 1>(a, b, c, rows, depth);
-    if (width == 2) multiply_panel<kAdd, kTall, 2>(a, b, c, rows, depth);
-    if (width == 3) multiply_panel<kAdd, kTall, 3>(a, b, c, rows, depth);
-    vectors -= width, b.data += width * kLanes, c.data += width * kLanes;
-  }
+  multiply_into(a, b, rows, depth, columns, [c](int64_t row, int64_t column, V v) GK_LAMBDA {
+    kAdd ? add_to(c[row] + column, v) : store(c[row] + column, v);
+  });
 }
 
 }  // namespace gatekern::GK_TARGET

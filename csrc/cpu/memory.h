@@ -1,7 +1,6 @@
 // Scratch space, and how results reach memory.
 #pragma once
 
-#include <cstdlib>
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -27,7 +26,7 @@ class Floats {
 
 // A result this large leaves the cache before anyone reads it, so its stores bypass the cache.
 // An ordinary store would first read the line that it overwrites.
-inline int64_t kStreamingBytes = getenv("GK_STREAM") ? atol(getenv("GK_STREAM")) : 8 << 20;
+constexpr int64_t kStreamingBytes = 8 << 20;
 
 // The first touch of fresh memory costs one fault per page: 512 times fewer with huge pages.
 inline void ask_for_huge_pages([[maybe_unused]] const Tensor& t) {

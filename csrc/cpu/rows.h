@@ -46,6 +46,11 @@ void with_width(int64_t n, F&& f) {
 // Into the second-level cache, which keeps more misses in flight than the first.
 GK_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
+// The address may lie outside the tensor: a prefetch never faults.
+GK_INLINE void prefetch_at(const void* p, int64_t bytes_on) {
+  prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(p) + bytes_on));
+}
+
 template <class T, class Width>
 GK_INLINE void prefetch(const T* row, Width width) {
   width.each([&](int64_t i, auto) GK_LAMBDA { prefetch(row + i); });
@@ -65,7 +70,7 @@ GK_INLINE V load(const Tensor& t, int64_t offset, Lanes lanes) {
 template <class Lanes>
 GK_INLINE V load_ahead(const Tensor& t, int64_t offset, Lanes lanes) {
   const auto from = [&](const auto* p) GK_LAMBDA {
-    prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p + offset) + 8704));
+    prefetch_at(p + offset, 8704);
     return load(p + offset, lanes);
   };
   if (t.dtype == DType::kFloat32) return from(static_cast<float*>(t.data));

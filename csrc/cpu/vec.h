@@ -11,9 +11,6 @@
 #include <immintrin.h>
 #endif
 
-// Marks the lambdas that are the bodies of vector loops.
-#define GK_LAMBDA __attribute__((always_inline))
-
 namespace gatekern::GK_TARGET {
 
 #if defined(__AVX512F__)

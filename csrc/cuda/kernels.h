@@ -41,6 +41,11 @@ void run(const GateMultiplyBackward&, cudaStream_t);  // dz has one row per samp
 void run(const GateMultiplyBackwardByGroup&, cudaStream_t);
 void run(const MaskedEmbeddingForward&, cudaStream_t);
 void run(const MaskedEmbeddingBackward&, cudaStream_t);  // gradients have one row per position
+void run(const BilinearForward&, cudaStream_t);
+// dweight is float32 [parts, matrices * D * D], where "all" has a matrix per left field too.
+void run(const BilinearBackward&, cudaStream_t);
+void run(const GatedMixtureForward&, cudaStream_t);
+void run(const GatedMixtureBackward&, cudaStream_t);
 void run(const SumRows&, cudaStream_t);
 
 inline void check(cudaError_t status, const char* what) {

@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
+from ..ops.bilinear_linear import bilinear_linear
 from ..ops.gate_multiply import gate_multiply
+from ..ops.gated_mixture import gated_mixture
 from ..ops.masked_embedding import masked_embedding
 from ..ops.squeeze_excite import squeeze_excite
 
@@ -148,3 +151,51 @@ def masked_embedding_case(
 
     random.redraw(tensors["gates"], near_kink, std=2 / temperature)
     return Case(masked_embedding, tensors, options, ("weight", "gates", "threshold"))
+
+
+def bilinear_case(
+    batch: int,
+    fields: int,
+    width: int,
+    hidden: int | None = None,
+    *,
+    kind: str = "interaction",
+    bias: bool = True,
+    spare_matrix: bool = False,
+    types: Types = FLOAT32,
+    seed: int = 0,
+) -> Case:
+    """For bilinear_interaction, or with `hidden` for bilinear_linear."""
+    random = _Random(seed)
+    shape = weight_shape(kind, fields + spare_matrix, width)
+    tensors = {
+        "x": random.normal(types[0], batch, fields, width),
+        "weight": random.normal(types[1], *shape, std=width**-0.5),
+    }
+    if hidden is None:
+        return Case(bilinear_interaction, tensors, {"kind": kind}, ("weight",))
+    columns = count_pairs(fields) * width
+    tensors["dense"] = random.normal(types[1], hidden, columns, std=max(columns, 1) ** -0.5)
+    if bias:
+        tensors["bias"] = random.normal(types[1], hidden)
+    return Case(bilinear_linear, tensors, {"kind": kind}, ("weight", "dense", "bias"))
+
+
+def gated_mixture_case(
+    batch: int,
+    experts: int,
+    width: int,
+    tasks: int | None = None,
+    *,
+    types: Types = FLOAT32,
+    seed: int = 0,
+    **options: Any,
+) -> Case:
+    random = _Random(seed)
+    tensors = {
+        "experts": random.normal(types[0], batch, experts, width),
+        "z": random.normal(types[1], batch, experts, std=2),
+    }
+    if tasks is not None:
+        tensors["task_logits"] = random.normal(types[1], batch, tasks, experts, std=2)
+    return Case(gated_mixture, tensors, options, ())

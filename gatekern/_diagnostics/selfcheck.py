@@ -9,7 +9,14 @@ from ..backends import selection
 from ..backends.cpu import INSTRUCTION_SETS
 from ..backends.forcing import use_backend
 from . import accuracy
-from .cases import Case, gate_multiply_case, masked_embedding_case, squeeze_excite_case
+from .cases import (
+    Case,
+    bilinear_case,
+    gate_multiply_case,
+    gated_mixture_case,
+    masked_embedding_case,
+    squeeze_excite_case,
+)
 from .info import no_gpu
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -37,6 +44,9 @@ def _cases(batch: int) -> dict[str, list[Callable[..., Case]]]:
             partial(gate_multiply_case, (batch, 256), (8, 256), grouped=True, activation="relu"),
             partial(gate_multiply_case, (batch, 5, 32), (3, 1, 32), grouped=True),
         ],
+        "gated_mixture": [partial(gated_mixture_case, batch, 8, 72, 3)],
+        "bilinear_interaction": [partial(bilinear_case, batch, 7, 16)],
+        "bilinear_linear": [partial(bilinear_case, batch, 7, 10, 80, kind="each")],
         "masked_embedding": [
             partial(
                 masked_embedding_case,

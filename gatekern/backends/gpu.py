@@ -43,8 +43,8 @@ class GpuBackend(ABC):
 
     def run(self, kernel: str, *arguments: Any) -> None:
         with torch.cuda.device_of(arguments[0]):
-            if kernel.endswith("_backward"):
-                getattr(self, kernel)(*arguments)
+            if plan := getattr(self, kernel, None):
+                plan(*arguments)
             else:
                 self.launch(kernel, *arguments)
 
@@ -96,6 +96,17 @@ class GpuBackend(ABC):
             self._sum_rows(ids, sums)
         if threshold_terms is not None:
             _add_up(threshold_terms, dthreshold)
+
+    def bilinear_interaction_backward(
+        self, x: Tensor, weight: Tensor, kind: str, left: int, *rest: Any
+    ) -> None:
+        dweight, partials = rest[-1], None
+        if dweight is not None:
+            size = dweight.numel() * (left if kind == "all" else 1)
+            partials = _floats(x, _blocks(len(x), 64, size), size)
+        self.launch("bilinear_interaction_backward", x, weight, kind, left, *rest[:-1], partials)
+        if partials is not None:
+            _add_up(partials, dweight)
 
     def _sum_rows(self, index: Tensor, jobs: list[tuple[Tensor, Tensor]]) -> None:
         """For each (values, table): table[i] = the sum of the rows of values whose index is i."""

@@ -5,6 +5,7 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _modes
 
@@ -40,6 +41,12 @@ def shape(name: str, t: Tensor, letters: str, *sizes: int) -> None:
         raise wrong_shape(name, t, f"{letters} = {list(sizes)}")
 
 
+def fields(name: str, t: Tensor) -> None:
+    tensor(name, t, FLOATS)
+    if t.dim() != 3 or t.shape[1] == 0 or t.shape[2] == 0:
+        raise wrong_shape(name, t, "[B, F, D] with F and D at least 1")
+
+
 def one_element(name: str, t: Tensor) -> None:
     if t.numel() != 1:
         raise ValueError(f"{name} must have one element; got shape {list(t.shape)}")
@@ -60,7 +67,7 @@ def number(name: str, value: float) -> float:
 
 def in_range(name: str, index: Tensor | None, limit: int) -> None:
     """Reads the values if they are on the CPU. A GPU asserts on the device, with no waiting."""
-    if index is None or not index.is_cpu:
+    if index is None or not index.is_cpu or is_dynamo_compiling() or _modes.recording():
         return
     index = torch.func.debug_unwrap(index)
     if _modes.has_memory(index) and index.numel():

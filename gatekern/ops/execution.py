@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .. import _modes
 from ..backends import selection
 from ..backends.base import Backend, CompileFailure
 from ..backends.cpu import CpuBackend
@@ -49,8 +47,7 @@ def _check_indices(op: Op, tensors: Values) -> None:
 
 
 def formula(op: Op, tensors: Values, options: Values) -> tuple[Any, ...]:
-    if not is_dynamo_compiling() and not _modes.recording():
-        _check_indices(op, tensors)
+    _check_indices(op, tensors)
     return op.reference(*tensors, *options)
 
 

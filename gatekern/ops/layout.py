@@ -23,3 +23,7 @@ def all_packed(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 def empty_like(t: Tensor) -> Tensor:
     return torch.empty_like(t, memory_format=torch.contiguous_format)
+
+
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device)

@@ -11,13 +11,14 @@ from ..backends.base import Backend
 from ..reference import masked_embedding as reference
 from . import checks
 from .dispatch import Dispatcher
+from .layout import empty
 from .op import Op, Values
 
 _PADDING, _SPARSE, _RETURN_SHARED = 2, 3, 4  # places in the options
 
 
 def _empty_rows(weight: Tensor, ids: Tensor) -> Tensor:
-    return torch.empty(*ids.shape, weight.shape[1], dtype=weight.dtype, device=weight.device)
+    return empty(weight, *ids.shape, weight.shape[1])
 
 
 class MaskedEmbedding(Op):

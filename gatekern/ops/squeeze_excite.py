@@ -9,7 +9,7 @@ from ..backends.base import Backend
 from ..reference import squeeze_excite as reference
 from . import checks
 from .dispatch import Dispatcher
-from .layout import empty_like
+from .layout import empty, empty_like
 from .op import Op, Values
 
 SQUEEZES = ("mean", "sum", "max")
@@ -26,11 +26,9 @@ class SqueezeExcite(Op):
 
     def check(self, tensors: Values, options: Values) -> None:
         x, w1, w2, b1, b2 = tensors
-        checks.tensor("x", x, checks.FLOATS)
+        checks.fields("x", x)
         checks.tensor("w1", w1, checks.FLOATS, x)
         checks.tensor("w2", w2, checks.FLOATS, x)
-        if x.dim() != 3 or x.shape[1] == 0 or x.shape[2] == 0:
-            raise checks.wrong_shape("x", x, "[B, F, D] with F and D at least 1")
         fields = x.shape[1]
         if w1.dim() != 2 or w1.shape[0] == 0 or w1.shape[1] != fields:
             raise checks.wrong_shape("w1", w1, f"[R, F] with R at least 1 and F = {fields}")
@@ -54,13 +52,8 @@ class SqueezeExcite(Op):
     def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
         x, w1 = tensors[:2]
         batch, fields, _ = x.shape
-        gates = state = None
-        if options[2]:
-            gates = torch.empty(batch, fields, dtype=x.dtype, device=x.device)
-        if training:
-            state = torch.empty(
-                batch, w1.shape[0] + 2 * fields, dtype=torch.float32, device=x.device
-            )
+        gates = empty(x, batch, fields) if options[2] else None
+        state = empty(x, batch, w1.shape[0] + 2 * fields, dtype=torch.float32) if training else None
         return empty_like(x), gates, state
 
     def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:

@@ -14,11 +14,18 @@ def compute_type(*tensors: Tensor | None) -> torch.dtype:
     return torch.float64 if double else torch.float32
 
 
-def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+def autocast_type(like: Tensor) -> torch.dtype | None:
+    """The type that autocast gives products on this tensor's device, if it is on."""
     device = like.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return nullcontext()
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    if autocast_type(like) is None:
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
 
 
 def sigmoid(u: Tensor) -> Tensor:

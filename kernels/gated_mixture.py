@@ -1,0 +1,162 @@
+"""out_t = the sum over e of gate_e * softmax(task_logits_t)_e * experts_e. One sample each."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import block, load, row_stride, sigmoid
+
+_STRIDES = ["z_stride", "logits_stride"]
+
+
+@triton.jit
+def _mixing(
+    z: tl.tensor,
+    z_stride: tl.tensor,
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    scale: tl.tensor,
+    T: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The sample, its tasks and experts, the scaled gates and their slopes, and the softmax."""
+    b, t, e = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_T), tl.arange(0, BLOCK_E)
+    gate, slope = sigmoid(load(z + b * z_stride + e, e < E))
+    real = (t < T)[:, None] & (e < E)
+    if logits is None:
+        softmax = tl.full((BLOCK_T, BLOCK_E), 1.0, tl.float32)
+    else:
+        values = tl.where(
+            e < E, load(logits + b * logits_stride + t[:, None] * E + e, real), float("-inf")
+        )
+        powers = tl.exp(values - tl.max(values, 1)[:, None])
+        softmax = powers / tl.sum(powers, 1)[:, None]
+    return b, t, e, scale * gate, scale * slope, tl.where(real, softmax, 0.0)
+
+
+@triton.jit(do_not_specialize=_STRIDES)
+def _forward(
+    out: tl.tensor,
+    experts: tl.tensor,
+    experts_stride: tl.tensor,
+    z: tl.tensor,
+    z_stride: tl.int64,
+    logits: tl.tensor,
+    logits_stride: tl.int64,
+    scale: tl.tensor,
+    H: tl.constexpr,
+    T: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+) -> None:
+    b, t, e, gate, _, softmax = _mixing(
+        z, z_stride, logits, logits_stride, scale, T, E, BLOCK_T, BLOCK_E
+    )
+    weights = (gate * softmax)[:, :, None]
+    for first in range(0, H, BLOCK_H):
+        h = first + tl.arange(0, BLOCK_H)
+        x = load(
+            experts + b * experts_stride + e.to(tl.int64)[:, None] * H + h,
+            (e < E)[:, None] & (h < H),
+        )
+        tl.store(
+            out + (b * T + t[:, None]) * H + h,
+            tl.sum(weights * x[None], 1),
+            (t < T)[:, None] & (h < H),
+        )
+
+
+@triton.jit(do_not_specialize=_STRIDES)
+def _backward(
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    dexperts: tl.tensor,
+    dz: tl.tensor,
+    dlogits: tl.tensor,
+    experts: tl.tensor,
+    experts_stride: tl.tensor,
+    z: tl.tensor,
+    z_stride: tl.int64,
+    logits: tl.tensor,
+    logits_stride: tl.int64,
+    scale: tl.tensor,
+    H: tl.constexpr,
+    T: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+) -> None:
+    b, t, e, gate, slope, softmax = _mixing(
+        z, z_stride, logits, logits_stride, scale, T, E, BLOCK_T, BLOCK_E
+    )
+    weights, real = (gate * softmax)[:, :, None], (t < T)[:, None] & (e < E)
+    dweights = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+    for first in range(0, H, BLOCK_H):
+        h = first + tl.arange(0, BLOCK_H)
+        at, mask = e.to(tl.int64)[:, None] * H + h, (e < E)[:, None] & (h < H)
+        g = load(
+            grad + b * grad_stride + t.to(tl.int64)[:, None] * H + h, (t < T)[:, None] & (h < H)
+        )[:, None, :]
+        if dz is not None or dlogits is not None:
+            dweights += tl.sum(g * load(experts + b * experts_stride + at, mask)[None], 2)
+        if dexperts is not None:
+            tl.store(dexperts + b * E * H + at, tl.sum(weights * g, 0), mask)
+    dweights = tl.where(real, dweights, 0.0)
+    if dz is not None:
+        tl.store(dz + b * E + e, tl.sum(dweights * softmax, 0) * slope, e < E)
+    if dlogits is not None:
+        # Measured from the likeliest expert's, or a saturated softmax's gradient would cancel.
+        dsoftmax, likeliest = dweights * gate, e == tl.argmax(softmax, 1)[:, None]
+        relative = dsoftmax - tl.sum(tl.where(likeliest, dsoftmax, 0.0), 1)[:, None]
+        value = softmax * (relative - tl.sum(softmax * relative, 1)[:, None])
+        tl.store(dlogits + (b * T + t[:, None]) * E + e, value, real)
+
+
+def _launch(
+    kernel: Any, experts: Tensor, z: Tensor, logits: Tensor | None, scale: float, *first: Any
+) -> None:
+    (batch, count, width), tasks = experts.shape, 1 if logits is None else logits.shape[1]
+    block_t, block_e = block(tasks, 16), block(count, 64)
+    weights = block_t * block_e
+    kernel[(batch,)](
+        *first,
+        experts,
+        experts.stride(0),
+        z,
+        z.stride(0),
+        logits,
+        row_stride(logits),
+        scale,
+        width,
+        tasks,
+        count,
+        block_t,
+        block_e,
+        block(width, min(128, max(8, 4096 // weights))),
+        num_warps=1 if weights <= 32 else 4,
+        num_stages=1,
+    )
+
+
+def gated_mixture_forward(
+    experts: Tensor, z: Tensor, logits: Tensor | None, scale: float, out: Tensor
+) -> None:
+    _launch(_forward, experts, z, logits, scale, out)
+
+
+def gated_mixture_backward(
+    experts: Tensor,
+    z: Tensor,
+    logits: Tensor | None,
+    scale: float,
+    grad: Tensor,
+    *gradients: Tensor | None,
+) -> None:
+    _launch(_backward, experts, z, logits, scale, grad, grad.stride(0), *gradients)
