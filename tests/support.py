@@ -64,8 +64,17 @@ def output_of(process):
 def with_batch(case, batch):
     """The case with another batch size, its samples repeated as far as needed."""
     first = next(iter(case.tensors.values()))
-    per_sample = {"x", "h", "group", "ids", "scenario"} | (set() if "z" in case.summed else {"z"})
+    per_sample = {"x", "h", "group", "ids", "scenario", "experts", "task_logits"} | (
+        set() if "z" in case.summed else {"z"}
+    )
     index = torch.arange(batch, device=first.device) % len(first)
     return replace(
         case, tensors={k: t[index] if k in per_sample else t for k, t in case.tensors.items()}
     )
+
+
+def assert_same_function(layer, got, expected):
+    torch.testing.assert_close(got, expected)
+    grad, parameters = torch.randn_like(got), list(layer.parameters())
+    gradients = [torch.autograd.grad(out, parameters, grad) for out in (got, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)

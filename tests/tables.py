@@ -5,7 +5,9 @@ from functools import partial
 import torch
 
 from gatekern._diagnostics.cases import (
+    bilinear_case,
     gate_multiply_case,
+    gated_mixture_case,
     masked_embedding_case,
     squeeze_excite_case,
 )
@@ -31,7 +33,34 @@ def masked(*sizes, **options):
     return partial(masked_embedding_case, *sizes, **options)
 
 
+def pairs(*sizes, **options):
+    return partial(bilinear_case, *sizes, **options)
+
+
+def mixture(*sizes, **options):
+    return partial(gated_mixture_case, *sizes, **options)
+
+
 SMALL = {
+    "bilinear_interaction-d16": pairs(13, 5, 16),
+    "bilinear_interaction-d10": pairs(37, 4, 10),
+    "bilinear_interaction-wide": pairs(3, 4, 40),
+    "bilinear_interaction-each": pairs(70, 4, 10, kind="each"),
+    "bilinear_interaction-spare-matrix": pairs(5, 3, 8, kind="each", spare_matrix=True),
+    "bilinear_interaction-all": pairs(6, 4, 19, kind="all"),
+    "bilinear_interaction-ones": pairs(1, 2, 1),
+    "bilinear_interaction-no-pairs": pairs(3, 1, 4, kind="all"),
+    "bilinear_interaction-empty": pairs(0, 3, 4),
+    "bilinear_linear-interaction": pairs(9, 5, 10, 7),
+    "bilinear_linear-each": pairs(5, 4, 8, 1, kind="each", spare_matrix=True, bias=False),
+    "bilinear_linear-all": pairs(1, 4, 3, 6, kind="all"),
+    "bilinear_linear-no-pairs": pairs(3, 1, 4, 2),
+    "bilinear_linear-empty": pairs(0, 3, 4, 2),
+    "gated_mixture-tasks": mixture(6, 8, 136, 3),
+    "gated_mixture-plain": mixture(5, 3, 10, scale=0.7),
+    "gated_mixture-many": mixture(2, 35, 7, 6),
+    "gated_mixture-ones": mixture(1, 1, 1, 1),
+    "gated_mixture-empty": mixture(0, 4, 8, 2),
     "squeeze_excite-criteo": se(19, 39, 16, 13),
     "squeeze_excite-d10": se(18, 22, 10, 7, bias=True, activation="sigmoid", return_gates=True),
     "squeeze_excite-max": se(9, 17, 40, 5, bias=True, squeeze="max"),
@@ -84,12 +113,21 @@ SMALL = {
 
 # The largest sizes that every backend promises to take.
 LARGEST = {
+    "bilinear_interaction-largest": pairs(2, 3, 256),
+    "gated_mixture-largest": mixture(2, 64, 40, 16),
     "squeeze_excite-largest": se(2, 512, 256, 512, bias=True, activation="sigmoid"),
     "masked_embedding-largest": masked((5, 3), 9, 256, 64, return_shared=True),
 }
 
 # Enough for several threads, streamed stores and two-level sums. Too slow to simulate.
 LARGE = {
+    "bilinear_interaction-streamed": pairs(401, 39, 16),
+    "bilinear_interaction-streamed-each": pairs(401, 39, 16, kind="each"),
+    "bilinear_interaction-tall": pairs(70_000, 3, 3, kind="all"),
+    "bilinear_interaction-512-fields": pairs(2, 512, 2),
+    "bilinear_linear-streamed": pairs(1001, 22, 10, 70),
+    "gated_mixture-streamed": mixture(2800, 8, 256, 3),
+    "gated_mixture-tall": mixture(70_000, 2, 3),
     "squeeze_excite-streamed": se(8200, 39, 16, 13, bias=True),
     "squeeze_excite-tall": se(70_000, 3, 10, 4, squeeze="max", activation="sigmoid"),
     "gate_multiply-streamed": gate((4099, 1027), (4099, 1027), activation="gelu"),
@@ -105,6 +143,8 @@ LARGE = {
 
 # The benchmarks' shapes, for the tests that read compiled code. It does not depend on B or V.
 BENCH = {
+    "bilinear_interaction-bench": pairs(64, 39, 16),
+    "gated_mixture-bench": mixture(64, 8, 256, 3),
     "squeeze_excite-bench": se(64, 39, 16, 13),
     "gate_multiply-bench": gate((64, 1024), (64, 1024), activation="relu"),
     "gate_multiply-bench-groups": gate((64, 1024), (8, 1024), grouped=True, activation="relu"),
@@ -117,6 +157,9 @@ ALL = SMALL | LARGEST | LARGE | BENCH
 TYPICAL = {
     name: SMALL[name]
     for name in (
+        "bilinear_interaction-d10",
+        "bilinear_linear-interaction",
+        "gated_mixture-tasks",
         "squeeze_excite-d10",
         "squeeze_excite-max-short",
         "gate_multiply-gelu",

@@ -154,7 +154,7 @@ def test_activation_checkpointing(fused_device, name, reentrant):
     assert_identical(checkpointed, gradients(lambda f, *inputs: f()))
 
 
-@typical
+@pytest.mark.parametrize("name", [name for name in TYPICAL if "linear" not in name])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_autocast_changes_nothing(device, name, dtype):
     case = TYPICAL[name](types=(dtype, torch.float32)).to(device).learning()

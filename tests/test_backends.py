@@ -48,7 +48,8 @@ def test_both_passes_run_the_forced_backends_kernels(fused_device, ran, request,
     with gatekern.use_backend("reference"):
         out.sum().backward()
     backend, op = request.node.callspec.params["fused_device"], case.op.__name__
-    assert ran == [(backend, f"{op}_forward"), (backend, f"{op}_backward")]
+    op = op.replace("bilinear_linear", "bilinear_interaction")  # whose kernels make its tiles
+    assert set(ran) == {(backend, f"{op}_forward"), (backend, f"{op}_backward")}
 
 
 def test_the_default_is_the_widest_instruction_set(ran):

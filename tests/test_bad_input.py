@@ -12,6 +12,8 @@ SE, GATE, GROUPS, LOOKUP = (
     "gate_multiply-groups",  # h [70, 136], 3 groups
     "masked_embedding-both",  # ids [13, 11], V 50, D 16, K 3
 )
+PAIRS = "bilinear_linear-interaction"  # x [9, 5, 10], H 7
+MIXTURE = "gated_mixture-tasks"  # experts [6, 8, 136], T 3
 zeros = torch.zeros
 
 
@@ -29,6 +31,15 @@ zeros = torch.zeros
         (SE, "b2", zeros(1, 22), ValueError, r"\[22\]; got \[1, 22\]"),
         (SE, "squeeze", "avg", ValueError, "mean, sum, max; got 'avg'"),
         (SE, "activation", "tanh", ValueError, "relu, sigmoid, identity; got 'tanh'"),
+        (PAIRS, "weight", zeros(4, 10, 10), ValueError, r"\[10, 10, 10\].*got \[4, 10, 10\]"),
+        (PAIRS, "kind", "field_all", ValueError, "all, each, interaction; got 'field_all'"),
+        (PAIRS, "dense", zeros(100, 7), ValueError, r"P\*D = 100; got \[100, 7\]"),
+        (PAIRS, "bias", zeros(8), ValueError, r"\[7\]; got \[8\]"),
+        ("bilinear_interaction-all", "weight", zeros(1, 19, 19), ValueError, r"\[D, D\]"),
+        ("bilinear_interaction-each", "weight", zeros(2, 10, 10), ValueError, r"\[3, 10, 10\]"),
+        (MIXTURE, "experts", zeros(6, 0, 136), ValueError, "E at least 1"),
+        (MIXTURE, "z", zeros(6, 1), ValueError, r"\[6, 8\]; got \[6, 1\]"),
+        (MIXTURE, "task_logits", zeros(6, 8, 3), ValueError, r"\[6, T, 8\]; got \[6, 8, 3\]"),
         (GATE, "z", zeros(5, 36), ValueError, r"\[5, 37\]; got \[5, 36\]"),
         (GATE, "z", zeros(2, 5, 37), ValueError, r"\[5, 37\]; got \[2, 5, 37\]"),
         (GATE, "z", zeros(5, 37).to_sparse(), TypeError, "dense tensor; got torch.sparse_coo"),

@@ -149,3 +149,43 @@ def test_a_saturated_gate_keeps_its_gradient(device):
     out, _, gates, _ = lookup(device, [-1, 0, 0.25], 0.5, temperature=200)
     out.sum().backward()
     assert gates.grad[0, 2].item() == pytest.approx(3 * 200 * math.exp(-50), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "weight", "pairs", "dweight"),
+    [
+        ("all", [[2]], [12, 20, 30], [[31]]),
+        ("each", [[[2]], [[3]]], [12, 20, 45], [[[16]], [[15]]]),
+        ("each", [[[2]], [[3]], [[7]]], [12, 20, 45], [[[16]], [[15]], [[0]]]),
+        ("interaction", [[[2]], [[3]], [[4]]], [12, 30, 60], [[[6]], [[10]], [[15]]]),
+    ],
+)
+def test_which_pair_takes_which_matrix(device, kind, weight, pairs, dweight):
+    x, weight = leaves(device, [[[2], [3], [5]]], weight)
+    out = gatekern.bilinear_interaction(x, weight, kind=kind)
+    assert_is(out[0, :, 0], pairs)
+    out.sum().backward()
+    assert_is(weight.grad, dweight)
+
+
+def test_bilinear_linear_multiplies_the_left_field_from_the_left(device):
+    x, weight, dense, bias = leaves(device, [[[1, 2], [3, 4]]], [[[1, 2], [0, 1]]], [[1, 10]], [5])
+    out = gatekern.bilinear_linear(x, weight, dense, bias)
+    # x_0 W = (1, 4), so the pair is (3, 16). Its gradient is (1, 10), and that of x_0 W is (3, 40).
+    assert_is(out, [[168]])
+    out.sum().backward()
+    assert_is(x.grad, [[[83, 40], [1, 40]]])
+    assert_is(weight.grad, [[[3, 40], [6, 80]]])
+    assert_is(torch.cat([dense.grad[0], bias.grad]), [3, 16, 1])
+
+
+def test_gated_mixture(device):
+    experts, z, logits = leaves(device, [[[8], [16]]], [[LN3, 0]], [[[0, LN3]]])
+    # The gates are (3/2, 1) and the softmax is (1/4, 3/4).
+    assert_is(gatekern.gated_mixture(experts, z), [[28]])
+    out = gatekern.gated_mixture(experts, z, logits)
+    assert_is(out, [[[15]]])
+    out.sum().backward()
+    assert_is(experts.grad, [[[3 / 8], [3 / 4]]])
+    assert_is(z.grad, [[2 * 3 / 8, 12 / 2]])
+    assert_is(logits.grad, [[[(12 - 15) / 4, (16 - 15) * 3 / 4]]])

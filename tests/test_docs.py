@@ -10,7 +10,11 @@ from support import ROOT
 import gatekern
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [getattr(module, name) for module in (gatekern, gatekern.nn) for name in module.__all__]
+PUBLIC = [
+    getattr(module, name)
+    for module in (gatekern, gatekern.nn, gatekern.models)
+    for name in module.__all__
+]
 
 
 @pytest.mark.parametrize(

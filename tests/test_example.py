@@ -39,8 +39,10 @@ def generate(folder, rows=6000):
             "video_id": video,
             "date": date,
             "hourmin": 100 * random.integers(24, size=rows),
-            "time_ms": np.arange(rows),
+            "time_ms": np.arange(rows) // 3,
             "is_click": (random.random(rows) < odds / (1 + odds)).astype(int),
+            "long_view": video % 2,
+            "is_like": (random.random(rows) < 0.1).astype(int),
             "duration_ms": 1000 * video,
             "tab": random.choice([0, 1, 2, 4, 6, 9], rows),
         }
@@ -50,7 +52,7 @@ def generate(folder, rows=6000):
     return folder
 
 
-@pytest.fixture(scope="module", params=["real", "generated"])
+@pytest.fixture(scope="module", params=[pytest.param("real", marks=pytest.mark.slow), "generated"])
 def source(request, tmp_path_factory):
     """A data folder, its contents and a batch size that gives an epoch over 50 steps."""
     if request.param == "generated":
@@ -70,7 +72,7 @@ def test_model_learns_and_fused_training_follows_the_reference(source, name, tmp
 
     def losses(backend):
         torch.manual_seed(0)
-        model = MODELS[name](data.num_ids)
+        model = MODELS[name](data)
         with gatekern.use_backend(backend):
             return list(
                 islice(
@@ -87,12 +89,42 @@ def test_model_learns_and_fused_training_follows_the_reference(source, name, tmp
         SCRIPT, "--data", folder, "--model", name, "--json", saved, "--batch-size", batch_size
     )
     printed, figures = output_of(process), json.loads(saved.read_text())
-    assert figures["test_auc"] >= 0.71
+    assert figures["test_auc"] >= (
+        0.69 if name == "two-tower" else 0.71
+    )  # retrieval has no crosses
+    assert list(figures["task_auc"]) == (["long_view", "is_like"] if name == "poso-mmoe" else [])
     assert "100%" in process.stderr
     for value in (figures["test_auc"], figures["cold_user_auc"], *figures["scenario_auc"].values()):
         assert f"{value:.4f}" in printed
     assert f"{figures['samples_per_second']:,.0f}" in printed
     assert list(figures.get("field_gates", [])) == (kuairand.FIELDS if name == "senet" else [])
+
+
+def test_several_runs_report_their_mean_and_spread(tmp_path):
+    saved = tmp_path / "figures.json"
+    printed = output_of(python(SCRIPT, "--data", generate(tmp_path), "--runs", 3, "--json", saved))
+    figures = json.loads(saved.read_text())
+    low, middle, high = sorted(run["test_auc"] for run in figures["runs"])
+    assert low < high
+    assert figures["test_auc"] == pytest.approx((low + middle + high) / 3)
+    assert f"{figures['test_auc']:.4f} ({low:.4f} to {high:.4f})" in printed
+
+
+def test_history_holds_only_the_users_strictly_earlier_impressions():
+    log = pd.DataFrame({"user_id": [7, 3, 7, 7, 3, 7], "time_ms": [1, 1, 2, 2, 5, 9]})
+    history = kuairand._history(log, torch.arange(10, 16))
+    assert [row[row >= 0].tolist() for row in history] == [[], [], [10], [10], [11], [13, 12, 10]]
+
+
+def test_the_diagnosis_draws_its_plot(tmp_path):
+    plot = tmp_path / "shift.png"
+    printed = output_of(
+        python(ROOT / "examples/diagnose_poso.py", "--data", generate(tmp_path), "--plot", plot)
+    )
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    shifts = [float(line.split()[-1]) for line in printed.splitlines() if "mean shift" in line]
+    assert len(shifts) == 4
+    assert min(shifts) > 0
 
 
 def test_later_days_do_not_leak_into_training(tmp_path):

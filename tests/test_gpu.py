@@ -109,6 +109,8 @@ def _freed():
     "name",
     [
         "squeeze_excite-criteo",
+        "bilinear_interaction-spare-matrix",
+        "gated_mixture-tasks",
         "gate_multiply-wide",
         "gate_multiply-fields-d16",
         "gate_multiply-groups",
@@ -119,7 +121,7 @@ def test_more_than_2_31_elements(name):
     small = SMALL[name](types=(torch.bfloat16, torch.bfloat16)).to("cuda").learning()
     key, first = next(iter(small.tensors.items()))
     n, huge = min(len(first), 64), {key: past_2_31(*first.shape[1:])}
-    for other in {"z", "group"} & small.tensors.keys() - set(small.summed):
+    for other in {"z", "group", "task_logits"} & small.tensors.keys() - set(small.summed):
         t = small.tensors[other]
         huge[other] = t.new_zeros(len(huge[key]), *t.shape[1:])
     small = Case(
@@ -131,7 +133,7 @@ def test_more_than_2_31_elements(name):
     for k, t in huge.items():
         t[-n:] = small.tensors[k].detach()
     (grad,) = grads = random_gradients(small())
-    huge_grad = torch.zeros_like(huge[key])
+    huge_grad = grad.new_zeros(len(huge[key]), *grad.shape[1:])
     huge_grad[-n:] = grad
     whole = Case(small.op, small.tensors | huge, small.options, small.summed).learning()
     outcome, _ = evaluate(whole, lambda _: [huge_grad])

@@ -21,7 +21,7 @@ with gatekern.use_backend("cpu"):
 print(info.report())
 """
 # Optimisation and CUDA are most of a build's time. The checkout's own build has both.
-QUICK = {"GATEKERN_BUILD_CUDA": "0", "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0"}
+QUICK = {"GATEKERN_BUILD_CUDA": "0", "CMAKE_ARGS": "-DCMAKE_BUILD_TYPE=None"}
 
 
 @pytest.fixture

@@ -6,16 +6,18 @@ import math
 
 import pytest
 import torch
+from support import assert_same_function
 from torch.testing import assert_close
 
-from gatekern.nn import POSOMLP, MaskedEmbedding, OneLayerSENet, POSOGate, SENet
-
-
-def assert_same_function(layer, got, expected):
-    assert_close(got, expected)
-    grad, parameters = torch.randn_like(got), list(layer.parameters())
-    gradients = [torch.autograd.grad(out, parameters, grad) for out in (got, expected)]
-    assert_close(*gradients, rtol=1e-4, atol=1e-5)
+from gatekern.nn import (
+    POSOMLP,
+    MaskedEmbedding,
+    OneLayerSENet,
+    POSOAttention,
+    POSOGate,
+    POSOMMoE,
+    SENet,
+)
 
 
 @pytest.mark.parametrize(("ratio", "reduced"), [(3, 3), (0.5, 20), (50, 1)])
@@ -49,14 +51,99 @@ def poso_gate(gate, code):
     return 2 * gate.output(gate.hidden(code).relu()).sigmoid()
 
 
-@pytest.mark.parametrize("group", [None, torch.tensor([2, 0, 0, 1, 2, 2])])
-def test_poso_mlp(group):
-    layer, x = POSOMLP(7, [9, 5], code_dim=3), torch.randn(6, 7)
-    code = torch.randn(6 if group is None else 4, 3)
+class Codes:
+    """One way to drive the gates of 6 samples, and what each sample's gate should then read."""
+
+    def __init__(self, grouped, context_dim):
+        self.context_dim = context_dim
+        self.group = torch.tensor([2, 0, 0, 1, 2, 2]) if grouped else None
+        self.code = torch.randn(4 if grouped else 6, 3)
+        self.context = torch.randn(6, context_dim, requires_grad=True) if context_dim else None
+        self.read = self.code[self.group] if grouped else self.code
+        if context_dim:
+            self.read = torch.cat([self.read, self.context.detach()], 1)
+
+    def call(self, layer, *inputs, **options):
+        out = layer(*inputs, self.code, self.group, context=self.context, **options)
+        if self.context_dim:
+            assert torch.autograd.grad(
+                out.sum(), self.context, retain_graph=True, allow_unused=True
+            ) == (None,)
+        return out
+
+
+@pytest.fixture(params=[(False, 0), (True, 0), (False, 5), (True, 5)], ids=str)
+def codes(request):
+    return Codes(*request.param)
+
+
+def test_poso_mlp(codes):
+    layer, x = POSOMLP(7, [9, 5], code_dim=3, context_dim=codes.context_dim), torch.randn(6, 7)
     expected = x
     for linear, gate in zip(layer.layers, layer.gates, strict=True):
-        expected = poso_gate(gate, code if group is None else code[group]) * linear(expected).relu()
-    assert_same_function(layer, layer(x, code, group), expected)
+        expected = poso_gate(gate, codes.read) * linear(expected).relu()
+    assert_same_function(layer, codes.call(layer, x), expected)
+
+
+def test_poso_mmoe(codes):
+    layer, x = (
+        POSOMMoE(7, [9, 5], 4, 2, code_dim=3, context_dim=codes.context_dim),
+        torch.randn(6, 7),
+    )
+    gates, tasks = poso_gate(layer.gate, codes.read), []
+    for task_weight in layer.tasks.weight.chunk(2):
+        shares = (x @ task_weight.T).softmax(1)
+        tasks.append(
+            sum((gates * shares)[:, i, None] * expert(x) for i, expert in enumerate(layer.experts))
+        )
+    assert_same_function(layer, codes.call(layer, x), torch.stack(tasks, 1))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_poso_attention(codes, padded):
+    heads, values, d = 2, 4, 3
+    layer = POSOAttention(7, 5, heads * d, heads, code_dim=3, context_dim=codes.context_dim)
+    query, history = torch.randn(6, 7), torch.randn(6, 8, 5)
+    padding = torch.rand(6, 8) < (0.4 if padded else 0)
+    padding[1] = padded
+    history[padding] = math.nan
+    key_gates = poso_gate(layer.key_gate, codes.read) / 2
+    value_gates = poso_gate(layer.value_gate, codes.read).view(6, heads, values)
+
+    def head(b, h):
+        seen, own = history[b][~padding[b]], slice(h * d, (h + 1) * d)
+        q, k = layer.query(query[b])[own], (key_gates[b] * layer.key(seen))[:, own]
+        v = layer.value(seen).view(len(seen), heads, values, d)[:, h]
+        return (k @ q / d**0.5).softmax(0) @ sum(
+            value_gates[b, h, i] * v[:, i] for i in range(values)
+        )
+
+    expected = torch.stack([torch.cat([head(b, h) for h in range(heads)]) for b in range(6)])
+    assert_same_function(
+        layer, codes.call(layer, query, history, padding_mask=padding if padded else None), expected
+    )
+
+
+@pytest.mark.parametrize(("batch", "length"), [(3, 0), (0, 4)])
+def test_poso_attention_over_nothing(batch, length):
+    layer, padding = (
+        POSOAttention(7, 5, 6, 2, code_dim=3),
+        torch.zeros(batch, length, dtype=torch.bool),
+    )
+    out = layer(
+        torch.randn(batch, 7),
+        torch.randn(batch, length, 5),
+        torch.randn(batch, 3),
+        padding_mask=padding,
+    )
+    assert torch.equal(out, torch.zeros(batch, 6))
+    out.sum().backward()
+    assert all(p.grad is None or p.grad.isfinite().all() for p in layer.parameters())
+
+
+def test_poso_mmoe_refuses_a_group_out_of_range():
+    with pytest.raises(IndexError, match=r"group holds -1, outside the range \[0, 2\)"):
+        POSOMMoE(4, [8], 3, 2, 2)(torch.zeros(1, 4), torch.zeros(2, 2), torch.tensor([-1]))
 
 
 def test_poso_gate_is_shared_along_a_sequence():
@@ -122,11 +209,13 @@ def every_layer():
         (SENet(5), (x,)),
         (OneLayerSENet(5, 4).eval(), (x,)),
         (POSOMLP(4, [8, 3], 2), (x, torch.randn(3, 2), arguments[1])),
+        (POSOAttention(4, 4, 6, 2, 2), (x[:, 0].clone(), x, torch.randn(3, 2), arguments[1])),
+        (POSOMMoE(4, [8], 3, 2, 2), (x[:, 0].clone(), torch.randn(3, 2), arguments[1])),
         (table, tuple(arguments)),
     ]
 
 
-@pytest.mark.parametrize("index", range(4))
+@pytest.mark.parametrize("index", range(6))
 def test_layers_compile_and_export(index):
     torch.compiler.reset()
     layer, arguments = every_layer()[index]
@@ -146,6 +235,17 @@ def test_layers_compile_and_export(index):
         (lambda: POSOGate(2, 4)(torch.zeros(3, 4), torch.zeros(3)), "code must have shape"),
         (lambda: POSOGate(2, 4)(torch.zeros(3, 4), torch.zeros(2, 2)), "code must .* pass group"),
         (lambda: POSOGate(2, 4)(torch.zeros(3, 5), torch.zeros(3, 2)), "h must have shape"),
+        (
+            lambda: POSOGate(2, 4, context_dim=3)(torch.zeros(3, 4), torch.zeros(3, 2)),
+            "context must be given",
+        ),
+        (lambda: POSOAttention(4, 4, 6, 4, 2), "multiple of num_heads = 4; got 6"),
+        (
+            lambda: POSOAttention(4, 5, 6, 2, 2)(
+                torch.zeros(3, 4), torch.zeros(3, 7, 4), torch.zeros(3, 2)
+            ),
+            r"history must have shape \[3, L, 5\]",
+        ),
         (lambda: MaskedEmbedding(4, 2, 0), "num_scenarios must be positive"),
         (lambda: MaskedEmbedding(4, 2, 1).set_temperature(0), "temperature must be positive"),
     ],

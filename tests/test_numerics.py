@@ -21,6 +21,7 @@ from gatekern.ops.gate_multiply import ACTIVATIONS
         *[(f"gate_multiply-{a}", ["h", "z"]) for a in ACTIVATIONS],
         ("gate_multiply-groups", ["z"]),
         ("squeeze_excite-d10", ["b2"]),
+        ("gated_mixture-tasks", ["z", "task_logits"]),
         ("masked_embedding-hot", ["gates"]),
     ],
 )
@@ -41,6 +42,13 @@ def test_kernels_keep_relative_accuracy_along_each_activation(fused_device, acti
     case = gate((1, 64), (1, 64), activation=activation)()
     case.tensors["h"][:] = sign * size * torch.linspace(0.9, 1.1, 64)
     case.tensors["z"].add_(sign * 30)
+    assert_accurate(case.to(fused_device).learning())
+
+
+def test_a_saturated_or_masked_softmax_keeps_its_gradient(fused_device):
+    case = SMALL["gated_mixture-tasks"]()
+    case.tensors["task_logits"][..., 2] += 20
+    case.tensors["task_logits"][..., 5] = -math.inf
     assert_accurate(case.to(fused_device).learning())
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import assert_accurate, assert_identical
-from tables import gate, masked, se
+from tables import gate, masked, mixture, pairs, se
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
@@ -15,6 +15,9 @@ from gatekern.backends import selection
 from gatekern.backends.forcing import forced_backend
 
 THREADED = {
+    "bilinear_interaction": pairs(301, 12, 10),
+    "bilinear_linear": pairs(301, 12, 16, 70, kind="all"),
+    "gated_mixture": mixture(301, 8, 70, 3),
     "squeeze_excite": se(701, 39, 10, 13, bias=True),
     "gate_multiply": gate((301, 515), (301, 515)),
     "gate_multiply-groups": gate((1501, 100), (8, 100), grouped=True),

@@ -18,7 +18,14 @@ from gatekern._diagnostics.accuracy import evaluate
 DEVICE = "cuda" if GPU else "cpu"
 typical = pytest.mark.parametrize("name", TYPICAL)
 one_per_op = pytest.mark.parametrize(
-    "name", ["squeeze_excite-d10", "gate_multiply-groups", "masked_embedding-both"]
+    "name",
+    [
+        "squeeze_excite-d10",
+        "gate_multiply-groups",
+        "masked_embedding-both",
+        "bilinear_linear-interaction",
+        "gated_mixture-tasks",
+    ],
 )
 
 

@@ -22,6 +22,11 @@ KERNELS = {
 }
 # Between them they take every branch that is resolved at compile time.
 BRANCHES = [
+    "bilinear_interaction-each",
+    "bilinear_interaction-all",
+    "bilinear_interaction-wide",
+    "gated_mixture-plain",
+    "gated_mixture-many",
     "squeeze_excite-d10",
     "squeeze_excite-max",
     "squeeze_excite-ones",

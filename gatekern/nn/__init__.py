@@ -2,6 +2,16 @@
 
 from .masked_embedding import MaskedEmbedding
 from .poso import POSOMLP, POSOGate
+from .poso_attention import POSOAttention
+from .poso_mmoe import POSOMMoE
 from .senet import OneLayerSENet, SENet
 
-__all__ = ["POSOMLP", "MaskedEmbedding", "OneLayerSENet", "POSOGate", "SENet"]
+__all__ = [
+    "POSOMLP",
+    "MaskedEmbedding",
+    "OneLayerSENet",
+    "POSOAttention",
+    "POSOGate",
+    "POSOMMoE",
+    "SENet",
+]

@@ -8,7 +8,17 @@ from torch import Tensor, nn
 
 from ..ops import checks
 from ..ops.gate_multiply import ACTIVATIONS, gate_multiply
-from ._common import Device, Factory, check_positive
+from ..reference.common import compute_type, look_up
+from ._common import Device, Factory, check_positive, check_widths
+
+
+def _per_sample(batch: int, rows: Tensor, group: Tensor | None) -> Tensor:
+    if group is None:
+        return rows.expand(batch, -1)
+    checks.tensor("group", group, checks.INTEGERS, rows)
+    checks.shape("group", group, "[B]", batch)
+    checks.in_range("group", group, rows.shape[0])
+    return look_up(rows, group, compute_type(rows)).to(rows.dtype)
 
 
 class POSOGate(nn.Module):
@@ -17,6 +27,9 @@ class POSOGate(nn.Module):
     `h` is `[B, ..., features]`, and its middle dimensions share the gate. `code` is
     `[B, code_dim]`. With `group [B]` it is `[G, code_dim]`, one row per user group, and the MLP
     runs G times, not B. `hidden_dim` defaults to `features`.
+
+    With `context_dim`, the MLP also reads `context [B, context_dim]`, detached: PEPNet's gate,
+    which sees the main embeddings without training them. It then runs once per sample.
 
     Example:
         >>> gate = gatekern.nn.POSOGate(code_dim=8, features=64)
@@ -31,6 +44,7 @@ class POSOGate(nn.Module):
         features: int,
         hidden_dim: int | None = None,
         *,
+        context_dim: int = 0,
         scale: float = 2.0,
         activation: str = "identity",
         device: Device = None,
@@ -40,26 +54,47 @@ class POSOGate(nn.Module):
         hidden_dim = features if hidden_dim is None else hidden_dim
         check_positive(code_dim=code_dim, features=features, hidden_dim=hidden_dim)
         checks.option("activation", activation, ACTIVATIONS)
+        if context_dim < 0:
+            raise ValueError(f"context_dim must be 0 or more; got {context_dim}")
+        self.code_dim, self.context_dim = code_dim, context_dim
         self.scale, self.activation = scale, activation
         factory = Factory(device=device, dtype=dtype)
-        self.hidden = nn.Linear(code_dim, hidden_dim, **factory)
+        self.hidden = nn.Linear(code_dim + context_dim, hidden_dim, **factory)
         self.output = nn.Linear(hidden_dim, features, **factory)
 
-    def logits(self, code: Tensor) -> Tensor:
-        """The gate before its sigmoid, one row for each row of `code`."""
-        if code.dim() != 2 or code.shape[1] != self.hidden.in_features:
-            raise checks.wrong_shape("code", code, f"[B or groups, {self.hidden.in_features}]")
-        return self.output(torch.relu(self.hidden(code)))
-
-    def forward(self, h: Tensor, code: Tensor, group: Tensor | None = None) -> Tensor:
-        z = self.logits(code)
-        if h.dim() < 2 or h.shape[-1] != z.shape[1]:
-            raise checks.wrong_shape("h", h, f"[B, ..., {z.shape[1]}]")
-        if group is None and z.shape[0] != 1 and z.shape[0] != h.shape[0]:
+    def _logits(
+        self, batch: int, code: Tensor, group: Tensor | None, context: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gate before its sigmoid, and `group` if its rows are still per group."""
+        if code.dim() != 2 or code.shape[1] != self.code_dim:
+            raise checks.wrong_shape("code", code, f"[B or groups, {self.code_dim}]")
+        if group is None and code.shape[0] != 1 and code.shape[0] != batch:
             raise ValueError(
-                f"code must have one row for each of the {h.shape[0]} samples, or else pass group; "
-                f"got {z.shape[0]} rows"
+                f"code must have one row for each of the {batch} samples, or else pass group; "
+                f"got {code.shape[0]} rows"
             )
+        if (context is None) != (self.context_dim == 0):
+            raise ValueError(
+                f"context must be given if and only if context_dim is; "
+                f"here that is {self.context_dim}"
+            )
+        if context is not None:
+            checks.shape("context", context, "[B, context_dim]", batch, self.context_dim)
+            code, group = torch.cat([_per_sample(batch, code, group), context.detach()], 1), None
+        return self.output(torch.relu(self.hidden(code))), group
+
+    def sample_logits(
+        self, batch: int, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
+    ) -> Tensor:
+        """Each sample's gate before its sigmoid, `[batch, features]`."""
+        return _per_sample(batch, *self._logits(batch, code, group, context))
+
+    def forward(
+        self, h: Tensor, code: Tensor, group: Tensor | None = None, *, context: Tensor | None = None
+    ) -> Tensor:
+        if h.dim() < 2 or h.shape[-1] != self.output.out_features:
+            raise checks.wrong_shape("h", h, f"[B, ..., {self.output.out_features}]")
+        z, group = self._logits(h.shape[0], code, group, context)
         for _ in range(h.dim() - 2):
             z = z.unsqueeze(1)
         return gate_multiply(h, z, group=group, scale=self.scale, activation=self.activation)
@@ -71,7 +106,7 @@ class POSOGate(nn.Module):
 class POSOMLP(nn.Module):
     """An MLP whose every layer is `scale * gate(code) * activation(W x + b)`, with its own gate.
 
-    `code` and `group` are as in `POSOGate`. The result is `[B, ..., hidden_dims[-1]]`.
+    `code`, `group` and `context` are as in `POSOGate`. The result is `[B, ..., hidden_dims[-1]]`.
 
     Example:
         >>> mlp = gatekern.nn.POSOMLP(in_features=128, hidden_dims=[64, 32], code_dim=8)
@@ -85,6 +120,7 @@ class POSOMLP(nn.Module):
         hidden_dims: Sequence[int],
         code_dim: int,
         *,
+        context_dim: int = 0,
         gate_hidden_dim: int | None = None,
         scale: float = 2.0,
         activation: str = "relu",
@@ -93,22 +129,29 @@ class POSOMLP(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not hidden_dims:
-            raise ValueError("hidden_dims must hold at least one width; got none")
-        check_positive(in_features=in_features, hidden_dims=min(hidden_dims))
+        check_positive(in_features=in_features)
+        check_widths("hidden_dims", hidden_dims)
         factory = Factory(device=device, dtype=dtype)
         self.layers = nn.ModuleList(
             nn.Linear(a, b, **factory) for a, b in pairwise([in_features, *hidden_dims])
         )
         self.gates = nn.ModuleList(
             POSOGate(
-                code_dim, width, gate_hidden_dim, scale=scale, activation=activation, **factory
+                code_dim,
+                width,
+                gate_hidden_dim,
+                context_dim=context_dim,
+                scale=scale,
+                activation=activation,
+                **factory,
             )
             for width in hidden_dims
         )
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, code: Tensor, group: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, code: Tensor, group: Tensor | None = None, *, context: Tensor | None = None
+    ) -> Tensor:
         for layer, gate in zip(self.layers, self.gates, strict=True):
-            x = self.dropout(gate(layer(x), code, group))
+            x = self.dropout(gate(layer(x), code, group, context=context))
         return x

@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(gatekern_sanitized LANGUAGES CXX)
 
-set(CMAKE_CXX_FLAGS "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+set(CMAKE_CXX_FLAGS "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 set(ENV{GATEKERN_BUILD_CUDA} 0)
 add_subdirectory(${GATEKERN_ROOT} product)

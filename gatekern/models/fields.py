@@ -1,0 +1,64 @@
+"""The kinds of input field. `dim`, if given, must be the model's embedding width."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from ..nn._common import check_positive
+from ..ops import checks
+from ..ops.masked_embedding import padding_row
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One id in `[0, num_values)` per sample: `[B]`.
+
+    Example:
+        >>> gatekern.models.Categorical("user", 1000).num_values
+        1000
+    """
+
+    name: str
+    num_values: int
+    _: KW_ONLY
+    dim: int | None = None
+
+    def __post_init__(self) -> None:
+        check_positive(num_values=self.num_values)
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """One number per sample, `[B]`, which scales a learned vector.
+
+    Example:
+        >>> gatekern.models.Numeric("price").name
+        'price'
+    """
+
+    name: str
+    _: KW_ONLY
+    dim: int | None = None
+
+
+@dataclass(frozen=True)
+class MultiValued:
+    """Ids padded to `[B, L]`. Their rows are summed or averaged, and no ids give zeros.
+
+    Example:
+        >>> gatekern.models.MultiValued("tags", 50, pooling="sum").padding_idx
+        0
+    """
+
+    name: str
+    num_values: int
+    _: KW_ONLY
+    pooling: str = "mean"
+    padding_idx: int = 0
+    dim: int | None = None
+
+    def __post_init__(self) -> None:
+        check_positive(num_values=self.num_values)
+        checks.option("pooling", self.pooling, ("mean", "sum"))
+        object.__setattr__(self, "padding_idx", padding_row(self.padding_idx, self.num_values))
+
+
+Field = Categorical | Numeric | MultiValued

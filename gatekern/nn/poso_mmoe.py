@@ -1,0 +1,62 @@
+"""POSO's multi-gate mixture of experts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import checks
+from ..ops.gated_mixture import gated_mixture
+from ._common import Device, Factory, check_positive, check_widths, relu_stack
+from .poso import POSOGate
+
+
+class POSOMMoE(nn.Module):
+    """`out_t = scale * sum_i g_i * softmax(W_t x)_i * expert_i(x)`, as `[B, T, expert_dims[-1]]`.
+
+    Each expert is a ReLU MLP with one scalar gate g_i, which the tasks share. Put each task's own
+    tower on `out[:, t]`. `code`, `group` and `context` are as in `POSOGate`.
+
+    Example:
+        >>> mmoe = gatekern.nn.POSOMMoE(128, [64, 32], num_experts=8, num_tasks=3, code_dim=8)
+        >>> mmoe(torch.randn(5, 128), torch.randn(5, 8)).shape
+        torch.Size([5, 3, 32])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        expert_dims: Sequence[int],
+        num_experts: int,
+        num_tasks: int,
+        code_dim: int,
+        *,
+        context_dim: int = 0,
+        gate_hidden_dim: int = 32,
+        scale: float = 2.0,
+        dropout: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(in_features=in_features, num_experts=num_experts, num_tasks=num_tasks)
+        check_widths("expert_dims", expert_dims)
+        self.scale = scale
+        factory = Factory(device=device, dtype=dtype)
+        self.experts = nn.ModuleList(
+            relu_stack([in_features, *expert_dims], dropout, factory) for _ in range(num_experts)
+        )
+        self.tasks = nn.Linear(in_features, num_tasks * num_experts, bias=False, **factory)
+        self.gate = POSOGate(
+            code_dim, num_experts, gate_hidden_dim, context_dim=context_dim, **factory
+        )
+
+    def forward(
+        self, x: Tensor, code: Tensor, group: Tensor | None = None, *, context: Tensor | None = None
+    ) -> Tensor:
+        if x.dim() != 2 or x.shape[1] != self.tasks.in_features:
+            raise checks.wrong_shape("x", x, f"[B, {self.tasks.in_features}]")
+        z = self.gate.sample_logits(x.shape[0], code, group, context)
+        experts = torch.stack([expert(x) for expert in self.experts], 1)
+        task_logits = self.tasks(x).unflatten(1, (-1, len(self.experts)))
+        return gated_mixture(experts, z, task_logits, scale=self.scale)
