@@ -68,3 +68,32 @@ def masked_embedding_by_elements(
     places = torch.stack([first, first + 1 + scenario.unsqueeze(1)])
     s, o = torch.sigmoid(gates.view(-1).index_select(0, places.view(-1))).view(*places.shape, 1)
     return _masked(F.embedding(ids, weight), s, o, threshold)
+
+
+def gated_mixture(experts: Tensor, z: Tensor, task_logits: Tensor) -> Tensor:
+    return torch.bmm(task_logits.softmax(2) * (2 * torch.sigmoid(z)).unsqueeze(1), experts)
+
+
+def bilinear_by_pairs(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    # With the fields first, gathering them and its backward move whole [B, D] blocks.
+    fields = x.transpose(0, 1).contiguous()
+    i, j = torch.triu_indices(len(fields), len(fields), 1, device=x.device)
+    left = (
+        (fields @ weight).index_select(0, i)
+        if kind == "all"
+        else fields.index_select(0, i) @ weight
+    )
+    return (left * fields.index_select(0, j)).transpose(0, 1).contiguous()
+
+
+def bilinear_by_fields(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    batch, count, width = x.shape
+    if kind == "all":
+        left = [t.unsqueeze(1) for t in (x @ weight).unbind(1)[:-1]]
+    else:  # one product per field, with its matrices side by side
+        matrices = weight.transpose(0, 1).contiguous().split(list(range(count - 1, 0, -1)), 1)
+        left = [
+            (v @ w.flatten(1)).view(batch, -1, width)
+            for v, w in zip(x.unbind(1), matrices, strict=False)
+        ]
+    return torch.cat([t * x[:, i + 1 :] for i, t in enumerate(left)], 1)

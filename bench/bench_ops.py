@@ -1,6 +1,5 @@
 """Each op on each backend, in rounds that alternate with eager PyTorch and torch.compile."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -8,7 +7,7 @@ from typing import Any
 
 import pytest
 import torch
-from measuring import Sampler, Step, copy_bandwidth, fastest, peak_bytes
+from measuring import Sampler, Step, alternate, copy_bandwidth, fastest
 from workloads import Workload
 
 import gatekern
@@ -82,35 +81,17 @@ def bench_op(
     pytestconfig: pytest.Config,
 ) -> None:
     rivals = contest.rivals(backward)
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-
-    def time_rivals() -> None:
-        for name in sorted(rivals, reverse=len(times["eager"]) % 2 == 1):
-            times[name].append(rivals[name].seconds())
-
     with gatekern.use_backend(backend):
         check(contest.case, contest.case.op)
         ours = Sampler(step(contest.case, backward), contest.device)
-        benchmark.group = f"{workload.name}, {'forward+backward' if backward else 'forward'}"
-        benchmark.pedantic(ours.run, setup=time_rivals, rounds=pytestconfig.getoption("rounds"))
-        times["ours"] = [seconds / ours.calls for seconds in benchmark.stats.stats.data]
-        peaks = {
-            name: peak_bytes(s.step, contest.device)
-            for name, s in (rivals | {"ours": ours}).items()
-        }
+        figures = alternate(benchmark, ours, rivals, pytestconfig.getoption("rounds"))
 
     benchmark.extra_info.update(
         workload=workload.name,
         backward=backward,
         backend=backend,
-        calls_per_round=ours.calls,
-        seconds={name: statistics.median(samples) for name, samples in times.items()},
-        speed_up={
-            name: statistics.median(a / b for a, b in zip(times[name], times["ours"], strict=True))
-            for name in rivals
-        },
         target=workload.target if backward and backend == "cpu" else None,
-        peak_bytes=peaks,
         unavoidable_bytes=unavoidable_bytes(contest.case, backward),
         copy_bandwidth=copy_bandwidth(contest.device),
+        **figures,
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -35,9 +36,9 @@ class Sampler:
     """Repeats a step for long enough that one sample outweighs the clock's noise."""
 
     def __init__(self, step: Step, device: str) -> None:
-        self.step, self.device, self.calls = step, device, 2
+        self.step, self.device, self.calls = step, device, 1
         self.run()
-        self.calls = max(2, round(SAMPLE_SECONDS / self.seconds()))
+        self.calls = max(1, round(SAMPLE_SECONDS / self.seconds()))
 
     def run(self) -> None:
         for _ in range(self.calls):
@@ -98,3 +99,30 @@ def peak_bytes(step: Step, device: str) -> int:
     resting = _resident("VmRSS")
     step()
     return _resident("VmHWM") - resting
+
+
+def alternate(
+    benchmark: Any, ours: Sampler, rivals: dict[str, Sampler], rounds: int
+) -> dict[str, Any]:
+    """Times ours as the benchmark's target, and the rivals between its rounds."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    order = list(rivals)
+
+    def time_rivals() -> None:
+        for name in order:
+            times[name].append(rivals[name].seconds())
+        order.reverse()
+
+    benchmark.pedantic(ours.run, setup=time_rivals, rounds=rounds)
+    times["ours"] = [seconds / ours.calls for seconds in benchmark.stats.stats.data]
+    return {
+        "calls_per_round": ours.calls,
+        "seconds": {name: statistics.median(samples) for name, samples in times.items()},
+        "speed_up": {
+            name: statistics.median(a / b for a, b in zip(samples, times["ours"], strict=True))
+            for name, samples in times.items()
+        },
+        "peak_bytes": {
+            name: peak_bytes(s.step, s.device) for name, s in (rivals | {"ours": ours}).items()
+        },
+    }

@@ -56,5 +56,20 @@ def markdown(rows: list[dict[str, str]]) -> str:
     )
 
 
+def _step_cells(row: dict[str, Any]) -> list[dict[str, str]]:
+    return [
+        {
+            "model": row["model"],
+            "run by": name,
+            "ms": f"{1e3 * seconds:.0f}",
+            "times ours": f"{row['speed_up'][name]:.2f}x",
+            "peak MiB": f"{row['peak_bytes'][name] / 2**20:.0f}",
+        }
+        for name, seconds in row["seconds"].items()
+    ]
+
+
 def table(rows: list[dict[str, Any]]) -> str:
-    return markdown([_cells(row) for row in rows])
+    ops = [_cells(row) for row in rows if "workload" in row]
+    steps = [cells for row in rows if "model" in row for cells in _step_cells(row)]
+    return "\n\n".join(markdown(part) for part in (ops, steps) if part)

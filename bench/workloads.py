@@ -41,11 +41,30 @@ def lookup(name: str, b: int, f: int, d: int, k: int, target: tuple[float, float
     return Workload(f"masked_embedding{name}", build, formulas, target)
 
 
+def mixture(name: str, b: int, target: tuple[float, float]) -> Workload:
+    build = partial(cases.gated_mixture_case, b, 8, 256, 3)
+    return Workload(f"gated_mixture{name}", build, (baselines.gated_mixture,), target)
+
+
+def pairs(
+    name: str, b: int, f: int, d: int, target: tuple[float, float], kind: str = "interaction"
+) -> Workload:
+    formulas = baselines.bilinear_by_pairs, baselines.bilinear_by_fields
+    return Workload(
+        f"bilinear_interaction{name}",
+        partial(cases.bilinear_case, b, f, d, kind=kind),
+        formulas,
+        target,
+    )
+
+
 MAIN = [
     senet("", 4096, 39, 16, 13, (4, 2)),
     gate("", 4096, 1024, (3, 1.3)),
     grouped_gate("", 4096, 1024, (4, 4)),
     lookup("", 4096, 39, 16, 3, (4, 3)),
+    mixture("", 4096, (2.5, 2.5)),
+    pairs("", 1024, 39, 16, (4, 3)),
 ]
 
 # From the BARS benchmark's FiBiNET settings and from MultiFS's data sets.
@@ -58,6 +77,11 @@ REAL_SHAPES = [
     lookup("-criteo_x1", 4096, 39, 10, 3, (2, 1.2)),
     lookup("-aliexpress", 4096, 79, 16, 2, (2, 1.2)),
     lookup("-ali_ccp", 4096, 17, 16, 3, (2, 1.2)),
+    pairs("-criteo_x1", 4096, 39, 10, (2, 1.2)),
+    pairs("-criteo_x4", 10000, 39, 16, (2, 1.2)),
+    pairs("-avazu_x1", 4096, 22, 10, (2, 1.2), "all"),
+    pairs("-avazu_x4", 10000, 24, 40, (2, 1.2)),
+    pairs("-kkbox", 10000, 13, 128, (2, 1.2)),
 ]
 
 SMALL_BATCHES = [
@@ -68,6 +92,8 @@ SMALL_BATCHES = [
         gate(f"-b{b}", b, 1024, (1 / 1.15 if b <= 8 else 1, 0)),
         grouped_gate(f"-b{b}", b, 1024, (1, 0)),
         lookup(f"-b{b}", b, 39, 16, 3, (1, 0)),
+        mixture(f"-b{b}", b, (1, 0)),
+        pairs(f"-b{b}", b, 39, 16, (1, 0)),
     )
 ]
 
@@ -77,6 +103,8 @@ PAST_THE_CACHE = [
     gate("-b65536", 65536, 1024, (2, 1.2)),
     grouped_gate("-b65536", 65536, 1024, (2, 1.2)),
     lookup("-b65536", 65536, 39, 16, 3, (2, 1.2)),
+    mixture("-b32768", 32768, (2, 1.2)),
+    pairs("-b8192", 8192, 39, 16, (2, 1.2)),
 ]
 
 SUITES = {"main": MAIN, "shapes": REAL_SHAPES, "batches": SMALL_BATCHES, "large": PAST_THE_CACHE}

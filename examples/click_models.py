@@ -1,10 +1,13 @@
-"""The example's models. Each maps a batch of rows to click logits."""
+"""The example's models. Each maps a batch of rows to click logits, or to one logit per label."""
+
+from collections.abc import Callable
 
 import torch
-from kuairand import FIELDS, TABS, VIEW_BUCKETS, Rows
+from kuairand import FIELDS, LABELS, TABS, VIDEO_FIELDS, VIEW_BUCKETS, Data, Rows
 from torch import Tensor, nn
 
 import gatekern
+from gatekern.models import Categorical
 
 WIDTH, HIDDEN = 16, (256, 128)
 FLAT = len(FIELDS) * WIDTH
@@ -16,12 +19,12 @@ def embedding(num_ids: int) -> nn.Embedding:
     return table
 
 
-def tower() -> nn.Sequential:
+def tower(extra: int = 0) -> nn.Sequential:
     """[B, F, D] to [B]."""
     first, second = HIDDEN
     return nn.Sequential(
         nn.Flatten(),
-        nn.Linear(FLAT, first),
+        nn.Linear(FLAT + extra, first),
         nn.ReLU(),
         nn.Linear(first, second),
         nn.ReLU(),
@@ -31,17 +34,17 @@ def tower() -> nn.Sequential:
 
 
 class MLP(nn.Module):
-    def __init__(self, num_ids: int) -> None:
+    def __init__(self, data: Data) -> None:
         super().__init__()
-        self.table, self.tower = embedding(num_ids), tower()
+        self.table, self.tower = embedding(data.num_ids), tower()
 
     def forward(self, rows: Rows) -> Tensor:
         return self.tower(self.table(rows.ids))
 
 
 class SENetMLP(MLP):
-    def __init__(self, num_ids: int) -> None:
-        super().__init__(num_ids)
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
         self.senet = gatekern.nn.SENet(len(FIELDS))
 
     def forward(self, rows: Rows) -> Tensor:
@@ -54,9 +57,9 @@ class SENetMLP(MLP):
 class POSOMLP(nn.Module):
     """Gated on how much the user has watched so far. The gates run once per bucket."""
 
-    def __init__(self, num_ids: int) -> None:
+    def __init__(self, data: Data) -> None:
         super().__init__()
-        self.table = embedding(num_ids)
+        self.table = embedding(data.num_ids)
         self.codes = nn.Parameter(torch.randn(VIEW_BUCKETS, 8))
         self.mlp = gatekern.nn.POSOMLP(FLAT, HIDDEN, code_dim=8, gate_hidden_dim=32)
         self.head = nn.Linear(HIDDEN[-1], 1)
@@ -69,9 +72,9 @@ class POSOMLP(nn.Module):
 class MaskedMLP(nn.Module):
     """Each tab sees the table through its own soft mask."""
 
-    def __init__(self, num_ids: int) -> None:
+    def __init__(self, data: Data) -> None:
         super().__init__()
-        self.table = gatekern.nn.MaskedEmbedding(num_ids, WIDTH, len(TABS), init_logit=0.1)
+        self.table = gatekern.nn.MaskedEmbedding(data.num_ids, WIDTH, len(TABS), init_logit=0.1)
         nn.init.normal_(self.table.weight, std=0.01)
         self.tower = tower()
 
@@ -79,4 +82,81 @@ class MaskedMLP(nn.Module):
         return self.tower(self.table(rows.ids, rows.scenario))
 
 
-MODELS = {"mlp": MLP, "senet": SENetMLP, "poso-mlp": POSOMLP, "masked": MaskedMLP}
+class WithFields(nn.Module):
+    """gatekern.models number each field's ids from 0."""
+
+    starts: Tensor
+
+    def __init__(self, data: Data) -> None:
+        super().__init__()
+        self.fields = [Categorical(*field) for field in zip(FIELDS, data.field_sizes, strict=True)]
+        self.register_buffer("starts", torch.tensor([0, *data.field_sizes[:-1]]).cumsum(0))
+
+    def columns(self, rows: Rows) -> dict[str, Tensor]:
+        return dict(zip(FIELDS, (rows.ids - self.starts).unbind(1), strict=True))
+
+
+class FiBiNET(WithFields):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.model = gatekern.models.FiBiNET(self.fields, WIDTH, HIDDEN, kind="each")
+
+    def forward(self, rows: Rows) -> Tensor:
+        return self.model(self.columns(rows))
+
+
+class TwoTower(WithFields):
+    """The user's tower also has the context: the tab and the hour."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        video = [f for f in self.fields if f.name in ("video_id", "duration", *VIDEO_FIELDS)]
+        user = [f for f in self.fields if f not in video]
+        self.model = gatekern.models.TwoTower(user, video, WIDTH, HIDDEN)
+
+    def forward(self, rows: Rows) -> Tensor:
+        columns = self.columns(rows)
+        return self.model(columns, columns)
+
+
+class POSOAttention(nn.Module):
+    """The MLP also reads an attention over the videos that the user was last shown."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__()
+        self.table = embedding(data.num_ids)
+        self.codes = nn.Parameter(torch.randn(VIEW_BUCKETS, 8))
+        self.attention = gatekern.nn.POSOAttention(FLAT, WIDTH, 32, num_heads=2, code_dim=8)
+        self.tower = tower(extra=32)
+
+    def forward(self, rows: Rows) -> Tensor:
+        x, history = self.table(rows.ids).flatten(1), self.table(rows.history.clamp(min=0))
+        seen = self.attention(x, history, self.codes, rows.views, padding_mask=rows.history < 0)
+        return self.tower(torch.cat([x, seen], 1))
+
+
+class POSOMMoE(nn.Module):
+    def __init__(self, data: Data) -> None:
+        super().__init__()
+        self.table = embedding(data.num_ids)
+        self.codes = nn.Parameter(torch.randn(VIEW_BUCKETS, 8))
+        self.mmoe = gatekern.nn.POSOMMoE(
+            FLAT, (128, 64), num_experts=4, num_tasks=len(LABELS), code_dim=8
+        )
+        self.heads = nn.ModuleList(nn.Linear(64, 1) for _ in LABELS)
+
+    def forward(self, rows: Rows) -> Tensor:
+        mixed = self.mmoe(self.table(rows.ids).flatten(1), self.codes, rows.views).unbind(1)
+        return torch.cat([head(task) for head, task in zip(self.heads, mixed, strict=True)], 1)
+
+
+MODELS: dict[str, Callable[[Data], nn.Module]] = {
+    "mlp": MLP,
+    "senet": SENetMLP,
+    "fibinet": FiBiNET,
+    "two-tower": TwoTower,
+    "poso-mlp": POSOMLP,
+    "poso-attention": POSOAttention,
+    "poso-mmoe": POSOMMoE,
+    "masked": MaskedMLP,
+}

@@ -12,18 +12,11 @@ TABS = (0, 1, 2, 4, 6)  # the scenarios that hold 98.5% of the rows
 VALIDATION_FROM, TEST_FROM = 20220503, 20220505
 COLD_USER_ROWS = 2  # a cold user has at most this many training rows
 VIEW_BUCKETS = 8
+HISTORY = 20
 
-# The other feedback columns of the log would leak the label.
-LOG_COLUMNS = [
-    "user_id",
-    "video_id",
-    "date",
-    "hourmin",
-    "time_ms",
-    "is_click",
-    "duration_ms",
-    "tab",
-]
+# The other feedback columns of the log would leak the labels.
+LABELS = ["is_click", "long_view", "is_like"]
+LOG_COLUMNS = ["user_id", "video_id", "date", "hourmin", "time_ms", "duration_ms", "tab", *LABELS]
 USER_FIELDS = [
     "user_active_degree",
     "is_live_streamer",
@@ -48,7 +41,13 @@ class Rows:
     scenario: Tensor  # the tab's place in TABS
     views: Tensor  # a log bucket of the user's earlier impressions: POSO's code
     cold: Tensor
-    click: Tensor
+    duration: Tensor  # of the video, in ms
+    history: Tensor  # [N, HISTORY]: the video ids of the user's latest earlier impressions, or -1
+    labels: Tensor  # [N, 3], as in LABELS
+
+    @property
+    def click(self) -> Tensor:
+        return self.labels[:, 0]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -65,7 +64,11 @@ class Data:
     train: Rows
     validation: Rows
     test: Rows
-    num_ids: int
+    field_sizes: list[int]
+
+    @property
+    def num_ids(self) -> int:
+        return sum(self.field_sizes)
 
 
 def _read(path: Path, whole_numbers: list[str], others: list[str]) -> pd.DataFrame:
@@ -102,7 +105,8 @@ def _read_log(folder: Path) -> pd.DataFrame:
     logs = []
     for path in paths.values():
         log = _read(path, LOG_COLUMNS, [])
-        _require(path, log, "is_click", log.is_click <= 1, "0 or 1")
+        for label in LABELS:
+            _require(path, log, label, log[label] <= 1, "0 or 1")
         logs.append(log)
     log = pd.concat(logs).drop_duplicates()[LOG_COLUMNS]
     return log.sort_values("time_ms", kind="stable", ignore_index=True)
@@ -114,15 +118,25 @@ def _join(log: pd.DataFrame, path: Path, key: str, fields: list[str]) -> pd.Data
     return log.merge(features[[key, *fields]], on=key, how="left")
 
 
-def _encode(log: pd.DataFrame, in_training: pd.Series) -> tuple[Tensor, int]:
+def _encode(log: pd.DataFrame, in_training: pd.Series) -> tuple[Tensor, list[int]]:
     """Each field's first id stands for every value that training sees once or never."""
-    columns, first = [], 0
+    columns = []
+    sizes: list[int] = []
     for field in FIELDS:
         codes, values = pd.factorize(log[field], use_na_sentinel=False)
         common = np.bincount(codes[in_training], minlength=len(values)) > 1
-        columns.append(first + (np.cumsum(common) * common)[codes])
-        first += 1 + int(common.sum())
-    return torch.from_numpy(np.stack(columns, 1)), first
+        columns.append(sum(sizes) + (np.cumsum(common) * common)[codes])
+        sizes.append(1 + int(common.sum()))
+    return torch.from_numpy(np.stack(columns, 1)), sizes
+
+
+def _history(log: pd.DataFrame, videos: Tensor) -> Tensor:
+    """Impressions with the same time stamp are not in each other's history. The log is by time."""
+    users, by_user = torch.tensor(log.user_id.to_numpy()).sort(stable=True)
+    first = torch.searchsorted(users, torch.tensor(log.user_id.to_numpy())).unsqueeze(1)
+    earlier = torch.tensor(log.groupby("user_id").time_ms.rank(method="min").to_numpy()).long() - 1
+    places = earlier.unsqueeze(1) - torch.arange(1, HISTORY + 1)
+    return videos[by_user][first + places.clamp(min=0)].masked_fill(places < 0, -1)
 
 
 def load(folder: Path) -> Data:
@@ -147,14 +161,16 @@ def load(folder: Path) -> Data:
         if log.is_click[period].nunique() < 2:
             raise DataError(f"the log in {folder} needs both clicks and non-clicks dated {name}")
     in_training = log.date < VALIDATION_FROM
-    ids, num_ids = _encode(log, in_training)
+    ids, field_sizes = _encode(log, in_training)
     training_rows = in_training.groupby(log.user_id).transform("sum")
     rows = Rows(
         ids=ids,
         scenario=torch.tensor(log.tab.map(TABS.index).to_numpy()),
         views=torch.tensor(log.views.to_numpy()).add(1).log2().long().clamp(max=VIEW_BUCKETS - 1),
         cold=torch.tensor((training_rows <= COLD_USER_ROWS).to_numpy()),
-        click=torch.tensor(log.is_click.to_numpy()).float(),
+        duration=torch.tensor(log.duration_ms.to_numpy()),
+        history=_history(log, ids[:, FIELDS.index("video_id")]),
+        labels=torch.tensor(log[LABELS].to_numpy()).float(),
     )
     train, validation, test = (rows[torch.tensor(period.to_numpy())] for period in periods.values())
-    return Data(train, validation, test, num_ids)
+    return Data(train, validation, test, field_sizes)

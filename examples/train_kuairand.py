@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=1024)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runs", type=int, default=1, help="train from this many seeds in a row")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
-    for name in ("epochs", "batch_size", "lr"):
+    for name in ("epochs", "batch_size", "lr", "runs"):
         if not getattr(arguments, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be positive")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
@@ -46,6 +48,7 @@ def field_gates(model: SENetMLP, rows: kuairand.Rows) -> dict[str, dict[str, flo
 def show(figures: dict[str, Any]) -> None:
     aucs = {"test AUC": figures["test_auc"], "  cold users": figures["cold_user_auc"]}
     aucs |= {f"  scenario (tab) {tab}": value for tab, value in figures["scenario_auc"].items()}
+    aucs |= {f"test AUC of {label}": value for label, value in figures["task_auc"].items()}
     print()
     for label, value in aucs.items():
         print(f"{label:<24}{'needs both labels' if value is None else f'{value:.4f}'}")
@@ -56,6 +59,29 @@ def show(figures: dict[str, Any]) -> None:
             print(f"{name:<24}{gate['mean']:>10.3f}{gate['zero_share']:>8.1%}")
 
 
+def run(arguments: argparse.Namespace, data: kuairand.Data, seed: int) -> dict[str, Any]:
+    torch.manual_seed(seed)
+    model = MODELS[arguments.model](data).to(arguments.device)
+    figures: dict[str, Any] = {"model": arguments.model, "seed": seed}
+    figures |= training.fit(model, data, arguments.epochs, arguments.batch_size, arguments.lr)
+    figures |= training.test_figures(model, data.test)
+    if isinstance(model, SENetMLP):
+        figures["field_gates"] = field_gates(model, data.test)
+    show(figures)
+    return figures
+
+
+def summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    figures = {"model": runs[0]["model"], "runs": runs}
+    print(f"\nmean (lowest to highest) of {len(runs)} seeds")
+    for name in ("test_auc", "cold_user_auc"):
+        values = [each[name] for each in runs]
+        if None not in values:
+            figures |= {name: statistics.mean(values), f"{name}_range": [min(values), max(values)]}
+            print(f"{name:<24}{figures[name]:.4f} ({min(values):.4f} to {max(values):.4f})")
+    return figures
+
+
 def main() -> None:
     arguments = parse_arguments()
     try:
@@ -63,20 +89,14 @@ def main() -> None:
     except kuairand.DataError as error:
         raise SystemExit(f"error: {error}") from None
     splits = [rows.to(arguments.device) for rows in (data.train, data.validation, data.test)]
-    data = kuairand.Data(splits[0], splits[1], splits[2], data.num_ids)
+    data = kuairand.Data(splits[0], splits[1], splits[2], data.field_sizes)
     print(
         "{:,} training, {:,} validation and {:,} test rows".format(*map(len, splits)),
         f"over {data.num_ids:,} ids",
     )
 
-    torch.manual_seed(arguments.seed)
-    model = MODELS[arguments.model](data.num_ids).to(arguments.device)
-    figures: dict[str, Any] = {"model": arguments.model, "seed": arguments.seed}
-    figures |= training.fit(model, data, arguments.epochs, arguments.batch_size, arguments.lr)
-    figures |= training.test_figures(model, data.test)
-    if isinstance(model, SENetMLP):
-        figures["field_gates"] = field_gates(model, data.test)
-    show(figures)
+    runs = [run(arguments, data, arguments.seed + i) for i in range(arguments.runs)]
+    figures = runs[0] if len(runs) == 1 else summary(runs)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from kuairand import TABS, Data, Rows
+from kuairand import LABELS, TABS, Data, Rows
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -29,7 +29,8 @@ def epoch(
     model.train()
     for index in torch.randperm(len(rows)).split(batch_size):
         batch = rows[index]
-        loss = F.binary_cross_entropy_with_logits(model(batch), batch.click)
+        logits = model(batch).view(len(batch), -1)
+        loss = F.binary_cross_entropy_with_logits(logits, batch.labels[:, : logits.shape[1]])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -38,13 +39,15 @@ def epoch(
 
 @torch.no_grad()
 def predict(model: nn.Module, rows: Rows) -> Tensor:
+    """One column of logits for each label that the model predicts. Clicks come first."""
     model.eval()
-    return torch.cat([model(rows[start : start + 4096]) for start in range(0, len(rows), 4096)])
+    batches = [model(rows[start : start + 4096]) for start in range(0, len(rows), 4096)]
+    return torch.cat(batches).view(len(rows), -1)
 
 
-def auc(click: Tensor, scores: Tensor) -> float | None:
+def auc(labels: Tensor, scores: Tensor) -> float | None:
     """None unless both labels occur."""
-    return float(roc_auc_score(click.cpu(), scores.cpu())) if len(click.unique()) == 2 else None
+    return float(roc_auc_score(labels.cpu(), scores.cpu())) if len(labels.unique()) == 2 else None
 
 
 def fit(model: nn.Module, data: Data, epochs: int, batch_size: int, lr: float) -> dict[str, Any]:
@@ -60,7 +63,7 @@ def fit(model: nn.Module, data: Data, epochs: int, batch_size: int, lr: float) -
                 bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
         seconds += time.perf_counter() - start
         samples += len(data.train)
-        score = auc(data.validation.click, predict(model, data.validation)) or 0.0
+        score = auc(data.validation.click, predict(model, data.validation)[:, 0]) or 0.0
         print(f"epoch {number}: validation AUC {score:.4f}")
         if score <= best_auc:
             break
@@ -77,10 +80,13 @@ def test_figures(model: nn.Module, rows: Rows) -> dict[str, Any]:
     scores = predict(model, rows)
 
     def among(chosen: Tensor) -> float | None:
-        return auc(rows.click[chosen], scores[chosen])
+        return auc(rows.click[chosen], scores[chosen, 0])
 
     return {
-        "test_auc": auc(rows.click, scores),
+        "test_auc": auc(rows.click, scores[:, 0]),
+        "task_auc": {
+            LABELS[t]: auc(rows.labels[:, t], scores[:, t]) for t in range(1, scores.shape[1])
+        },
         "cold_user_auc": among(rows.cold),
         "scenario_auc": {str(tab): among(rows.scenario == k) for k, tab in enumerate(TABS)},
     }

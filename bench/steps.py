@@ -1,0 +1,115 @@
+"""Whole models, forward plus backward:  python -m pytest bench/steps.py"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import peers
+import pytest
+import torch
+import torch.nn.functional as F
+from measuring import Sampler, Step, alternate
+from torch import Tensor, nn
+
+import gatekern
+from gatekern.models import Categorical, FiBiNET
+
+FIELDS, WIDTH, VALUES = 39, 16, 1000
+
+
+def training_step(
+    model: nn.Module, predict: Callable[[], Tensor], backend: str | None = None
+) -> Step:
+    parameters = list(model.parameters())
+
+    def step() -> Any:
+        with gatekern.use_backend(backend) if backend else nullcontext():
+            p = predict()
+        loss = F.binary_cross_entropy(
+            p, (torch.arange(p.numel(), device=p.device) % 2).view_as(p).float()
+        )
+        return torch.autograd.grad(loss, parameters, allow_unused=True)
+
+    return step
+
+
+def three_ways(model: nn.Module, *inputs: Tensor) -> dict[str, Step]:
+    """Fused, eager and compiled, once their gradients agree."""
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=False)
+    steps = {
+        "gatekern": training_step(model, lambda: model(*inputs).sigmoid()),
+        "reference": training_step(model, lambda: model(*inputs).sigmoid(), "reference"),
+        "compiled reference": training_step(
+            model, lambda: compiled(*inputs).sigmoid(), "reference"
+        ),
+    }
+    ours, *others = (torch.cat([g.flatten() for g in step()]).double() for step in steps.values())
+    for other in others:  # among millions of ReLUs, a few are within rounding of zero
+        assert (ours - other).norm() <= 5e-3 * other.norm()
+    return steps
+
+
+def race(benchmark: Any, name: str, steps: dict[str, Step], device: str, rounds: int) -> None:
+    rivals = {label: Sampler(step, device) for label, step in steps.items()}
+    benchmark.extra_info.update(
+        model=name, **alternate(benchmark, rivals.pop("gatekern"), rivals, rounds)
+    )
+
+
+def bench_fibinet(benchmark: Any, device: str, pytestconfig: pytest.Config) -> None:
+    torch.manual_seed(0)
+    ids, hidden = torch.randint(VALUES, (2048, FIELDS), device=device), (400, 400, 400)
+    try:
+        others = {
+            "deepctr-torch": peers.deepctr(ids, VALUES, WIDTH, hidden),
+            "torch-rechub": peers.rechub(ids, VALUES, WIDTH, hidden),
+        }
+    except ModuleNotFoundError as error:
+        pytest.fail(f"{error}: run `pip install -e '.[peers]'`", pytrace=False)
+    fields = [Categorical(f"f{i}", VALUES) for i in range(FIELDS)]
+    steps = three_ways(FiBiNET(fields, WIDTH, hidden, share_bilinear=True, device=device), ids)
+
+    def without_onednn(step: Step = steps["gatekern"]) -> None:
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            step()
+
+    if device == "cpu":  # the same fusion, on the GEMM library that all the rivals use
+        steps["gatekern without oneDNN"] = without_onednn
+    steps |= {name: training_step(*contender) for name, contender in others.items()}
+    race(benchmark, "FiBiNET", steps, device, min(7, pytestconfig.getoption("rounds")))
+
+
+class Ranker(nn.Module):
+    def __init__(self, body: nn.Module, width: int, grouped: bool) -> None:
+        super().__init__()
+        self.table, self.body, self.head = (
+            nn.Embedding(FIELDS * VALUES, WIDTH),
+            body,
+            nn.Linear(width, 1),
+        )
+        self.codes, self.grouped = nn.Embedding(8, 8), grouped
+
+    def forward(self, ids: Tensor, group: Tensor) -> Tensor:
+        code = (self.codes.weight, group) if self.grouped else (self.codes(group),)
+        return self.head(self.body(self.table(ids).flatten(1), *code))
+
+
+@pytest.mark.parametrize("name", ["POSO-MLP", "POSO-MLP by group", "POSO-MMoE"])
+def bench_poso(benchmark: Any, name: str, device: str, pytestconfig: pytest.Config) -> None:
+    torch.manual_seed(0)
+    body: nn.Module = gatekern.nn.POSOMLP(FIELDS * WIDTH, (1024, 512, 256), 8, gate_hidden_dim=32)
+    if name == "POSO-MMoE":
+        body = gatekern.nn.POSOMMoE(FIELDS * WIDTH, (256,), num_experts=8, num_tasks=3, code_dim=8)
+    model = Ranker(body, 256, name.endswith("by group")).to(device)
+    ids, group = (
+        torch.randint(FIELDS * VALUES, (4096, FIELDS), device=device),
+        torch.randint(8, (4096,), device=device),
+    )
+    race(
+        benchmark,
+        name,
+        three_ways(model, ids, group),
+        device,
+        min(15, pytestconfig.getoption("rounds")),
+    )
