@@ -37,37 +37,54 @@ def gate_multiply_by_product(h: Tensor, z: Tensor, group: Tensor, activation: st
     return (one_hot @ (2 * torch.sigmoid(z))) * getattr(F, activation)(h)
 
 
-def _masked(rows: Tensor, s: Tensor, o: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+def straight_through(s: Tensor, threshold: Tensor) -> Tensor:
     u = torch.relu(s - threshold)
-    step = u + ((u > 0).to(u.dtype) - u).detach()
-    return torch.lerp(o, s, step).to(rows.dtype) * rows, s.to(rows.dtype) * rows
+    return u + ((u > 0).to(u.dtype) - u).detach()
 
 
-def masked_embedding_by_rows(
-    ids: Tensor,
-    scenario: Tensor,
-    weight: Tensor,
-    gates: Tensor,
-    threshold: Tensor,
-    return_shared: bool,
+def _masked(rows: Tensor, s: Tensor, o: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+    mask = torch.lerp(o, s, straight_through(s, threshold))
+    return mask.to(rows.dtype) * rows, s.to(rows.dtype) * rows
+
+
+def mask_rows_by_rows(
+    rows: Tensor, ids: Tensor, scenario: Tensor, gates: Tensor, threshold: Tensor, **_: bool
 ) -> tuple[Tensor, Tensor]:
     every = torch.sigmoid(F.embedding(ids, gates))
     own = every.gather(2, (scenario + 1).view(-1, 1, 1).expand(*ids.shape, 1))
-    return _masked(F.embedding(ids, weight), every[..., :1], own, threshold)
+    return _masked(rows, every[..., :1], own, threshold)
 
 
-def masked_embedding_by_elements(
-    ids: Tensor,
-    scenario: Tensor,
-    weight: Tensor,
-    gates: Tensor,
-    threshold: Tensor,
-    return_shared: bool,
+def mask_rows_by_elements(
+    rows: Tensor, ids: Tensor, scenario: Tensor, gates: Tensor, threshold: Tensor, **_: bool
 ) -> tuple[Tensor, Tensor]:
     first = ids * gates.shape[1]
     places = torch.stack([first, first + 1 + scenario.unsqueeze(1)])
     s, o = torch.sigmoid(gates.view(-1).index_select(0, places.view(-1))).view(*places.shape, 1)
-    return _masked(F.embedding(ids, weight), s, o, threshold)
+    return _masked(rows, s, o, threshold)
+
+
+def masked_embedding_by_rows(ids: Tensor, weight: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
+    return mask_rows_by_rows(F.embedding(ids, weight), ids, **rest)
+
+
+def masked_embedding_by_elements(ids: Tensor, weight: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
+    return mask_rows_by_elements(F.embedding(ids, weight), ids, **rest)
+
+
+def penalties_by_columns(gates: Tensor) -> tuple[Tensor, Tensor]:
+    g = torch.sigmoid(gates.float())
+    _, earlier, second, *later = g.unbind(1)
+    products = earlier * second
+    for column in later:
+        earlier, second = earlier + second, column
+        products = products + earlier * column
+    return g.sum(0), products.sum()
+
+
+def penalties_by_product(gates: Tensor) -> tuple[Tensor, Tensor]:
+    g = torch.sigmoid(gates.float())
+    return g.new_ones(len(g)) @ g, (g.T @ g)[1:, 1:].triu(1).sum()
 
 
 def gated_mixture(experts: Tensor, z: Tensor, task_logits: Tensor) -> Tensor:
@@ -97,3 +114,7 @@ def bilinear_by_fields(x: Tensor, weight: Tensor, kind: str) -> Tensor:
             for v, w in zip(x.unbind(1), matrices, strict=False)
         ]
     return torch.cat([t * x[:, i + 1 :] for i, t in enumerate(left)], 1)
+
+
+def bilinear_linear(x: Tensor, weight: Tensor, dense: Tensor, bias: Tensor, kind: str) -> Tensor:
+    return F.linear(bilinear_by_pairs(x, weight, kind).flatten(1), dense, bias)

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import floor
 import pytest
 import torch
-from measuring import Sampler, Step, alternate, copy_bandwidth, fastest
+from measuring import Sampler, Step, alternate, fastest
 from workloads import Workload
 
 import gatekern
@@ -24,47 +25,36 @@ def step(case: Case, backward: bool) -> Step:
     return lambda: torch.autograd.grad(op(**arguments), leaves, grads)
 
 
-def check(case: Case, op: Callable[..., Any], looser: float = 1) -> None:
-    errors = accuracy.compare(case, *accuracy.evaluate(replace(case, op=op)))
-    assert [e for e in errors if not e.relative <= looser * e.allowed] == []
-
-
-def unavoidable_bytes(case: Case, backward: bool) -> int:
-    """Each pass reads each input once, or a table's distinct rows, and writes each result once."""
-    inputs = {name: t.nbytes for name, t in case.tensors.items()}
-    if "ids" in inputs:
-        rows = len(case.tensors["ids"].unique())
-        inputs |= {name: rows * case.tensors[name][0].nbytes for name in ("weight", "gates")}
-    one_pass = sum(inputs.values()) + sum(result.nbytes for result in case())
-    gradients = sum(t.nbytes for t in case.tensors.values() if t.requires_grad)
-    return 2 * one_pass + gradients if backward else one_pass
-
-
 class Contest:
     """One workload's inputs, and its rivals once they have given the right answer."""
 
     def __init__(self, workload: Workload, device: str, dtype: torch.dtype) -> None:
         torch.compiler.reset()
-        self.device = device
+        self.device, self.in_float32 = device, None
         self.case = workload.build(types=(dtype, dtype)).to(device).learning()
-        self.formulas = {
-            "eager": list(workload.formulas),
-            "compiled": [
-                torch.compile(f, fullgraph=True, dynamic=False) for f in workload.formulas
-            ],
-        }
-        if dtype == torch.float32:  # in half precision they round too often to be held to this
-            for formula in self.formulas["eager"] + self.formulas["compiled"]:
-                check(self.case, formula, looser=10)
+        self.grads = accuracy.random_gradients(self.case())
+        self.truth = accuracy.Truth(self.case, self.grads)
+        compiled = [torch.compile(f, fullgraph=True, dynamic=False) for f in workload.formulas]
+        self.formulas = {"eager": list(workload.formulas), "compiled": compiled}
+        if dtype != torch.float32:
+            self.in_float32 = workload.build().to(device).learning()
         self.rivals = cache(self._rivals)
 
+    def check(self, op: Callable[..., Any], looser: float = 1) -> None:
+        outcome, _ = accuracy.evaluate(replace(self.case, op=op), lambda _: self.grads)
+        errors = self.truth.errors(outcome)
+        assert [e for e in errors if not e.relative <= looser * e.allowed] == []
+
     def _rivals(self, backward: bool) -> dict[str, Sampler]:
-        return {
-            name: fastest(
-                [Sampler(step(replace(self.case, op=f), backward), self.device) for f in formulas]
-            )
-            for name, formulas in self.formulas.items()
-        }
+        rivals = {}
+        for name, formulas in self.formulas.items():
+            samplers = [
+                Sampler(step(replace(self.case, op=f), backward), self.device) for f in formulas
+            ]
+            rivals[name] = fastest(samplers)
+            if self.in_float32 is None:  # in half precision they round too often to be held to this
+                self.check(formulas[samplers.index(rivals[name])], looser=10)
+        return rivals
 
 
 @pytest.fixture(scope="module")
@@ -82,16 +72,20 @@ def bench_op(
 ) -> None:
     rivals = contest.rivals(backward)
     with gatekern.use_backend(backend):
-        check(contest.case, contest.case.op)
+        contest.check(contest.case.op)
+        if contest.in_float32:
+            rivals = rivals | {
+                "float32": Sampler(step(contest.in_float32, backward), contest.device)
+            }
         ours = Sampler(step(contest.case, backward), contest.device)
         figures = alternate(benchmark, ours, rivals, pytestconfig.getoption("rounds"))
 
     benchmark.extra_info.update(
         workload=workload.name,
+        **{name: getattr(workload, name) for name in ("op", "label", "sizes", "batch")},
         backward=backward,
         backend=backend,
         target=workload.target if backward and backend == "cpu" else None,
-        unavoidable_bytes=unavoidable_bytes(contest.case, backward),
-        copy_bandwidth=copy_bandwidth(contest.device),
+        **floor.unavoidable(workload, contest.case, backward, contest.device),
         **figures,
     )

@@ -23,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--backend", action="append", help="may be repeated (default: all that run on the device)")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     add("--figures", type=Path, metavar="FILE", help="save the figures as JSON")
+    add("--report", type=Path, metavar="DIR", help="write report.md and chart.png")
     add("--rounds", type=int, default=25)
     add("--short", action="store_true", help="only forward plus backward, and only fused backends")
     add("--default-allocator", action="store_true", help="leave glibc's allocator as it is")
@@ -43,6 +44,10 @@ def pytest_configure(config: pytest.Config) -> None:
     else:
         config.pluginmanager.register(_WithoutThePlugin())
     config.option.device = config.option.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if config.option.report:
+        config.option.report.mkdir(parents=True, exist_ok=True)
+        config.option.suite = config.option.suite or ["main", "shapes", "batches"]
+        config.option.short = True
     if not config.option.default_allocator:
         keep_heap_warm()
 
@@ -86,11 +91,15 @@ def _collect(benchmark: Any) -> Iterator[None]:
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if _rows:
-        terminalreporter.section("speed-ups")
-        terminalreporter.line(report.heading(config.option))
-        terminalreporter.line(report.table(_rows))
-        if path := config.option.figures:
-            path.write_text(
-                json.dumps({"setup": report.heading(config.option), "rows": _rows}, indent=1)
-            )
+    if not _rows:
+        return
+    setup, table = report.heading(config.option), report.table(_rows)
+    terminalreporter.section("speed-ups")
+    terminalreporter.line(f"{setup}\n\n{table}")
+    if path := config.option.figures:
+        path.write_text(json.dumps({"setup": setup, "rows": _rows}, indent=1))
+    if folder := config.option.report:
+        import chart  # only this needs matplotlib
+
+        (folder / "report.md").write_text(f"{setup}\n\n{table}\n")
+        chart.draw(_rows, setup, folder / "chart.png")

@@ -6,7 +6,6 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -66,16 +65,9 @@ class PlainBenchmark:
             self.stats.stats.data.append(timeit.timeit(target, number=1))
 
 
-@cache
-def copy_bandwidth(device: str) -> float:
-    """Bytes read plus bytes written per second, in a copy far larger than the caches."""
-    source = torch.rand(2**28 if device == "cuda" else 2**26, device=device)
-    target = torch.empty_like(source)
-    sampler = Sampler(lambda: target.copy_(source), device)
-    return 2 * source.nbytes / statistics.median(sampler.seconds() for _ in range(9))
-
-
 def fastest(samplers: list[Sampler]) -> Sampler:
+    if len(samplers) == 1:
+        return samplers[0]
     rounds = [[sampler.seconds() for sampler in samplers] for _ in range(5)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     return samplers[medians.index(min(medians))]
@@ -126,3 +118,11 @@ def alternate(
             name: peak_bytes(s.step, s.device) for name, s in (rivals | {"ours": ours}).items()
         },
     }
+
+
+def race(benchmark: Any, name: str, steps: dict[str, Step], config: Any, most_rounds: int) -> None:
+    """Times whole steps against the one named "gatekern"."""
+    rivals = {label: Sampler(step, config.option.device) for label, step in steps.items()}
+    rounds = min(most_rounds, config.option.rounds)
+    figures = alternate(benchmark, rivals.pop("gatekern"), rivals, rounds)
+    benchmark.extra_info.update(model=name, **figures)

@@ -1,36 +1,96 @@
-"""FiBiNET as deepctr-torch and torch-rechub build it. They come with the `peers` extra."""
+"""FiBiNET as other libraries build it, for the benchmarks and the tests: `./run extras`."""
 
-import importlib
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Sequence
 from types import SimpleNamespace
 
+import torch
 from torch import Tensor, nn
 
-Contender = tuple[nn.Module, Callable[[], Tensor]]  # a model, and its predictions for the batch
+# Importing deepctr-torch would ask the internet for its latest version.
+sys.modules.setdefault("deepctr_torch.utils", SimpleNamespace(check_version=lambda _: None))
+
+import deepctr_torch
+import torch_rechub.basic.features
+import torch_rechub.models.ranking
+from fuxictr.features import FeatureMap
+from fuxictr.pytorch import layers as fuxi
+from fuxictr.pytorch.models import BaseModel
 
 
-def deepctr(ids: Tensor, values: int, width: int, hidden: Sequence[int]) -> Contender:
-    # Importing it would ask the internet for its latest version.
-    offline = SimpleNamespace(check_version=lambda _: None)
-    sys.modules.setdefault("deepctr_torch.utils", offline)
-    inputs, models = (
-        importlib.import_module(f"deepctr_torch.{name}") for name in ("inputs", "models")
+def names(count: int) -> list[str]:
+    return [f"f{i}" for i in range(count)]
+
+
+def by_name(ids: Tensor) -> dict[str, Tensor]:
+    return dict(zip(names(ids.shape[1]), ids.unbind(1), strict=True))
+
+
+def deepctr(sizes: Sequence[int], width: int, hidden: Sequence[int], kind: str) -> nn.Module:
+    columns = [
+        deepctr_torch.inputs.SparseFeat(name, size, width)
+        for name, size in zip(names(len(sizes)), sizes, strict=True)
+    ]
+    return deepctr_torch.models.FiBiNET(
+        columns, columns, kind, dnn_hidden_units=hidden, init_std=0.05
     )
-    columns = [inputs.SparseFeat(f"f{i}", values, width) for i in range(ids.shape[1])]
-    model = models.FiBiNET(
-        columns, columns, dnn_hidden_units=hidden, init_std=0.01, device=str(ids.device)
-    )
-    batch = ids.float()
-    return model, lambda: model(batch).flatten()
 
 
-def rechub(ids: Tensor, values: int, width: int, hidden: Sequence[int]) -> Contender:
-    features, ranking = (
-        importlib.import_module(f"torch_rechub.{name}")
-        for name in ("basic.features", "models.ranking")
+def rechub(sizes: Sequence[int], width: int, hidden: Sequence[int], kind: str) -> nn.Module:
+    features = [
+        torch_rechub.basic.features.SparseFeature(
+            name, size, width, initializer=torch_rechub.basic.initializers.RandomNormal(0, 0.05)
+        )
+        for name, size in zip(names(len(sizes)), sizes, strict=True)
+    ]
+    return torch_rechub.models.ranking.FiBiNet(
+        features, {"dims": list(hidden)}, bilinear_type=f"field_{kind}"
     )
-    batch = {f"f{i}": column for i, column in enumerate(ids.unbind(1))}
-    columns = [features.SparseFeature(name, values, width) for name in batch]
-    model = ranking.FiBiNet(columns, {"dims": list(hidden)}).to(ids.device)
-    return model, lambda: model(batch)
+
+
+class FuxiFiBiNET(BaseModel):
+    """FuxiCTR's package has the layers and the trainer, but not its model zoo."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        width: int,
+        hidden: Sequence[int],
+        kind: str,
+        bilinear: type = fuxi.BilinearInteractionV2,
+    ) -> None:
+        count, folder = len(sizes), tempfile.gettempdir()
+        features = FeatureMap("bench", folder)
+        features.labels = ["label"]
+        for name, size in zip(names(count), sizes, strict=True):
+            features.features[name] = {"type": "categorical", "source": "", "vocab_size": size}
+        super().__init__(features, verbose=0, model_root=folder, metrics=["AUC"])
+        self.embedding = fuxi.FeatureEmbedding(
+            features, width, embedding_initializer="partial(nn.init.normal_, std=0.05)"
+        )
+        self.senet = fuxi.SqueezeExcitation(count)
+        self.raw, self.reweighted = (bilinear(count, width, f"field_{kind}") for _ in range(2))
+        self.linear = fuxi.LogisticRegression(features, use_bias=False)
+        self.mlp = fuxi.MLP_Block(count * (count - 1) * width, list(hidden), output_dim=1)
+        self.compile("adam", "binary_crossentropy", 1e-3)
+        self.reset_parameters()
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        columns = self.get_inputs(inputs)
+        x = self.embedding(columns)
+        pairs = torch.cat([self.raw(x), self.reweighted(self.senet(x))], 1).flatten(1)
+        return {"y_pred": self.output_activation(self.linear(columns) + self.mlp(pairs))}
+
+
+BUILD = {"deepctr-torch": deepctr, "torch-rechub": rechub, "fuxictr": FuxiFiBiNET}
+
+
+def predict(model: nn.Module, ids: Tensor) -> Tensor:
+    """Click probabilities for `[B, F]` ids."""
+    if isinstance(model, FuxiFiBiNET):
+        model.device = ids.device
+        return model(by_name(ids))["y_pred"].flatten()
+    if isinstance(model, deepctr_torch.models.FiBiNET):
+        return model(ids.float()).flatten()
+    return model(by_name(ids))

@@ -1,4 +1,4 @@
-"""Whole models, forward plus backward:  python -m pytest bench/steps.py"""
+"""Whole models, forward plus backward:  ./run extras && ./run bench steps.py"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,19 +8,19 @@ import peers
 import pytest
 import torch
 import torch.nn.functional as F
-from measuring import Sampler, Step, alternate
+from measuring import Step, race
 from torch import Tensor, nn
 
 import gatekern
 from gatekern.models import Categorical, FiBiNET
 
-FIELDS, WIDTH, VALUES = 39, 16, 1000
+FIELDS, WIDTH, VALUES, HIDDEN = 39, 16, 1000, (400, 400, 400)
 
 
 def training_step(
     model: nn.Module, predict: Callable[[], Tensor], backend: str | None = None
 ) -> Step:
-    parameters = list(model.parameters())
+    parameters = [p for p in model.parameters() if p.requires_grad]
 
     def step() -> Any:
         with gatekern.use_backend(backend) if backend else nullcontext():
@@ -50,25 +50,21 @@ def three_ways(model: nn.Module, *inputs: Tensor) -> dict[str, Step]:
     return steps
 
 
-def race(benchmark: Any, name: str, steps: dict[str, Step], device: str, rounds: int) -> None:
-    rivals = {label: Sampler(step, device) for label, step in steps.items()}
-    benchmark.extra_info.update(
-        model=name, **alternate(benchmark, rivals.pop("gatekern"), rivals, rounds)
-    )
+def peer_step(library: str, ids: Tensor, patched: bool = False) -> Step:
+    torch.manual_seed(0)
+    model = peers.BUILD[library]([VALUES] * FIELDS, WIDTH, HIDDEN, "interaction").to(ids.device)
+    if patched:
+        expected = torch.no_grad()(peers.predict)(model, ids)
+        assert gatekern.patch(model).changed
+        torch.testing.assert_close(peers.predict(model, ids), expected, rtol=1e-4, atol=1e-4)
+    return training_step(model, lambda: peers.predict(model, ids))
 
 
 def bench_fibinet(benchmark: Any, device: str, pytestconfig: pytest.Config) -> None:
     torch.manual_seed(0)
-    ids, hidden = torch.randint(VALUES, (2048, FIELDS), device=device), (400, 400, 400)
-    try:
-        others = {
-            "deepctr-torch": peers.deepctr(ids, VALUES, WIDTH, hidden),
-            "torch-rechub": peers.rechub(ids, VALUES, WIDTH, hidden),
-        }
-    except ModuleNotFoundError as error:
-        pytest.fail(f"{error}: run `pip install -e '.[peers]'`", pytrace=False)
+    ids = torch.randint(VALUES, (2048, FIELDS), device=device)
     fields = [Categorical(f"f{i}", VALUES) for i in range(FIELDS)]
-    steps = three_ways(FiBiNET(fields, WIDTH, hidden, share_bilinear=True, device=device), ids)
+    steps = three_ways(FiBiNET(fields, WIDTH, HIDDEN, share_bilinear=True, device=device), ids)
 
     def without_onednn(step: Step = steps["gatekern"]) -> None:
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
@@ -76,8 +72,15 @@ def bench_fibinet(benchmark: Any, device: str, pytestconfig: pytest.Config) -> N
 
     if device == "cpu":  # the same fusion, on the GEMM library that all the rivals use
         steps["gatekern without oneDNN"] = without_onednn
-    steps |= {name: training_step(*contender) for name, contender in others.items()}
-    race(benchmark, "FiBiNET", steps, device, min(7, pytestconfig.getoption("rounds")))
+    steps |= {name: peer_step(name, ids) for name in ("deepctr-torch", "torch-rechub")}
+    race(benchmark, "FiBiNET", steps, pytestconfig, 7)
+
+
+@pytest.mark.parametrize("library", peers.BUILD)
+def bench_patch(benchmark: Any, library: str, device: str, pytestconfig: pytest.Config) -> None:
+    ids = torch.randint(VALUES, (2048, FIELDS), device=device)
+    steps = {"gatekern": peer_step(library, ids, patched=True), library: peer_step(library, ids)}
+    race(benchmark, f"{library}'s FiBiNET, patched", steps, pytestconfig, 5)
 
 
 class Ranker(nn.Module):
@@ -106,10 +109,4 @@ def bench_poso(benchmark: Any, name: str, device: str, pytestconfig: pytest.Conf
         torch.randint(FIELDS * VALUES, (4096, FIELDS), device=device),
         torch.randint(8, (4096,), device=device),
     )
-    race(
-        benchmark,
-        name,
-        three_ways(model, ids, group),
-        device,
-        min(15, pytestconfig.getoption("rounds")),
-    )
+    race(benchmark, name, three_ways(model, ids, group), pytestconfig, 15)

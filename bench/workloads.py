@@ -1,110 +1,156 @@
 """What is timed, and the speed-ups that are aimed for on a CPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import baselines
 
 from gatekern._diagnostics import cases
 
+Target = tuple[float, float]  # forward plus backward: over eager, over torch.compile. 0 is none.
+OTHER_SHAPES: Target = (2, 1.2)
+
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
+    op: str
+    sizes: str
+    batch: int | None
     build: Callable[..., cases.Case]
     formulas: tuple[baselines.Formula, ...]
-    target: tuple[float, float]  # forward plus backward: over eager, over torch.compile
+    # The formula's operations in forward, each exp or division counted as one. Backward has at
+    # least twice as many: one product for each factor.
+    operations: int
+    target: Target = (0, 0)
+    label: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}-{self.label}" if self.label else self.op
+
+    def aiming(self, target: Target, label: str = "") -> "Workload":
+        return replace(self, target=target, label=label)
 
 
-def senet(name: str, b: int, f: int, d: int, r: int, target: tuple[float, float]) -> Workload:
+def senet(b: int, f: int = 39, d: int = 16, r: int = 13) -> Workload:
+    build = partial(cases.squeeze_excite_case, b, f, d, r)
     formulas = baselines.squeeze_excite, baselines.squeeze_excite_by_sum
-    return Workload(
-        f"squeeze_excite{name}", partial(cases.squeeze_excite_case, b, f, d, r), formulas, target
-    )
+    sizes = f"B {b}, F {f}, D {d}, R {r}"
+    return Workload("squeeze_excite", sizes, b, build, formulas, b * f * (2 * d + 4 * r))
 
 
-def gate(name: str, b: int, h: int, target: tuple[float, float]) -> Workload:
+def gate(b: int, h: int = 1024) -> Workload:
     build = partial(cases.gate_multiply_case, (b, h), (b, h), activation="relu")
-    return Workload(f"gate_multiply{name}", build, (baselines.gate_multiply,), target)
+    formulas = (baselines.gate_multiply,)
+    return Workload("gate_multiply", f"B {b}, H {h}, relu", b, build, formulas, 5 * b * h)
 
 
-def grouped_gate(name: str, b: int, h: int, target: tuple[float, float]) -> Workload:
+def grouped_gate(b: int, h: int = 1024) -> Workload:
     build = partial(cases.gate_multiply_case, (b, h), (8, h), grouped=True, activation="relu")
     formulas = baselines.gate_multiply_by_lookup, baselines.gate_multiply_by_product
-    return Workload(f"gate_multiply-groups{name}", build, formulas, target)
+    sizes = f"B {b}, H {h}, relu, 8 groups"
+    return Workload("gate_multiply-groups", sizes, b, build, formulas, 2 * b * h)
 
 
-def lookup(name: str, b: int, f: int, d: int, k: int, target: tuple[float, float]) -> Workload:
+def lookup(b: int, f: int = 39, d: int = 16, k: int = 3) -> Workload:
     build = partial(cases.masked_embedding_case, (b, f), 10**6, d, k, zipf=True, return_shared=True)
     formulas = baselines.masked_embedding_by_rows, baselines.masked_embedding_by_elements
-    return Workload(f"masked_embedding{name}", build, formulas, target)
+    sizes = f"B {b}, F {f}, D {d}, K {k}"
+    return Workload("masked_embedding", sizes, b, build, formulas, b * f * (2 * d + 6))
 
 
-def mixture(name: str, b: int, target: tuple[float, float]) -> Workload:
-    build = partial(cases.gated_mixture_case, b, 8, 256, 3)
-    return Workload(f"gated_mixture{name}", build, (baselines.gated_mixture,), target)
+def rows(b: int, f: int = 39, d: int = 16, k: int = 3) -> Workload:
+    like = lookup(b, f, d, k)
+    build = partial(cases.mask_rows_case, (b, f), 10**6, d, k, zipf=True, return_shared=True)
+    formulas = baselines.mask_rows_by_rows, baselines.mask_rows_by_elements
+    return replace(like, op="mask_rows", build=build, formulas=formulas)
 
 
-def pairs(
-    name: str, b: int, f: int, d: int, target: tuple[float, float], kind: str = "interaction"
-) -> Workload:
+def penalties(v: int, k: int = 3) -> Workload:
+    build = partial(cases.gate_penalties_case, v, k)
+    formulas = baselines.penalties_by_columns, baselines.penalties_by_product
+    sizes = f"V {v:,}, K {k}"
+    return Workload("gate_penalties", sizes, None, build, formulas, v * (7 * k + 4))
+
+
+def mixture(b: int, e: int = 8, t: int = 3, h: int = 256) -> Workload:
+    build = partial(cases.gated_mixture_case, b, e, h, t)
+    sizes = f"B {b}, E {e}, T {t}, H {h}"
+    return Workload("gated_mixture", sizes, b, build, (baselines.gated_mixture,), 2 * b * e * t * h)
+
+
+def pairs(b: int, f: int = 39, d: int = 16, kind: str = "interaction") -> Workload:
+    build = partial(cases.bilinear_case, b, f, d, kind=kind)
     formulas = baselines.bilinear_by_pairs, baselines.bilinear_by_fields
-    return Workload(
-        f"bilinear_interaction{name}",
-        partial(cases.bilinear_case, b, f, d, kind=kind),
-        formulas,
-        target,
-    )
+    count = f * (f - 1) // 2
+    operations = b * d * (count + 2 * d * (count if kind == "interaction" else f - 1))
+    sizes = f"B {b}, F {f}, D {d}, {kind}"
+    return Workload("bilinear_interaction", sizes, b, build, formulas, operations)
+
+
+def pairs_into_dense(b: int, f: int = 39, d: int = 16, h: int = 400) -> Workload:
+    build = partial(cases.bilinear_case, b, f, d, h)
+    operations = pairs(b, f, d).operations + b * f * (f - 1) * d * h
+    sizes = f"B {b}, F {f}, D {d}, H {h}"
+    return Workload("bilinear_linear", sizes, b, build, (baselines.bilinear_linear,), operations)
 
 
 MAIN = [
-    senet("", 4096, 39, 16, 13, (4, 2)),
-    gate("", 4096, 1024, (3, 1.3)),
-    grouped_gate("", 4096, 1024, (4, 4)),
-    lookup("", 4096, 39, 16, 3, (4, 3)),
-    mixture("", 4096, (2.5, 2.5)),
-    pairs("", 1024, 39, 16, (4, 3)),
+    senet(4096).aiming((4, 2)),
+    gate(4096).aiming((3, 1.3)),
+    grouped_gate(4096).aiming((4, 4)),
+    mixture(4096).aiming((2.5, 2.5)),
+    lookup(4096).aiming((4, 3)),
+    rows(4096),
+    penalties(10**6).aiming((10, 3)),
+    pairs(1024).aiming((4, 3)),
+    pairs_into_dense(1024),
 ]
 
 # From the BARS benchmark's FiBiNET settings and from MultiFS's data sets.
 REAL_SHAPES = [
-    senet("-criteo_x1", 4096, 39, 10, 3, (2, 1.2)),
-    senet("-criteo_x4", 10000, 39, 16, 13, (2, 1.2)),
-    senet("-avazu_x1", 4096, 22, 10, 7, (2, 1.2)),
-    senet("-avazu_x4", 10000, 24, 40, 8, (2, 1.2)),
-    senet("-kkbox", 10000, 13, 128, 4, (2, 1.2)),
-    lookup("-criteo_x1", 4096, 39, 10, 3, (2, 1.2)),
-    lookup("-aliexpress", 4096, 79, 16, 2, (2, 1.2)),
-    lookup("-ali_ccp", 4096, 17, 16, 3, (2, 1.2)),
-    pairs("-criteo_x1", 4096, 39, 10, (2, 1.2)),
-    pairs("-criteo_x4", 10000, 39, 16, (2, 1.2)),
-    pairs("-avazu_x1", 4096, 22, 10, (2, 1.2), "all"),
-    pairs("-avazu_x4", 10000, 24, 40, (2, 1.2)),
-    pairs("-kkbox", 10000, 13, 128, (2, 1.2)),
+    workload.aiming(OTHER_SHAPES, label)
+    for label, workload in (
+        ("criteo_x1", senet(4096, 39, 10, 3)),
+        ("criteo_x4", senet(10000, 39, 16, 13)),
+        ("avazu_x1", senet(4096, 22, 10, 7)),
+        ("avazu_x4", senet(10000, 24, 40, 8)),
+        ("kkbox", senet(10000, 13, 128, 4)),
+        ("criteo_x1", lookup(4096, 39, 10, 3)),
+        ("aliexpress", lookup(4096, 79, 16, 2)),
+        ("ali_ccp", lookup(4096, 17, 16, 3)),
+        ("criteo_x1", rows(4096, 39, 10, 3)),
+        ("aliexpress", rows(4096, 79, 16, 2)),
+        ("ali_ccp", rows(4096, 17, 16, 3)),
+        ("aliexpress", penalties(10**6, 2)),
+        ("criteo_x1", pairs(4096, 39, 10)),
+        ("criteo_x4", pairs(10000, 39, 16)),
+        ("avazu_x1", pairs(4096, 22, 10, "all")),
+        ("avazu_x4", pairs(10000, 24, 40)),
+        ("kkbox", pairs(10000, 13, 128)),
+    )
 ]
 
 SMALL_BATCHES = [
-    workload
+    make(b).aiming((1 / 1.15 if make is gate and b <= 8 else 1, 0), f"b{b}")
+    for make in (senet, gate, grouped_gate, mixture, lookup, rows, pairs, pairs_into_dense)
     for b in (1, 8, 64, 256)
-    for workload in (
-        senet(f"-b{b}", b, 39, 16, 13, (1, 0)),
-        gate(f"-b{b}", b, 1024, (1 / 1.15 if b <= 8 else 1, 0)),
-        grouped_gate(f"-b{b}", b, 1024, (1, 0)),
-        lookup(f"-b{b}", b, 39, 16, 3, (1, 0)),
-        mixture(f"-b{b}", b, (1, 0)),
-        pairs(f"-b{b}", b, 39, 16, (1, 0)),
-    )
 ]
 
 # Well past an H100's 50 MB of L2 cache.
 PAST_THE_CACHE = [
-    senet("-b131072", 131072, 39, 16, 13, (2, 1.2)),
-    gate("-b65536", 65536, 1024, (2, 1.2)),
-    grouped_gate("-b65536", 65536, 1024, (2, 1.2)),
-    lookup("-b65536", 65536, 39, 16, 3, (2, 1.2)),
-    mixture("-b32768", 32768, (2, 1.2)),
-    pairs("-b8192", 8192, 39, 16, (2, 1.2)),
+    workload.aiming(OTHER_SHAPES, "large")
+    for workload in (
+        senet(131072),
+        gate(65536),
+        grouped_gate(65536),
+        mixture(32768),
+        lookup(65536),
+        rows(65536),
+        penalties(2 * 10**7),
+        pairs(8192),
+    )
 ]
 
 SUITES = {"main": MAIN, "shapes": REAL_SHAPES, "batches": SMALL_BATCHES, "large": PAST_THE_CACHE}

@@ -17,7 +17,8 @@ namespace py = pybind11;
 // Python objects that every call needs. They are never freed: the interpreter may be gone by then.
 struct Names {
   py::handle data_ptr = intern("data_ptr"), dtype = intern("dtype"), shape = intern("shape"),
-             stride = intern("stride");
+             stride = intern("stride"), storage = intern("untyped_storage"),
+             storage_offset = intern("storage_offset"), nbytes = intern("nbytes");
   py::handle dtypes[5] = {from_torch("float32"), from_torch("float16"), from_torch("bfloat16"),
                           from_torch("int32"), from_torch("int64")};  // in DType's order
 
@@ -58,7 +59,7 @@ class Argument {
     t.stride = t.rows > 1 ? item(call(names().stride), 0) : t.width();
     t.dtype = dtype();
     t.data = PyLong_AsVoidPtr(call(names().data_ptr).ptr());
-    if (!t.data && t.numel()) throw py::value_error("gatekern: a tensor has no memory behind it");
+    if (t.numel()) check_storage(t);
     return t;
   }
 
@@ -67,10 +68,20 @@ class Argument {
     return PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), i));
   }
 
-  py::object call(py::handle method) const {
-    PyObject* result = PyObject_CallMethodNoArgs(value_.ptr(), method.ptr());
+  static py::object call(py::handle object, py::handle method) {
+    PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
+  }
+  py::object call(py::handle method) const { return call(value_, method); }
+
+  // A storage can be shrunk under its tensors, as FSDP does to free them.
+  void check_storage(const Tensor& t) const {
+    const int64_t end =
+        PyLong_AsLongLong(call(names().storage_offset).ptr()) + (t.rows - 1) * t.stride + t.width();
+    const int64_t bytes = PyLong_AsLongLong(call(call(names().storage), names().nbytes).ptr());
+    if (!t.data || end > bytes / t.item_size())
+      throw py::value_error("gatekern: a tensor's storage has been freed or shrunk");
   }
 
   DType dtype() const {

@@ -67,18 +67,52 @@ struct MaskedEmbedding {
   float scale;
   bool hard;
   int64_t padding;  // -1 for none
+  bool looked_up;   // for mask_rows: `weight` is [B, ..., D], with a row per position of ids
+
+  GK_INLINE int64_t width() const { return weight.width() / (looked_up ? ids.width() : 1); }
+};
+
+// Where the row of a position of ids lies.
+template <class T>
+struct RowFinder {
+  const T* data;
+  int64_t stride, width;
+  bool looked_up;
+
+  GK_INLINE RowFinder(const MaskedEmbedding& p, int64_t width)
+      : data(p.weight.row<T>(0)), stride(p.weight.stride), width(width), looked_up(p.looked_up) {}
+
+  template <class Position>
+  GK_INLINE const T* operator()(const Position& at) const {
+    return data + (looked_up ? at.sample * stride + at.slot * width : at.id * stride);
+  }
 };
 
 struct MaskedEmbeddingForward : MaskedEmbedding {
-  static constexpr int kArguments = 11;
+  static constexpr int kArguments = 12;
   Tensor out, shared;
 };
 
 struct MaskedEmbeddingBackward : MaskedEmbedding {
-  static constexpr int kArguments = 15;
+  static constexpr int kArguments = 16;
   Tensor grad, grad_shared;
   // The table's gradient comes either dense, or as drows: one row per position of ids.
   Tensor dweight, drows, dgates, dthreshold;
+};
+
+struct GatePenalties {
+  Tensor gates, temperature;
+  float scale;
+};
+
+struct GatePenaltiesForward : GatePenalties {
+  static constexpr int kArguments = 5;
+  Tensor l1, orthogonality;  // float32
+};
+
+struct GatePenaltiesBackward : GatePenalties {
+  static constexpr int kArguments = 6;
+  Tensor grad_l1, grad_orthogonality, dgates;
 };
 
 // Covers the pairs (i, j) whose i is under `left`. bilinear_linear takes a few fields at a time.

@@ -7,7 +7,7 @@ from kuairand import FIELDS, LABELS, TABS, VIDEO_FIELDS, VIEW_BUCKETS, Data, Row
 from torch import Tensor, nn
 
 import gatekern
-from gatekern.models import Categorical
+from gatekern.models import Categorical, MultiFSLoss
 
 WIDTH, HIDDEN = 16, (256, 128)
 FLAT = len(FIELDS) * WIDTH
@@ -69,19 +69,6 @@ class POSOMLP(nn.Module):
         return self.head(self.mlp(x, self.codes, group=rows.views)).flatten()
 
 
-class MaskedMLP(nn.Module):
-    """Each tab sees the table through its own soft mask."""
-
-    def __init__(self, data: Data) -> None:
-        super().__init__()
-        self.table = gatekern.nn.MaskedEmbedding(data.num_ids, WIDTH, len(TABS), init_logit=0.1)
-        nn.init.normal_(self.table.weight, std=0.01)
-        self.tower = tower()
-
-    def forward(self, rows: Rows) -> Tensor:
-        return self.tower(self.table(rows.ids, rows.scenario))
-
-
 class WithFields(nn.Module):
     """gatekern.models number each field's ids from 0."""
 
@@ -92,8 +79,8 @@ class WithFields(nn.Module):
         self.fields = [Categorical(*field) for field in zip(FIELDS, data.field_sizes, strict=True)]
         self.register_buffer("starts", torch.tensor([0, *data.field_sizes[:-1]]).cumsum(0))
 
-    def columns(self, rows: Rows) -> dict[str, Tensor]:
-        return dict(zip(FIELDS, (rows.ids - self.starts).unbind(1), strict=True))
+    def ids(self, rows: Rows) -> Tensor:
+        return rows.ids - self.starts
 
 
 class FiBiNET(WithFields):
@@ -102,7 +89,7 @@ class FiBiNET(WithFields):
         self.model = gatekern.models.FiBiNET(self.fields, WIDTH, HIDDEN, kind="each")
 
     def forward(self, rows: Rows) -> Tensor:
-        return self.model(self.columns(rows))
+        return self.model(self.ids(rows))
 
 
 class TwoTower(WithFields):
@@ -115,8 +102,21 @@ class TwoTower(WithFields):
         self.model = gatekern.models.TwoTower(user, video, WIDTH, HIDDEN)
 
     def forward(self, rows: Rows) -> Tensor:
-        columns = self.columns(rows)
+        columns = dict(zip(FIELDS, self.ids(rows).unbind(1), strict=True))
         return self.model(columns, columns)
+
+
+class MultiFS(WithFields):
+    """Each tab is a scenario. In training it gives its own loss, not logits."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.model = gatekern.models.MultiFS(
+            self.fields, WIDTH, len(TABS), hidden_dims=HIDDEN, init_logit=0.1
+        )
+
+    def forward(self, rows: Rows) -> Tensor | MultiFSLoss:
+        return self.model(self.ids(rows), rows.scenario, rows.click if self.training else None)
 
 
 class POSOAttention(nn.Module):
@@ -158,5 +158,5 @@ MODELS: dict[str, Callable[[Data], nn.Module]] = {
     "poso-mlp": POSOMLP,
     "poso-attention": POSOAttention,
     "poso-mmoe": POSOMMoE,
-    "masked": MaskedMLP,
+    "multifs": MultiFS,
 }

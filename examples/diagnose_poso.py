@@ -1,10 +1,10 @@
 """Plots POSO's diagnosis on KuaiRand-Pure: how far the last hidden layer moves when a rare feature
 is masked, and when a balanced one is, with and without POSO."""
 
-import argparse
 from dataclasses import replace
 from pathlib import Path
 
+import command_line
 import kuairand
 import torch
 import training
@@ -65,23 +65,16 @@ def shift(model: FlaggedMLP, rows: Rows, column: int) -> Tensor:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--plot", type=Path, default=Path("poso-shift.png"), metavar="FILE")
-    parser.add_argument("--seed", type=int, default=0)
+    parser = command_line.parser(__doc__)
+    parser.add_argument("--plot", type=command_line.picture_file, default=Path("poso-shift.png"))
     arguments = parser.parse_args()
-    if not arguments.plot.parent.is_dir():
-        parser.error(f"--plot must name a file in a folder that exists; got {arguments.plot}")
-    try:
-        data = with_flags(kuairand.load(arguments.data))
-    except kuairand.DataError as error:
-        raise SystemExit(f"error: {error}") from None
+    data = with_flags(command_line.load(arguments.data))
 
     figure = Figure(figsize=(9, 5), layout="constrained")
     for poso, panels in enumerate(figure.subplots(2, len(FEATURES), sharex=True, sharey=True)):
         torch.manual_seed(arguments.seed)
         model = FlaggedMLP(data.num_ids, bool(poso))
-        training.fit(model, data, epochs=5, batch_size=1024, lr=1e-3)
+        training.fit(model, data)
         for i, (feature, panel) in enumerate(zip(FEATURES, panels, strict=True)):
             column = len(kuairand.FIELDS) + i
             moved = shift(model, data.validation, column)

@@ -2,37 +2,38 @@
 
 import argparse
 import json
+import os
 import statistics
-from pathlib import Path
+from contextlib import redirect_stdout
 from typing import Any
 
+import command_line
+import feature_search
 import kuairand
 import torch
+import torch.distributed as dist
 import training
-from click_models import MODELS, SENetMLP
+from click_models import MODELS, MultiFS, SENetMLP
+from command_line import count, not_negative, output_file, picture_file
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, metavar="DIR", help="the folder of CSV files"
-    )
-    parser.add_argument("--model", choices=list(MODELS), default="senet")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures here")
-    parser.add_argument(
-        "--epochs", type=int, default=5, help="at most; validation AUC stops it sooner"
-    )
-    parser.add_argument("--batch-size", type=int, default=1024)
-    parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--runs", type=int, default=1, help="train from this many seeds in a row")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser = command_line.parser(__doc__)
+    add = parser.add_argument
+    add("--model", choices=list(MODELS), default="senet")
+    add("--json", type=output_file, metavar="FILE", help="save the figures here")
+    add("--epochs", type=count, default=training.EPOCHS, help="validation AUC may stop it sooner")
+    add("--batch-size", type=count, default=training.BATCH_SIZE, help="of all processes together")
+    add("--lr", type=not_negative, default=training.LR)
+    add("--runs", type=count, default=1, help="train from this many seeds in a row")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add = parser.add_argument_group("with --model multifs").add_argument
+    add("--sparsity", type=not_negative, default=feature_search.SPARSITY, help="0 keeps every id")
+    add("--plot", type=picture_file, metavar="FILE", help="draw what the last run kept")
+    add("--compact", type=output_file, metavar="FILE", help="save the last run's compact model")
     arguments = parser.parse_args()
-    for name in ("epochs", "batch_size", "lr", "runs"):
-        if not getattr(arguments, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be positive")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"--json must name a file in a folder that exists; got {arguments.json}")
+    if (arguments.plot or arguments.compact) and arguments.model != "multifs":
+        parser.error("--plot and --compact need --model multifs")
     return arguments
 
 
@@ -43,6 +44,16 @@ def field_gates(model: SENetMLP, rows: kuairand.Rows) -> dict[str, dict[str, flo
         name: {"mean": mean, "zero_share": zeros}
         for name, mean, zeros in zip(*columns, strict=True)
     }
+
+
+def report_selection(arguments: argparse.Namespace, wrapper: MultiFS) -> dict[str, Any]:
+    selection = wrapper.model.selection()
+    print(f"\n{selection}\n{selection.share:.1%} of ids kept. Scenarios are tabs {kuairand.TABS}.")
+    if arguments.plot:
+        feature_search.plot(selection, arguments.plot)
+    if arguments.compact:
+        wrapper.model.compact().save(arguments.compact)
+    return {"kept_share": selection.share, "kept_by_field": selection.per_field()}
 
 
 def show(figures: dict[str, Any]) -> None:
@@ -63,31 +74,32 @@ def run(arguments: argparse.Namespace, data: kuairand.Data, seed: int) -> dict[s
     torch.manual_seed(seed)
     model = MODELS[arguments.model](data).to(arguments.device)
     figures: dict[str, Any] = {"model": arguments.model, "seed": seed}
-    figures |= training.fit(model, data, arguments.epochs, arguments.batch_size, arguments.lr)
+    steps = arguments.batch_size, arguments.lr
+    if isinstance(model, MultiFS):
+        feature_search.search(model, data, arguments.sparsity, *steps)
+    figures |= training.fit(model, data, arguments.epochs, *steps)
     figures |= training.test_figures(model, data.test)
     if isinstance(model, SENetMLP):
         figures["field_gates"] = field_gates(model, data.test)
+    if isinstance(model, MultiFS):
+        figures |= report_selection(arguments, model)
     show(figures)
     return figures
 
 
-def summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
+def summary(runs: list[Any]) -> dict[str, Any]:
     figures = {"model": runs[0]["model"], "runs": runs}
     print(f"\nmean (lowest to highest) of {len(runs)} seeds")
-    for name in ("test_auc", "cold_user_auc"):
-        values = [each[name] for each in runs]
+    for name in ("test_auc", "cold_user_auc", "kept_share"):
+        values = [each.get(name) for each in runs]
         if None not in values:
             figures |= {name: statistics.mean(values), f"{name}_range": [min(values), max(values)]}
             print(f"{name:<24}{figures[name]:.4f} ({min(values):.4f} to {max(values):.4f})")
     return figures
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    try:
-        data = kuairand.load(arguments.data)
-    except kuairand.DataError as error:
-        raise SystemExit(f"error: {error}") from None
+def train(arguments: argparse.Namespace) -> None:
+    data = command_line.load(arguments.data)
     splits = [rows.to(arguments.device) for rows in (data.train, data.validation, data.test)]
     data = kuairand.Data(splits[0], splits[1], splits[2], data.field_sizes)
     print(
@@ -99,6 +111,23 @@ def main() -> None:
     figures = runs[0] if len(runs) == 1 else summary(runs)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if not dist.is_torchelastic_launched():
+        return train(arguments)
+    on_gpus = arguments.device == "cuda"
+    if on_gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if on_gpus else "gloo")
+    if dist.get_rank() == 0:
+        train(arguments)
+    else:
+        arguments.json = arguments.plot = arguments.compact = None
+        with redirect_stdout(None):
+            train(arguments)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -6,35 +6,60 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from click_models import MultiFS
 from kuairand import LABELS, TABS, Data, Rows
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from gatekern.models import MultiFSLoss
+
+EPOCHS, BATCH_SIZE, LR = 5, 1024, 1e-3
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and how many there are under torchrun."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def across_processes(model: nn.Module) -> nn.Module:
+    """Call it again after MultiFS selects: DDP fixes the set of parameters that learn."""
+    return nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+
 
 def adam(model: nn.Module, lr: float) -> torch.optim.Adam:
-    # One threshold decides for every id, so MultiFS moves it 100 times slower.
-    groups = [
-        {"params": [p], "lr": lr / 100 if name.endswith("threshold") else lr}
-        for name, p in model.named_parameters()
-    ]
-    return torch.optim.Adam(groups, fused=True)
+    if isinstance(model, MultiFS):
+        return torch.optim.Adam(model.model.parameter_groups(lr), fused=True)
+    return torch.optim.Adam(model.parameters(), lr, fused=True)
+
+
+def loss_of(model: nn.Module, batch: Rows) -> Tensor:
+    result = model(batch)
+    if isinstance(result, MultiFSLoss):
+        return result.total
+    logits = result if result.dim() == 2 else result.unsqueeze(1)
+    return F.binary_cross_entropy_with_logits(logits, batch.labels[:, : logits.shape[1]])
 
 
 def epoch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, rows: Rows, batch_size: int
+    model: nn.Module, optimizer: torch.optim.Optimizer, rows: Rows, batch_size: int, title: str = ""
 ) -> Iterator[float]:
-    """Trains on the rows once, in random order, and yields each step's loss."""
+    """Trains on the rows once, in random order, and yields each step's loss.
+
+    Every process draws the same order, and takes its own part of each batch.
+    """
     model.train()
-    for index in torch.randperm(len(rows)).split(batch_size):
-        batch = rows[index]
-        logits = model(batch).view(len(batch), -1)
-        loss = F.binary_cross_entropy_with_logits(logits, batch.labels[:, : logits.shape[1]])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        yield loss.item()
+    rank, processes = place()
+    with tqdm(torch.randperm(len(rows)).split(batch_size), title, disable=rank > 0) as bar:
+        for index in bar:
+            loss = loss_of(model, rows[index[rank::processes]])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            bar.set_postfix(loss=f"{loss.item():.4f}", refresh=False)
+            yield loss.item()
 
 
 @torch.no_grad()
@@ -50,17 +75,16 @@ def auc(labels: Tensor, scores: Tensor) -> float | None:
     return float(roc_auc_score(labels.cpu(), scores.cpu())) if len(labels.unique()) == 2 else None
 
 
-def fit(model: nn.Module, data: Data, epochs: int, batch_size: int, lr: float) -> dict[str, Any]:
+def fit(
+    model: nn.Module, data: Data, epochs: int = EPOCHS, batch_size: int = BATCH_SIZE, lr: float = LR
+) -> dict[str, Any]:
     """Trains until the validation AUC falls, and leaves the model at its best epoch."""
-    optimizer = adam(model, lr)
+    optimizer, parallel = adam(model, lr), across_processes(model)
     best_auc, best_epoch, best_state = -1.0, 0, model.state_dict()
     seconds = samples = 0.0
     for number in range(1, epochs + 1):
         start = time.perf_counter()
-        steps = epoch(model, optimizer, data.train, batch_size)
-        with tqdm(steps, f"epoch {number}", total=-(-len(data.train) // batch_size)) as bar:
-            for loss in bar:
-                bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+        list(epoch(parallel, optimizer, data.train, batch_size, f"epoch {number}"))
         seconds += time.perf_counter() - start
         samples += len(data.train)
         score = auc(data.validation.click, predict(model, data.validation)[:, 0]) or 0.0

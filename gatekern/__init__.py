@@ -4,23 +4,31 @@ from . import models, nn
 from ._shift import activation_shift
 from ._version import __version__
 from .backends.forcing import use_backend
+from .integrations._patching import PatchReport, patch, unpatch
 from .ops.bilinear_interaction import bilinear_interaction
 from .ops.bilinear_linear import bilinear_linear
 from .ops.gate_multiply import gate_multiply
+from .ops.gate_penalties import gate_penalties
 from .ops.gated_mixture import gated_mixture
+from .ops.mask_rows import mask_rows
 from .ops.masked_embedding import masked_embedding
 from .ops.squeeze_excite import squeeze_excite
 
 __all__ = [
+    "PatchReport",
     "__version__",
     "activation_shift",
     "bilinear_interaction",
     "bilinear_linear",
     "gate_multiply",
+    "gate_penalties",
     "gated_mixture",
+    "mask_rows",
     "masked_embedding",
     "models",
     "nn",
+    "patch",
     "squeeze_excite",
+    "unpatch",
     "use_backend",
 ]

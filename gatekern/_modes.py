@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -62,6 +62,15 @@ def registered_op_may_run(tensors: Sequence[Tensor | None]) -> bool:
 
 def in_backward() -> bool:
     return not is_dynamo_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def has_hooks(module: Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

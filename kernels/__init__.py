@@ -11,6 +11,7 @@ from .gate_multiply import (
     gate_multiply_backward_by_group,
     gate_multiply_forward,
 )
+from .gate_penalties import gate_penalties_backward, gate_penalties_forward
 from .gated_mixture import gated_mixture_backward, gated_mixture_forward
 from .masked_embedding import masked_embedding_backward, masked_embedding_forward
 from .squeeze_excite import squeeze_excite_backward, squeeze_excite_forward
@@ -22,6 +23,8 @@ __all__ = [
     "gate_multiply_backward",
     "gate_multiply_backward_by_group",
     "gate_multiply_forward",
+    "gate_penalties_backward",
+    "gate_penalties_forward",
     "gated_mixture_backward",
     "gated_mixture_forward",
     "masked_embedding_backward",

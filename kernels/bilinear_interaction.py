@@ -197,18 +197,20 @@ def _backward_weight(
     tl.store(partials + at, total, (d < D)[:, None] & (e < D))
 
 
-def _inputs(x: Tensor, weight: Tensor, kind: str, left: int) -> tuple[int, tuple[Any, ...]]:
+def _inputs(x: Tensor, weight: Tensor, kind: str, left: int) -> tuple[Any, ...]:
+    """Blocks of columns, the kernels' last arguments, and options that give a thread 8 elements."""
     batch, fields, width = x.shape
     columns = block(width, 32, 16)
     tensors = x, x.stride(0), weight, weight.stride(0)
-    return ceil_div(width, columns), (*tensors, batch, fields, left, kind, width, columns)
+    options = {"num_warps": columns // 8, "num_stages": 1}
+    return ceil_div(width, columns), (*tensors, batch, fields, left, kind, width, columns), options
 
 
 def bilinear_interaction_forward(
     x: Tensor, weight: Tensor, kind: str, left: int, out: Tensor
 ) -> None:
-    blocks, inputs = _inputs(x, weight, kind, left)
-    _forward[(ceil_div(len(x), SAMPLES.value) * left * blocks,)](out, *inputs, num_stages=1)
+    blocks, inputs, options = _inputs(x, weight, kind, left)
+    _forward[(ceil_div(len(x), SAMPLES.value) * left * blocks,)](out, *inputs, **options)
 
 
 def bilinear_interaction_backward(
@@ -221,10 +223,10 @@ def bilinear_interaction_backward(
     partials: Tensor | None,
 ) -> None:
     """The rows of `partials` add up to dweight, where "all" has a matrix per left field too."""
-    blocks, inputs = _inputs(x, weight, kind, left)
+    blocks, inputs, options = _inputs(x, weight, kind, left)
     if dx is not None:
         programs = ceil_div(len(x), SAMPLES.value) * x.shape[1] * blocks
-        _backward_x[(programs,)](grad, grad.stride(0), dx, *inputs, num_stages=1)
+        _backward_x[(programs,)](grad, grad.stride(0), dx, *inputs, **options)
     if partials is not None:
         grid = partials.numel() // x.shape[2] ** 2 * blocks, blocks
-        _backward_weight[grid](grad, grad.stride(0), partials, len(partials), *inputs, num_stages=1)
+        _backward_weight[grid](grad, grad.stride(0), partials, len(partials), *inputs, **options)

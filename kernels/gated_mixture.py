@@ -113,7 +113,8 @@ def _backward(
         tl.store(dz + b * E + e, tl.sum(dweights * softmax, 0) * slope, e < E)
     if dlogits is not None:
         # Measured from the likeliest expert's, or a saturated softmax's gradient would cancel.
-        dsoftmax, likeliest = dweights * gate, e == tl.argmax(softmax, 1)[:, None]
+        likeliest = e == tl.argmax(tl.where(softmax > 0, softmax, 0.0), 1)[:, None]  # never of NaN
+        dsoftmax = dweights * gate
         relative = dsoftmax - tl.sum(tl.where(likeliest, dsoftmax, 0.0), 1)[:, None]
         value = softmax * (relative - tl.sum(softmax * relative, 1)[:, None])
         tl.store(dlogits + (b * T + t[:, None]) * E + e, value, real)

@@ -84,12 +84,13 @@ def _forward(
     rows: tl.int64,
     padding: tl.int64,
     HARD: tl.constexpr,
+    LOOKED_UP: tl.constexpr,
     D: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    at, _, _, i, column, live = _locate(
+    at, sample, slot, i, column, live = _locate(
         ids,
         ids_stride,
         scenario,
@@ -102,7 +103,8 @@ def _forward(
         BLOCK_N,
     )
     d = tl.arange(0, BLOCK_D)[None, :]
-    w = load(weight + i[:, None] * weight_stride + d, live[:, None] & (d < D))
+    row = sample * weight_stride + slot * D if LOOKED_UP else i * weight_stride
+    w = load(weight + row[:, None] + d, live[:, None] & (d < D))
     masks = _masks(gates + i * gates_stride, column, live, threshold, temperature, scale, HARD)
     to, inside = at[:, None] * D + d, (at < positions)[:, None] & (d < D)
     tl.store(out + to, masks[0][:, None] * w, inside)
@@ -135,6 +137,7 @@ def _backward(
     rows: tl.int64,
     padding: tl.int64,
     HARD: tl.constexpr,
+    LOOKED_UP: tl.constexpr,
     D: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -166,7 +169,8 @@ def _backward(
             value += s[:, None] * gs
         tl.store(drows + at[:, None] * D + d, value, inside[:, None] & (d < D))
     if dgates is not None or dthreshold is not None:
-        w = load(weight + i[:, None] * weight_stride + d, readable)
+        row = sample * weight_stride + slot * D if LOOKED_UP else i * weight_stride
+        w = load(weight + row[:, None] + d, readable)
         dm = tl.sum(g * w, 1)
         through_step = tl.where(passes, dm * gap, 0.0)
         if dthreshold is not None:
@@ -192,8 +196,9 @@ def _plan(
     scale: float,
     hard: bool,
     padding: int,
+    looked_up: bool,
 ) -> tuple[tuple[int], tuple[Any, ...]]:
-    (rows, width), positions = weight.shape, ids.numel()
+    rows, width, positions = len(gates), weight.shape[-1], ids.numel()
     block_d = block(width, 1024)
     block_n = min(128, 1024 // block_d)
     return (ceil_div(positions, block_n),), (
@@ -213,6 +218,7 @@ def _plan(
         rows,
         padding,
         hard,
+        looked_up,
         width,
         gates.shape[1],
         block_n,

@@ -3,8 +3,14 @@ import os
 import sys
 from pathlib import Path
 
+# Workers that each spin threads of their own would starve one another. Tests of threads set theirs.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -19,7 +25,7 @@ for path in Path(SANITIZED).glob("_c*.so") if SANITIZED else []:
 
 pytest.register_assert_rewrite("support")
 
-from support import BACKENDS, FUSED, device_for  # noqa: E402
+from support import BACKENDS, FUSED, GPU, device_for  # noqa: E402
 
 import gatekern  # noqa: E402
 from gatekern.backends import selection  # noqa: E402
@@ -30,19 +36,43 @@ if SANITIZED:
     emulated.interpreted, emulated.device_and_stream = True, lambda _: (0, 0)
 
 
+# Every machine draws the same cases. A GPU machine with no network may lack Hypothesis.
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25)
+    settings.register_profile("long", settings.get_profile("quick"), max_examples=600)
+    settings.load_profile("quick")
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that build things")
+    parser.addoption("--integrations", action="store_true", help="these need `./run extras`")
     parser.addoption("--on-backend", default="", help="run only the tests that force this backend")
 
 
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "integrations" and not config.getoption("integrations")) or None
+
+
 def pytest_collection_modifyitems(config, items):
+    def is_sample(item):
+        """The interpreter is slow, so without --slow it runs the cases in one type and layout."""
+        parameters = item.callspec.params
+        plain = (parameters.get("types"), parameters.get("layout")) == ("float32", "contiguous")
+        return plain or item.path.name == "test_by_hand.py"
+
     def wanted(item):
         if item.get_closest_marker("slow") and not config.getoption("slow"):
             return False
+        if item.get_closest_marker("integration") and not config.getoption("integrations"):
+            return False
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         backend = parameters.get("device") or parameters.get("fused_device") or ""
-        if backend == "cuda" and not (SANITIZED or torch.cuda.is_available()):
+        if backend == "cuda" and not (SANITIZED or GPU):
             return False  # test_sanitizers.py runs these on the emulator
+        if backend == "triton" and not (GPU or config.getoption("slow") or is_sample(item)):
+            return False
         return backend.startswith(config.getoption("on_backend"))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -69,6 +99,26 @@ def _poisoned(monkeypatch):
 
     monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
+
+
+@pytest.fixture
+def _fresh_compiler():
+    torch.compiler.reset()
+    # The caches do not notice a change in a registered op's Python code.
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def _threads(request):
+    """Three threads, or as many as the test's indirect parameter says."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(getattr(request, "param", 3))
+    yield
+    torch.set_num_threads(before)
 
 
 def _forced(request):

@@ -64,9 +64,9 @@ def output_of(process):
 def with_batch(case, batch):
     """The case with another batch size, its samples repeated as far as needed."""
     first = next(iter(case.tensors.values()))
-    per_sample = {"x", "h", "group", "ids", "scenario", "experts", "task_logits"} | (
-        set() if "z" in case.summed else {"z"}
-    )
+    per_sample = {"x", "h", "z", "group", "rows", "ids", "scenario", "experts", "task_logits"}
+    # For gate_penalties, the table's length stands in for the batch size.
+    per_sample = (per_sample | {"gates"}) - set(case.summed)
     index = torch.arange(batch, device=first.device) % len(first)
     return replace(
         case, tensors={k: t[index] if k in per_sample else t for k, t in case.tensors.items()}
@@ -78,3 +78,22 @@ def assert_same_function(layer, got, expected):
     grad, parameters = torch.randn_like(got), list(layer.parameters())
     gradients = [torch.autograd.grad(out, parameters, grad) for out in (got, expected)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def opcheck_calls(function, *args, **kwargs):
+    """Runs opcheck on each registered op that the compiled function calls, and counts them."""
+    calls = []
+
+    def leaf(t):
+        return t.detach().requires_grad_(t.requires_grad) if torch.is_tensor(t) else t
+
+    class Recorder(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if str(target).startswith("gatekern."):
+                calls.append((target, tuple(map(leaf, args))))
+            return super().call_function(target, args, kwargs)
+
+    torch.compile(function, fullgraph=True, backend=lambda g, _: Recorder(g).run)(*args, **kwargs)
+    for operator, arguments in calls:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+    return len(calls)

@@ -7,7 +7,9 @@ import torch
 from gatekern._diagnostics.cases import (
     bilinear_case,
     gate_multiply_case,
+    gate_penalties_case,
     gated_mixture_case,
+    mask_rows_case,
     masked_embedding_case,
     squeeze_excite_case,
 )
@@ -31,6 +33,14 @@ def gate(h, z, **options):
 
 def masked(*sizes, **options):
     return partial(masked_embedding_case, *sizes, **options)
+
+
+def rows(*sizes, **options):
+    return partial(mask_rows_case, *sizes, **options)
+
+
+def penalties(*sizes, **options):
+    return partial(gate_penalties_case, *sizes, **options)
 
 
 def pairs(*sizes, **options):
@@ -109,11 +119,21 @@ SMALL = {
     "masked_embedding-sparse-hard": masked((23,), 40, 24, 4, sparse=True, hard=True, scale=2.0),
     "masked_embedding-ones": masked((1, 1), 1, 1, 1),
     "masked_embedding-empty": masked((0, 5), 6, 4, 2, return_shared=True),
+    "mask_rows-both": rows((13, 6), 20, 16, 3, return_shared=True, temperature=3.0, scale=1.6),
+    "mask_rows-bags": rows((4, 3, 5), 9, 10, 2, padding_idx=-2, index_type=torch.int32),
+    "mask_rows-flat-hard": rows((23,), 7, 40, 4, hard=True, padding_idx=0),
+    "mask_rows-empty": rows((0, 5), 6, 4, 2),
+    "gate_penalties-k3": penalties(1100, 3, temperature=200.0, scale=1.6),
+    "gate_penalties-k2": penalties(70, 2, scale=-0.5),
+    "gate_penalties-k18": penalties(37, 18),
+    "gate_penalties-ones": penalties(1, 1),
+    "gate_penalties-empty": penalties(0, 3),
 }
 
 # The largest sizes that every backend promises to take.
 LARGEST = {
     "bilinear_interaction-largest": pairs(2, 3, 256),
+    "gate_penalties-largest": penalties(70, 64),
     "gated_mixture-largest": mixture(2, 64, 40, 16),
     "squeeze_excite-largest": se(2, 512, 256, 512, bias=True, activation="sigmoid"),
     "masked_embedding-largest": masked((5, 3), 9, 256, 64, return_shared=True),
@@ -137,6 +157,9 @@ LARGE = {
     "gate_multiply-tall": gate((70_000, 6), (1, 6)),
     "gate_multiply-uncached-groups": gate((900, 300), (1000, 300), grouped=True),
     "masked_embedding-streamed": masked((7000, 39), 300_000, 16, 3, zipf=True, return_shared=True),
+    "mask_rows-streamed": rows((7000, 39), 300_000, 16, 3, zipf=True, padding_idx=0),
+    "gate_penalties-streamed": penalties(1_100_003, 3),
+    "gate_penalties-tall": penalties(70_001, 4),
     "masked_embedding-tall": masked((70_000, 2), 3, 10, 2, padding_idx=1),
     "masked_embedding-tall-sparse": masked((70_000,), 5000, 10, 2, sparse=True, padding_idx=1),
 }
@@ -144,6 +167,8 @@ LARGE = {
 # The benchmarks' shapes, for the tests that read compiled code. It does not depend on B or V.
 BENCH = {
     "bilinear_interaction-bench": pairs(64, 39, 16),
+    "gate_penalties-bench": penalties(1000, 3),
+    "mask_rows-bench": rows((64, 39), 1000, 16, 3, return_shared=True),
     "gated_mixture-bench": mixture(64, 8, 256, 3),
     "squeeze_excite-bench": se(64, 39, 16, 13),
     "gate_multiply-bench": gate((64, 1024), (64, 1024), activation="relu"),
@@ -168,5 +193,7 @@ TYPICAL = {
         "masked_embedding-both",
         "masked_embedding-d10",
         "masked_embedding-hard",
+        "mask_rows-bags",
+        "gate_penalties-k2",
     )
 }

@@ -16,7 +16,7 @@ typical = pytest.mark.parametrize("name", TYPICAL)
 
 
 def leaves(case):
-    names = ["weight"] if case.options.get("hard") else case.tensors
+    names = {"weight", "rows"} & set(case.tensors) if case.options.get("hard") else case.tensors
     return [case.tensors[name] for name in names if case.tensors[name].requires_grad]
 
 

@@ -49,6 +49,7 @@ def test_both_passes_run_the_forced_backends_kernels(fused_device, ran, request,
         out.sum().backward()
     backend, op = request.node.callspec.params["fused_device"], case.op.__name__
     op = op.replace("bilinear_linear", "bilinear_interaction")  # whose kernels make its tiles
+    op = op.replace("mask_rows", "masked_embedding")
     assert set(ran) == {(backend, f"{op}_forward"), (backend, f"{op}_backward")}
 
 

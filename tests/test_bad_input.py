@@ -50,6 +50,10 @@ zeros = torch.zeros
         (GROUPS, "group", zeros(69).long(), ValueError, r"\[70\]; got \[69\]"),
         (GROUPS, "z", zeros(136), ValueError, r"2 dimensions.*got \[136\]"),
         (GROUPS, "z", zeros(3, 5), ValueError, r"after its first dimension; got \[3, 5\]"),
+        ("mask_rows-both", "rows", zeros(13, 5, 16), ValueError, r"\[13, 6\], then D; got \[13, 5"),
+        ("mask_rows-both", "rows", None, TypeError, "a tensor; got NoneType"),
+        ("gate_penalties-k2", "gates", zeros(70), ValueError, r"K at least 1; got \[70\]"),
+        ("gate_penalties-k2", "gates", zeros(7, 2).long(), TypeError, "got torch.int64"),
         (LOOKUP, "ids", zeros(13, 11), TypeError, "int64.*got torch.float32"),
         (LOOKUP, "ids", torch.tensor(1), ValueError, r"\[B, ...\]; got \[\]"),
         (LOOKUP, "scenario", zeros(13, 1).long(), ValueError, r"\[13\]; got \[13, 1\]"),
@@ -72,7 +76,12 @@ def test_the_error_names_the_cause(name, argument, value, error, message):
 
 @pytest.mark.parametrize(
     ("name", "argument", "limit"),
-    [(GROUPS, "group", 3), (LOOKUP, "ids", 50), (LOOKUP, "scenario", 3)],
+    [
+        (GROUPS, "group", 3),
+        (LOOKUP, "ids", 50),
+        (LOOKUP, "scenario", 3),
+        ("mask_rows-both", "ids", 20),
+    ],
 )
 @pytest.mark.parametrize("past", [0, 2**32, -(2**63), None])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])

@@ -145,6 +145,28 @@ def test_padding_gives_and_takes_nothing(device):
     assert_is(torch.cat([t.grad.flatten() for t in (weight, gates, threshold)]), [0] * 11)
 
 
+def test_mask_rows_masks_each_position_and_sums_an_ids_gradients(device):
+    rows, gates, threshold = leaves(device, [[1, 2], [10, 20]], [[1, 1, 1], [LN3, 9, -LN3]], [0.5])
+    ids = torch.tensor([1, 1], device=device)
+    out = gatekern.mask_rows(rows, ids, ids, gates, threshold)
+    assert_is(out, [[0.75, 1.5], [7.5, 15]])
+    out.sum().backward()  # dm is 3 and 30
+    assert_is(rows.grad, [[0.75, 0.75], [0.75, 0.75]])
+    assert_is(gates.grad, [[0, 0, 0], [33 * 1.5 * 3 / 16, 0, 0]])
+    assert_is(threshold.grad, [-33 * 0.5])
+
+
+def test_gate_penalties(device):
+    # The gates are (2, 3, 1, 2) and (2, 2, 2, 2). Their slopes are 2 at a logit of 0, else 3/2.
+    (gates,) = leaves(device, [[0, LN3 / 2, -LN3 / 2, 0], [0, 0, 0, 0]])
+    l1, orthogonality = gatekern.gate_penalties(gates, temperature=2, scale=4)
+    assert_is(l1, [4, 5, 3, 4])
+    assert_is(orthogonality, (3 + 6 + 2) + 12)
+    (alone,) = torch.autograd.grad(orthogonality, gates, retain_graph=True)
+    assert_is(alone, [[0, 1.5 * 3, 1.5 * 5, 2 * 4], [0, 8, 8, 8]])
+    assert_is(torch.autograd.grad(l1[1], gates)[0], [[0, 1.5, 0, 0], [0, 2, 0, 0]])
+
+
 def test_a_saturated_gate_keeps_its_gradient(device):
     out, _, gates, _ = lookup(device, [-1, 0, 0.25], 0.5, temperature=200)
     out.sum().backward()

@@ -1,55 +1,24 @@
 """The KuaiRand example, on the real logs where they are at hand and always on generated ones."""
 
 import json
-import os
+import sys
 from itertools import islice
-from pathlib import Path
 
+import diagnose_poso
 import kuairand
-import numpy as np
 import pandas as pd
 import pytest
+import sweep_multifs
 import torch
+import train_kuairand
 import training
+from click_logs import LOGS, REAL, generate
 from click_models import MODELS
 from support import ROOT, output_of, python
 
 import gatekern
 
-REAL = Path(os.environ.get("KUAIRAND_DIR", ROOT.parent / "shared/data/kuairand_pure"))
 SCRIPT = ROOT / "examples/train_kuairand.py"
-LOGS = "log_standard_4_08_to_4_21_pure.csv", "log_standard_4_22_to_5_08_pure.csv"
-
-
-def generate(folder, rows=6000):
-    """Files named as in the official download. Clicks depend on the user and the video."""
-    random = np.random.default_rng(0)
-    for name, key, count, fields in (
-        ("user_features_pure.csv", "user_id", 400, kuairand.USER_FIELDS),
-        ("video_features_basic_pure.csv", "video_id", 40, kuairand.VIDEO_FIELDS),
-    ):
-        columns = {field: random.choice(["1", "2,3", ""], count) for field in fields}
-        pd.DataFrame({key: range(count), **columns}).to_csv(folder / name, index=False)
-    user, video = (400 * random.random(rows) ** 4).astype(int), random.integers(40, size=rows)
-    odds = np.exp(random.normal(size=400)[user] + 2 * random.normal(size=40)[video])
-    date = np.sort(random.choice([20220410, 20220420, 20220430, 20220503, 20220506], rows))
-    log = pd.DataFrame(
-        {
-            "user_id": user,
-            "video_id": video,
-            "date": date,
-            "hourmin": 100 * random.integers(24, size=rows),
-            "time_ms": np.arange(rows) // 3,
-            "is_click": (random.random(rows) < odds / (1 + odds)).astype(int),
-            "long_view": video % 2,
-            "is_like": (random.random(rows) < 0.1).astype(int),
-            "duration_ms": 1000 * video,
-            "tab": random.choice([0, 1, 2, 4, 6, 9], rows),
-        }
-    )
-    log[date <= 20220421].to_csv(folder / LOGS[0], index=False)
-    log[date > 20220421].to_csv(folder / LOGS[1], index=False)
-    return folder
 
 
 @pytest.fixture(scope="module", params=[pytest.param("real", marks=pytest.mark.slow), "generated"])
@@ -66,48 +35,91 @@ def source(request, tmp_path_factory):
     return folder, kuairand.load(folder), batch_size
 
 
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a script's main() on a command line, and gives what it printed."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", ["example", *map(str, arguments)])
+        script.main()
+        return capsys.readouterr()
+
+    return run
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_model_learns_and_fused_training_follows_the_reference(source, name, tmp_path):
+def test_model_learns_and_fused_training_follows_the_reference(source, name, command, tmp_path):
     folder, data, batch_size = source
 
     def losses(backend):
         torch.manual_seed(0)
         model = MODELS[name](data)
+        steps = training.epoch(model, training.adam(model, 1e-3), data.train, batch_size)
         with gatekern.use_backend(backend):
-            return list(
-                islice(
-                    training.epoch(model, training.adam(model, 1e-3), data.train, batch_size), 50
-                )
-            )
+            return list(islice(steps, 50))
 
     fused = losses("cpu")
     assert len(fused) == 50
     assert fused == pytest.approx(losses("reference"), rel=1e-3)
 
-    saved = tmp_path / "figures.json"
-    process = python(
-        SCRIPT, "--data", folder, "--model", name, "--json", saved, "--batch-size", batch_size
-    )
-    printed, figures = output_of(process), json.loads(saved.read_text())
-    assert figures["test_auc"] >= (
-        0.69 if name == "two-tower" else 0.71
-    )  # retrieval has no crosses
+    saved, real = tmp_path / "figures.json", folder == REAL
+    options = [] if real else ["--batch-size", 128, "--epochs", 2]
+    printed = command(train_kuairand, "--data", folder, "--model", name, "--json", saved, *options)
+    figures = json.loads(saved.read_text())
+    assert figures["test_auc"] >= (0.69 if name == "two-tower" else 0.71)  # it has no crosses
     assert list(figures["task_auc"]) == (["long_view", "is_like"] if name == "poso-mmoe" else [])
-    assert "100%" in process.stderr
+    assert "100%" in printed.err
     for value in (figures["test_auc"], figures["cold_user_auc"], *figures["scenario_auc"].values()):
-        assert f"{value:.4f}" in printed
-    assert f"{figures['samples_per_second']:,.0f}" in printed
+        assert f"{value:.4f}" in printed.out
+    assert f"{figures['samples_per_second']:,.0f}" in printed.out
     assert list(figures.get("field_gates", [])) == (kuairand.FIELDS if name == "senet" else [])
+    if name == "multifs" and real:
+        assert figures["kept_share"] <= 0.6
 
 
-def test_several_runs_report_their_mean_and_spread(tmp_path):
+def test_several_runs_report_their_mean_and_spread(command, tmp_path):
     saved = tmp_path / "figures.json"
-    printed = output_of(python(SCRIPT, "--data", generate(tmp_path), "--runs", 3, "--json", saved))
+    printed = command(train_kuairand, "--data", generate(tmp_path), "--runs", 3, "--json", saved)
     figures = json.loads(saved.read_text())
     low, middle, high = sorted(run["test_auc"] for run in figures["runs"])
     assert low < high
     assert figures["test_auc"] == pytest.approx((low + middle + high) / 3)
-    assert f"{figures['test_auc']:.4f} ({low:.4f} to {high:.4f})" in printed
+    assert f"{figures['test_auc']:.4f} ({low:.4f} to {high:.4f})" in printed.out
+
+
+@pytest.mark.slow
+def test_multifs_under_torchrun_matches_one_process(command, tmp_path):
+    def arguments(name):
+        files = [f"--json={tmp_path / name}.json", f"--compact={tmp_path / name}.pt"]
+        options = ["--model", "multifs", "--batch-size", "128", "--epochs", "1", "--lr", "3e-3", "--sparsity", "3e-4"]
+        return "--data", tmp_path, "--plot", tmp_path / f"{name}.png", *files, *options
+
+    generate(tmp_path)
+    command(train_kuairand, *arguments("one"))
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    printed = output_of(python(*launch, SCRIPT, *arguments("two"), GLOO_SOCKET_IFNAME="lo"))
+    assert printed.count("of ids kept") == 1
+    one, two = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "two"))
+    assert 0 < two["kept_share"] < 0.95
+    assert two["test_auc"] == pytest.approx(one["test_auc"], abs=0.01)
+    assert two["kept_share"] == pytest.approx(one["kept_share"], abs=0.02)
+    assert (tmp_path / "two.png").read_bytes().startswith(b"\x89PNG")
+    compact = gatekern.models.CompactMultiFS.load(tmp_path / "two.pt")
+    assert len(compact.weight) == 1 + round(two["kept_share"] * len(compact.row_of))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:gatekern. the selection")
+def test_the_sweep_draws_its_plot(command, tmp_path):
+    plot, options = tmp_path / "sweep.png", ["--runs", "1", "--sparsity", "1e-4"]
+    printed = command(sweep_multifs, "--data", generate(tmp_path), "--plot", plot, *options)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert [line.split()[0] for line in printed.out.splitlines()[-3:]] == [
+        "sparsity",
+        "0",
+        "0.0001",
+    ]
 
 
 def test_history_holds_only_the_users_strictly_earlier_impressions():
@@ -116,11 +128,9 @@ def test_history_holds_only_the_users_strictly_earlier_impressions():
     assert [row[row >= 0].tolist() for row in history] == [[], [], [10], [10], [11], [13, 12, 10]]
 
 
-def test_the_diagnosis_draws_its_plot(tmp_path):
+def test_the_diagnosis_draws_its_plot(command, tmp_path):
     plot = tmp_path / "shift.png"
-    printed = output_of(
-        python(ROOT / "examples/diagnose_poso.py", "--data", generate(tmp_path), "--plot", plot)
-    )
+    printed = command(diagnose_poso, "--data", generate(tmp_path), "--plot", plot).out
     assert plot.read_bytes().startswith(b"\x89PNG")
     shifts = [float(line.split()[-1]) for line in printed.splitlines() if "mean shift" in line]
     assert len(shifts) == 4

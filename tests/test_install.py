@@ -1,8 +1,8 @@
 """Each way to install, with build isolation, into a new environment, and used from outside."""
 
+import re
 import shutil
 import subprocess
-import sys
 import sysconfig
 import venv
 import zipfile
@@ -24,10 +24,8 @@ print(info.report())
 QUICK = {"GATEKERN_BUILD_CUDA": "0", "CMAKE_ARGS": "-DCMAKE_BUILD_TYPE=None"}
 
 
-@pytest.fixture
-def checkout(tmp_path):
+def make_checkout(folder):
     """A repository of the working tree's files, with nothing built."""
-    folder = tmp_path / "checkout"
     ignored = (ROOT / ".gitignore").read_text().replace("/", "").split()
     shutil.copytree(ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".git", *ignored))
     for command in (
@@ -39,26 +37,25 @@ def checkout(tmp_path):
     return folder
 
 
+@pytest.fixture
+def checkout(tmp_path):
+    return make_checkout(tmp_path / "checkout")
+
+
 class Environment:
-    """It borrows this Python's PyTorch, but does not see this Python's gatekern."""
+    """After `install` it borrows this Python's PyTorch, but not this Python's gatekern."""
 
     def __init__(self, folder):
         self.folder, self.executable = folder, folder / "bin/python"
         venv.create(folder, with_pip=True, symlinks=True)
         self.packages = next(folder.glob("lib/python*/site-packages"))
 
-    def install(self, *arguments, cwd=None, **environment):
-        options = "-m", "pip", "install", "--no-deps"
-        output_of(
-            python(
-                *options,
-                *arguments,
-                executable=self.executable,
-                cwd=cwd,
-                PYTHONPATH=None,
-                **environment,
-            )
-        )
+    def run(self, *arguments, cwd=None, **environment):
+        settings = environment | {"PYTHONPATH": None, "cwd": cwd or self.folder}
+        return output_of(python(*arguments, executable=self.executable, **settings))
+
+    def install(self, *arguments, **settings):
+        self.run("-m", "pip", "install", "--no-deps", *arguments, **settings)
         (self.packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
 
     def use(self, cwd=None):
@@ -99,21 +96,37 @@ def test_git_url(checkout, environment):
     assert str(environment.packages) in output_of(environment.use())
 
 
-def test_wheel_from_the_sdist_with_chosen_architectures(checkout, environment):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the sdist, for chosen architectures. Its sources are gone afterwards."""
+    folder = tmp_path_factory.mktemp("wheel")
+    checkout = make_checkout(folder / "checkout")
     settings = QUICK | {"GATEKERN_BUILD_CUDA": None, "TORCH_CUDA_ARCH_LIST": "8.6+PTX"}
-    output_of(
-        python("-m", "build", cwd=checkout, PYTHONPATH=None, **settings)
-    )  # the sdist, then its wheel
-    (wheel,) = checkout.glob("dist/*.whl")
+    output_of(python("-m", "build", "-o", folder, cwd=checkout, PYTHONPATH=None, **settings))
+    shutil.rmtree(checkout)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.xdist_group("wheel")
+def test_wheel_from_the_sdist(wheel, environment):
     top_level = {Path(name).parts[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in top_level if not name.endswith(".dist-info")} == {"gatekern"}
     environment.install(wheel)
-    shutil.rmtree(checkout)
     report = output_of(environment.use())
     assert ("for sm_86+PTX" in report) == bool(shutil.which("nvcc"))
-    if sys.platform == "linux":
-        for module in environment.packages.glob("gatekern/*.so"):
-            needs = subprocess.run(
-                ["ldd", module], capture_output=True, text=True, check=True
-            ).stdout
-            assert not any(name in needs for name in ("libtorch", "libc10", "libcuda"))
+    for module in environment.packages.glob("gatekern/*.so"):
+        needs = output_of(subprocess.run(["ldd", module], capture_output=True, text=True))
+        assert not any(name in needs for name in ("libtorch", "libc10", "libcuda"))
+
+
+@pytest.mark.integration
+@pytest.mark.xdist_group("wheel")
+def test_the_same_wheel_with_an_older_torch_and_no_triton(wheel, environment):
+    """pip must be able to find PyTorch's CPU builds, as through PIP_EXTRA_INDEX_URL."""
+    environment.run("-m", "pip", "install", "--no-compile", "torch==2.13.0+cpu", wheel)
+    info = environment.run("-m", "gatekern", "info")
+    assert "2.13.0+cpu" in info
+    assert not list(environment.packages.glob("triton*"))
+    assert environment.run("-m", "gatekern", "selfcheck").endswith("all passed\n")
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    environment.run("-c", example, GATEKERN_BACKEND="cpu")

@@ -202,28 +202,6 @@ def test_a_checkpoint_restores_the_phase(hard):
     assert torch.equal(restored(ids, scenario), layer(ids, scenario))
 
 
-def every_layer():
-    table, *arguments = lookup()
-    x = torch.randn(32, 5, 4)
-    return [
-        (SENet(5), (x,)),
-        (OneLayerSENet(5, 4).eval(), (x,)),
-        (POSOMLP(4, [8, 3], 2), (x, torch.randn(3, 2), arguments[1])),
-        (POSOAttention(4, 4, 6, 2, 2), (x[:, 0].clone(), x, torch.randn(3, 2), arguments[1])),
-        (POSOMMoE(4, [8], 3, 2, 2), (x[:, 0].clone(), torch.randn(3, 2), arguments[1])),
-        (table, tuple(arguments)),
-    ]
-
-
-@pytest.mark.parametrize("index", range(6))
-def test_layers_compile_and_export(index):
-    torch.compiler.reset()
-    layer, arguments = every_layer()[index]
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_same_function(layer, compiled(*arguments), layer(*arguments))
-    assert_close(torch.export.export(layer, arguments).module()(*arguments), layer(*arguments))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [

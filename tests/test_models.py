@@ -1,23 +1,16 @@
 """The models against their papers' equations, and POSO's diagnosis."""
 
-import io
 from itertools import combinations
 
 import pytest
 import torch
+from model_cases import FIELDS, scrambled
 from support import assert_same_function
 from torch import nn
 from torch.testing import assert_close
 
 import gatekern
 from gatekern.models import Categorical, FiBiNET, FieldEmbedding, MultiValued, Numeric, TwoTower
-
-FIELDS = [
-    Categorical("user", 5),
-    Numeric("price"),
-    MultiValued("tags", 4),
-    MultiValued("seen", 3, pooling="sum", padding_idx=-1),
-]
 
 
 def batch():
@@ -30,14 +23,7 @@ def batch():
     }
 
 
-def scrambled(model):
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=0.5)
-    return model
-
-
 def embedded_by_hand(w):
-    """Rows 0-4 are the user's, 5 is the price's, 6-9 are the tags' and 10-12 are seen's."""
     nothing = 0 * w[0]
     samples = [
         [w[4], 0.5 * w[5], (w[7] + w[9]) / 2, 2 * w[10]],
@@ -120,30 +106,6 @@ def test_two_towers_together_and_apart():
     vectors = by_hand(model.item_tower, items)
     assert_close((model.user_tower(batch()), model.item_tower(items)), (users, vectors))
     assert_same_function(model, model(batch(), items), (users * vectors).sum(1) / 0.5)
-
-
-@pytest.mark.parametrize(
-    ("build", "inputs"),
-    [
-        (lambda: FiBiNET(FIELDS, 6, [7, 8]), (batch(),)),
-        (lambda: TwoTower(FIELDS[:2], FIELDS[2:], 6, [7, 8]), (batch(), batch())),
-    ],
-    ids=["fibinet", "two-tower"],
-)
-def test_models_compile_export_cast_and_reload(build, inputs):
-    torch.compiler.reset()
-    model, restored = scrambled(build()), build()
-    expected = model(*inputs)
-    assert_close(torch.export.export(model, inputs).module()(*inputs), expected)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert (model(*inputs) - expected).norm() < 0.05 * expected.norm()
-    torch.save(model.state_dict(), file := io.BytesIO())
-    file.seek(0)
-    restored.load_state_dict(torch.load(file, weights_only=True))
-    assert torch.equal(restored(*inputs), expected)
-    assert restored.bfloat16()(*inputs).dtype == torch.bfloat16
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_same_function(model, compiled(*inputs), expected)
 
 
 def test_a_bad_id_never_reads_the_next_field_when_compiled():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import assert_accurate, simulated
-from tables import SMALL, TYPICAL, gate, masked, se
+from tables import SMALL, TYPICAL, gate, masked, penalties, se
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
@@ -23,6 +23,7 @@ from gatekern.ops.gate_multiply import ACTIVATIONS
         ("squeeze_excite-d10", ["b2"]),
         ("gated_mixture-tasks", ["z", "task_logits"]),
         ("masked_embedding-hot", ["gates"]),
+        ("gate_penalties-k2", ["gates"]),
     ],
 )
 def test_huge_logits_stay_finite(device, name, logits, dtype):
@@ -50,6 +51,30 @@ def test_a_saturated_or_masked_softmax_keeps_its_gradient(fused_device):
     case.tensors["task_logits"][..., 2] += 20
     case.tensors["task_logits"][..., 5] = -math.inf
     assert_accurate(case.to(fused_device).learning())
+
+
+@pytest.mark.parametrize("winner", [0.0, 0.15], ids=["undecided", "saturated"])
+def test_penalties_late_in_a_search(device, winner):
+    """One own gate per id dwarfs the others, so a square of sums would lose every digit."""
+    case = penalties(50, 4, temperature=200.0)()
+    case.tensors["gates"].sub_(0.15).scatter_(1, torch.randint(1, 5, (50, 1)), winner)
+    case = case.to(device).learning()
+    assert_accurate(
+        case, *evaluate(case, lambda r: [torch.zeros_like(r[0]), torch.ones_like(r[1])])
+    )
+
+
+@pytest.mark.parametrize("logits", [[0.3, 0.3, 0.3], [0.1, 0.2, -0.1]])
+def test_penalties_of_ten_million_rows(device, logits):
+    if simulated():
+        pytest.skip("too slow without a GPU")
+    row = torch.tensor([logits])
+    got = gatekern.gate_penalties(row.to(device).repeat(10**7, 1), temperature=50.0)
+    g = torch.sigmoid(50 * row[0].double())
+    expected = 10**7 * g, 10**7 * g[1] * g[2]
+    torch.testing.assert_close(
+        got, expected, rtol=1e-5, atol=0, check_dtype=False, check_device=False
+    )
 
 
 @pytest.mark.parametrize("name", [*TYPICAL, "gate_multiply-relu", "gate_multiply-many-groups"])

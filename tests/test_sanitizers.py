@@ -16,7 +16,7 @@ pytestmark = [
 ]
 FILES = [
     f"tests/test_{name}.py"
-    for name in ("matrix", "by_hand", "numerics", "autograd", "bad_input", "backends")
+    for name in ("matrix", "by_hand", "numerics", "autograd", "bad_input", "backends", "properties")
 ]
 
 
@@ -56,7 +56,7 @@ class Sanitized:
 
     def pytest(self, backend, *arguments):
         target = "_cuda" if backend == "cuda" else "all"
-        options = "-q", "-x", "-s", "-p", "no:cacheprovider", "--on-backend", backend
+        options = "-q", "-x", "-s", "--slow", "-p", "no:cacheprovider", "--on-backend", backend
         return self.python(target, "-m", "pytest", *options, *arguments)
 
 

@@ -7,16 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import assert_accurate, assert_identical
-from tables import gate, masked, mixture, pairs, se
+from tables import gate, masked, mixture, pairs, penalties, rows, se
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
 from gatekern.backends import selection
 from gatekern.backends.forcing import forced_backend
 
+pytestmark = pytest.mark.usefixtures("_threads")
 THREADED = {
     "bilinear_interaction": pairs(301, 12, 10),
     "bilinear_linear": pairs(301, 12, 16, 70, kind="all"),
+    "gate_penalties": penalties(50_001, 3),
+    "mask_rows": rows((701, 39), 5003, 10, 3, zipf=True, padding_idx=7),
     "gated_mixture": mixture(301, 8, 70, 3),
     "squeeze_excite": se(701, 39, 10, 13, bias=True),
     "gate_multiply": gate((301, 515), (301, 515)),
@@ -31,16 +34,9 @@ THREADED = {
 threaded = pytest.mark.parametrize("name", THREADED)
 
 
-@pytest.fixture(params=[1, 2, 3, 7])
-def _thread_count(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @threaded
-@pytest.mark.usefixtures("_thread_count", "_poisoned")
+@pytest.mark.parametrize("_threads", [1, 2, 3, 7], indirect=True)
+@pytest.mark.usefixtures("_poisoned")
 def test_any_thread_count_is_accurate_and_repeats_exactly(name):
     case = THREADED[name]().learning()
     outcome, grads = evaluate(case)

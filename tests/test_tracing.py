@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import GPU, assert_accurate, with_batch
+from support import GPU, assert_accurate, opcheck_calls, with_batch
 from tables import SMALL, TYPICAL
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
 
+pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 DEVICE = "cuda" if GPU else "cpu"
 typical = pytest.mark.parametrize("name", TYPICAL)
 one_per_op = pytest.mark.parametrize(
@@ -25,19 +26,9 @@ one_per_op = pytest.mark.parametrize(
         "masked_embedding-both",
         "bilinear_linear-interaction",
         "gated_mixture-tasks",
+        "gate_penalties-k2",
     ],
 )
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # The caches do not notice a change in a registered op's Python code.
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
 
 
 class Wrapped(torch.nn.Module):
@@ -66,6 +57,7 @@ def first_floating(case):
 
 
 @typical
+@pytest.mark.slow
 def test_compile_is_one_fused_graph_for_every_batch_size(name):
     counter = CompileCounterWithBackend("inductor")
     whole = TYPICAL[name]().to(DEVICE)
@@ -75,13 +67,17 @@ def test_compile_is_one_fused_graph_for_every_batch_size(name):
         case = with_batch(whole, batch).learning()
         with torch.compiler.set_stance("default" if batch == 211 else "fail_on_recompile"):
             assert_accurate(case, *evaluate(replace(case, op=compiled)))
-    assert f"gatekern.{whole.op.__name__}" in counter.graphs[0].code
+    assert f"gatekern.{whole.op.__name__}" in counter.graphs[-1].code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_tensor", [False, True])
-@pytest.mark.parametrize("dynamic", [True, None])
-def test_a_new_temperature_does_not_recompile(as_tensor, dynamic):
-    case = SMALL["masked_embedding-both"]().to(DEVICE).learning()
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [("masked_embedding-both", True), ("mask_rows-both", None), ("gate_penalties-k2", True)],
+)
+def test_a_new_temperature_does_not_recompile(as_tensor, name, dynamic):
+    case = SMALL[name]().to(DEVICE).learning()
     compiled = torch.compile(case.op, fullgraph=True, dynamic=dynamic)
     # Without dynamic=True, PyTorch treats any float as a constant until it first changes.
     compiling_steps = 1 if as_tensor or dynamic else 2
@@ -112,21 +108,8 @@ def test_sparse_gradients_run_outside_the_compiled_graph():
 
 @pytest.mark.parametrize("name", [*TYPICAL, "gate_multiply-alternating", "squeeze_excite-empty"])
 def test_opcheck(name):
-    calls = []
-
-    def record(graph, _):
-        class Recorder(torch.fx.Interpreter):
-            def call_function(self, target, args, kwargs):
-                if "gatekern" in str(target):
-                    calls.append((target, args))
-                return super().call_function(target, args, kwargs)
-
-        return Recorder(graph).run
-
     case = SMALL[name]().to(DEVICE).learning()
-    torch.compile(case.op, fullgraph=True, backend=record)(**case.tensors, **case.options)
-    ((operator, arguments),) = calls
-    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+    assert opcheck_calls(case.op, **case.tensors, **case.options) == 1
 
 
 @typical

@@ -9,7 +9,7 @@ from support import ROOT, output_of, python
 from tables import BENCH, LARGEST, SMALL
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.xdist_group("triton compiler")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("triton compiler")]
 
 # What a block may have: A100, H100, MI300.
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
@@ -39,6 +39,9 @@ BRANCHES = [
     "masked_embedding-d10",
     "masked_embedding-sparse-hard",
     "masked_embedding-ones",
+    "mask_rows-bags",
+    "gate_penalties-k2",
+    "gate_penalties-ones",
 ]
 
 
@@ -57,7 +60,6 @@ def test_every_kernel_compiles(target):
     assert {kernel["kernel"] for kernel in flat(compiled(target, "float32", *BENCH))} == KERNELS
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "types", "names"),
     [
@@ -73,7 +75,6 @@ def test_every_option_compiles_without_tf32_or_atomics(target, types, names):
     assert [kernel for kernel in kernels if kernel.get("tf32") or kernel.get("atomics")] == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", SHARED_BYTES)
 def test_the_largest_shapes_compile_and_fit(target):
     assert (
@@ -89,12 +90,16 @@ def test_the_benchmarks_kernels_stream_16_bytes_at_a_time_and_do_not_spill(types
             assert kernel["spilled"] == 0, kernel
             assert kernel["shared"] <= SHARED_BYTES["sm_90"], kernel
         # The op's own forward and backward come first. They are what reads the large tensors.
-        assert all(kernel["wide_loads"] and kernel["wide_stores"] for kernel in kernels[:2]), name
+        if name != "gate_penalties-bench":
+            assert all(k["wide_loads"] and k["wide_stores"] for k in kernels[:2]), name
+        elif types == "float32":  # a row of half-precision gates is only 8 bytes
+            assert all(k["wide_loads"] for k in kernels)
+            assert kernels[1]["wide_stores"]  # forward writes only sums
 
 
 def test_the_range_checks_survive_compilation():
     report = compiled("sm_90", "float32", *BENCH)
-    for name in ("gate_multiply-bench-groups", "masked_embedding-bench"):
+    for name in ("gate_multiply-bench-groups", "masked_embedding-bench", "mask_rows-bench"):
         assert [kernel["asserts"] for kernel in report[name][:2]] == [True, True]
 
 

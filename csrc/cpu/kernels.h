@@ -16,6 +16,8 @@ struct CpuKernels {
   static void run(const GateMultiplyBackward&, int threads);
   static void run(const MaskedEmbeddingForward&, int threads);
   static void run(const MaskedEmbeddingBackward&, int threads);
+  static void run(const GatePenaltiesForward&, int threads);
+  static void run(const GatePenaltiesBackward&, int threads);
   static void run(const BilinearForward&, int threads);
   static void run(const BilinearBackward&, int threads);
   static void run(const GatedMixtureForward&, int threads);

@@ -78,16 +78,17 @@ void forward(const MaskedEmbeddingForward& p, Width width, int threads) {
         count, positions_from(p.ids, begin), [&, width](const Block& block, const Block& next) {
           masks.compute(p, rule, block);
           const Result out = out_result, shared = shared_result;
-          const Tensor weight = p.weight, gates = p.gates;
+          const RowFinder<T> row_at(p, width.size());
+          const Tensor gates = p.gates;
           const int64_t padding = p.padding, n = block.size;
           int64_t at = (block.at[0].sample * p.ids.width() + block.at[0].slot) * width.size();
           for (int i = 0; i < n; ++i, at += width.size()) {
-            const T* row = weight.row<T>(block.at[i].id);
+            const T* row = row_at(block.at[i]);
             const bool padded = block.at[i].id == padding;
             const V m = splat(padded ? 0.f : masks.mask[i]),
                     s = splat(padded ? 0.f : masks.shared[i]);
             prefetch_row(gates, next.at[i].id);
-            prefetch(weight.row<T>(next.at[i].id), width);
+            prefetch(row_at(next.at[i]), width);
             width.each([&](int64_t d, auto lanes) GK_LAMBDA {
               const V w = padded ? V{} : load(row + d, lanes);
               out.put_as<T>(at + d, m * w, lanes);
@@ -140,9 +141,9 @@ class Backward {
   // The one pass over the incoming gradients: weight's gradient, and their products with weight.
   template <bool kShared, bool kToGates>
   void along_rows(const Block& block, const Block& next) {
-    const Tensor weight = p_.weight, gates = p_.gates, grad = p_.grad, grad_shared = p_.grad_shared;
-    const Tensor drows = p_.drows;
+    const Tensor gates = p_.gates, grad = p_.grad, grad_shared = p_.grad_shared, drows = p_.drows;
     const Width width = width_;
+    const RowFinder<T> row_at(p_, width.size());
     const bool dense = p_.dweight.present();
     const int64_t padding = p_.padding;
     const auto place = [width](const Tensor& t, Position at)
@@ -152,7 +153,8 @@ class Backward {
       prefetch_row(gates, later.id);
       prefetch(place(grad, later), width);
       if (kShared) prefetch(place(grad_shared, later), width);
-      if (kToGates) prefetch(weight.row<T>(later.id), width);
+      if (kToGates) prefetch(row_at(later), width);
+      if (drows.present()) prefetch(place(drows, later), width);
 
       const V m = splat(masks_.mask[i]), s = splat(masks_.shared[i]);
       V dm = splat(Sum::kIdentity), ds = dm;
@@ -160,7 +162,7 @@ class Backward {
         const V g = load(place(grad, at) + d, lanes);
         const V gs = kShared ? load(place(grad_shared, at) + d, lanes) : V{};
         if (kToGates) {
-          const V w = load(weight.row<T>(at.id) + d, lanes);
+          const V w = load(row_at(at) + d, lanes);
           dm = fused(g, w, dm), ds = fused(gs, w, ds);
         }
         const V value = kShared ? fused(s, gs, m * g) : m * g;
@@ -269,14 +271,14 @@ void check_indices(const MaskedEmbedding& p, int threads) {
 void launch(const MaskedEmbeddingForward& p, int threads) {
   check_indices(p, threads);
   with_element_type(p.weight, [&](auto type) {
-    with_width(p.weight.width(), [&](auto width) { forward<decltype(type)>(p, width, threads); });
+    with_width(p.width(), [&](auto width) { forward<decltype(type)>(p, width, threads); });
   });
 }
 
 void launch(const MaskedEmbeddingBackward& p, int threads) {
   check_indices(p, threads);
   with_element_type(p.weight, [&](auto type) {
-    with_width(p.weight.width(), [&](auto width) { backward<decltype(type)>(p, width, threads); });
+    with_width(p.width(), [&](auto width) { backward<decltype(type)>(p, width, threads); });
   });
 }
 

@@ -50,6 +50,8 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("gate_multiply_backward", run<GateMultiplyBackward>);
   m.def("masked_embedding_forward", run<MaskedEmbeddingForward>);
   m.def("masked_embedding_backward", run<MaskedEmbeddingBackward>);
+  m.def("gate_penalties_forward", run<GatePenaltiesForward>);
+  m.def("gate_penalties_backward", run<GatePenaltiesBackward>);
   m.def("bilinear_interaction_forward", run<BilinearForward>);
   m.def("bilinear_interaction_backward", run<BilinearBackward>);
   m.def("gated_mixture_forward", run<GatedMixtureForward>);

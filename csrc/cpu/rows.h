@@ -126,8 +126,7 @@ GK_INLINE V reduce_each(int count, Op op, Row&& row) {
   } else {
     const V a = reduce_each<N / 2, First>(count, op, row);
     const V b = reduce_each<N / 2, First + N / 2>(count, op, row);
-    constexpr auto lanes = std::make_index_sequence<kLanes>();
-    return op(alternate<0, (N > 4)>(a, b, lanes), alternate<1, (N > 4)>(a, b, lanes));
+    return op(shuffle<Alternate<0, (N > 4)>>(a, b), shuffle<Alternate<1, (N > 4)>>(a, b));
   }
 }
 

@@ -185,22 +185,30 @@ GK_INLINE void store(T* p, V v, Lanes lanes = {}) {
   write(p, encode(v, T{}), lanes);
 }
 
-// Takes every other piece of a and b, starting with piece First. Either the pieces are groups of
-// four lanes, or they are single lanes, which then stay within their group: the cheap shuffles.
-template <int First, bool kGroups>
-constexpr int32_t alternate_source(int32_t lane) {
-  if (kGroups) return (lane / 4 * 2 + First) * 4 + lane % 4;
-  return lane / 4 * 4 + lane % 2 * 2 + First + lane % 4 / 2 * kLanes;
-}
-
-template <int First, bool kGroups, size_t... I>
-GK_INLINE V alternate(V a, V b, std::index_sequence<I...>) {
+// Lane i of the result is lane Source::of(i) of a and b, laid end to end.
+template <class Source, size_t... I>
+GK_INLINE V shuffle(V a, V b, std::index_sequence<I...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, alternate_source<First, kGroups>(I)...);
+  return __builtin_shufflevector(a, b, Source::of(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{alternate_source<First, kGroups>(I)...});
+  return __builtin_shuffle(a, b, Ints{Source::of(I)...});
 #endif
 }
+
+template <class Source>
+GK_INLINE V shuffle(V a, V b) {
+  return shuffle<Source>(a, b, std::make_index_sequence<kLanes>());
+}
+
+// Every other piece, starting with piece First. Either the pieces are groups of four lanes, or they
+// are single lanes, which then stay within their group: the cheap shuffles.
+template <int First, bool kGroups>
+struct Alternate {
+  static constexpr int32_t of(int32_t lane) {
+    if (kGroups) return (lane / 4 * 2 + First) * 4 + lane % 4;
+    return lane / 4 * 4 + lane % 2 * 2 + First + lane % 4 / 2 * kLanes;
+  }
+};
 
 }  // namespace gatekern::GK_TARGET
 

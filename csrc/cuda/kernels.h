@@ -23,6 +23,14 @@ struct GateMultiplyBackwardByGroup : GateMultiply {
   Tensor grad, dh, partials;
 };
 
+// Each block takes `rows` rows of gates, and leaves a row of `partials`: the sums of its sigmoids
+// by column, then that of their products.
+struct GatePenaltiesInBlocks : GatePenalties {
+  static constexpr int kArguments = 5;
+  int64_t rows;
+  Tensor partials;
+};
+
 // table[key] = the sum of the rows of `values` with that key. keys[i] is sorted, and belongs to
 // values[order[i]]. Rows of the table that have no key are left alone.
 struct SumRows {
@@ -41,6 +49,8 @@ void run(const GateMultiplyBackward&, cudaStream_t);  // dz has one row per samp
 void run(const GateMultiplyBackwardByGroup&, cudaStream_t);
 void run(const MaskedEmbeddingForward&, cudaStream_t);
 void run(const MaskedEmbeddingBackward&, cudaStream_t);  // gradients have one row per position
+void run(const GatePenaltiesInBlocks&, cudaStream_t);
+void run(const GatePenaltiesBackward&, cudaStream_t);
 void run(const BilinearForward&, cudaStream_t);
 // dweight is float32 [parts, matrices * D * D], where "all" has a matrix per left field too.
 void run(const BilinearBackward&, cudaStream_t);

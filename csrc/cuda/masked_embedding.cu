@@ -36,12 +36,11 @@ struct Position {
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    masked_embedding_forward(MaskedEmbeddingForward p, Team team) {
+    masked_embedding_forward(MaskedEmbeddingForward p, Team team, int width) {
   const Position at(p, team);
   if (!at.inside) return;
-  const int width = int(p.weight.width());
   for (int d = team.lane() * N; d < width; d += team.size() * N) {
-    const Pack<T, N> w = at.live ? load<N>(p.weight.row<T>(at.id) + d) : Pack<T, N>{};
+    const Pack<T, N> w = at.live ? load<N>(RowFinder<T>(p, width)(at) + d) : Pack<T, N>{};
     const MaskRule::Mask m = at.masks();
     const int64_t to = at.index * width + d;
     store(static_cast<T*>(p.out.data) + to, each<N>([&](int i) { return m.mask * w[i]; }));
@@ -52,9 +51,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    masked_embedding_backward(MaskedEmbeddingBackward p, Team team) {
+    masked_embedding_backward(MaskedEmbeddingBackward p, Team team, int width) {
   const Position at(p, team);
-  const int width = int(p.weight.width());
   const bool to_gates = p.dgates.present() || p.dthreshold.present();
   float dm = 0.f, ds = 0.f;
   for (int d = team.lane() * N; d < width && at.inside; d += team.size() * N) {
@@ -63,7 +61,7 @@ __global__ void __launch_bounds__(kThreads)
       const int64_t from = at.slot * width + d;
       g = load<N>(p.grad.row<T>(at.sample) + from);
       if (p.grad_shared.present()) gs = load<N>(p.grad_shared.row<T>(at.sample) + from);
-      if (to_gates) w = load<N>(p.weight.row<T>(at.id) + d);
+      if (to_gates) w = load<N>(RowFinder<T>(p, width)(at) + d);
     }
     dm = add_products(dm, g, w);
     if (p.grad_shared.present()) ds = add_products(ds, gs, w);
@@ -88,19 +86,19 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void run(const MaskedEmbeddingForward& p, cudaStream_t stream) {
-  with_pack(p.weight.width(), {p.weight, p.out, p.shared}, [&](auto type, auto n) {
-    const Team team = Team::for_packs(p.weight.width() / n);
+  with_pack(p.width(), {p.weight, p.out, p.shared}, [&](auto type, auto n) {
+    const Team team = Team::for_packs(p.width() / n);
     launch("masked_embedding", masked_embedding_forward<decltype(type), decltype(n)::value>,
-           one_thread_each(p.ids.numel() * team.size()), stream, p, team);
+           one_thread_each(p.ids.numel() * team.size()), stream, p, team, int(p.width()));
   });
 }
 
 void run(const MaskedEmbeddingBackward& p, cudaStream_t stream) {
-  with_pack(p.weight.width(), {p.weight, p.grad, p.grad_shared, p.drows}, [&](auto type, auto n) {
-    const Team team = Team::for_packs(p.weight.width() / n);
+  with_pack(p.width(), {p.weight, p.grad, p.grad_shared, p.drows}, [&](auto type, auto n) {
+    const Team team = Team::for_packs(p.width() / n);
     launch("masked_embedding's backward",
            masked_embedding_backward<decltype(type), decltype(n)::value>,
-           one_thread_each(p.ids.numel() * team.size()), stream, p, team);
+           one_thread_each(p.ids.numel() * team.size()), stream, p, team, int(p.width()));
   });
 }
 

@@ -33,6 +33,8 @@ PYBIND11_MODULE(_cuda, m) {
   m.def("gate_multiply_backward_by_group", run<GateMultiplyBackwardByGroup>);
   m.def("masked_embedding_forward", run<MaskedEmbeddingForward>);
   m.def("masked_embedding_backward", run<MaskedEmbeddingBackward>);
+  m.def("gate_penalties_forward", run<GatePenaltiesInBlocks>);
+  m.def("gate_penalties_backward", run<GatePenaltiesBackward>);
   m.def("bilinear_interaction_forward", run<BilinearForward>);
   m.def("bilinear_interaction_backward", run<BilinearBackward>);
   m.def("gated_mixture_forward", run<GatedMixtureForward>);

@@ -56,38 +56,46 @@ def _threshold_slack(exact: Case, grad: Tensor) -> float:
     return 1e-7 * sum(float((part * grad).sum(-1).abs().sum()) for part in parts)
 
 
-def compare(case: Case, outcome: Outcome, grads: list[Tensor]) -> list[Error]:
-    """How far an outcome of `case` is from float64's. A wrong type or shape counts as infinite."""
-    exact = case.map(lambda t: t.detach().cpu()).double()
-    for name, t in case.tensors.items():
-        exact.tensors[name].requires_grad_(t.requires_grad)
-    grads = [g.cpu().double() for g in grads]
-    with use_backend("reference"):
-        expected, _ = evaluate(exact, lambda _: grads)
-        slack = _threshold_slack(exact, grads[0]) if expected.get("threshold") is not None else 0.0
-    first = next(t for t in case.tensors.values() if t.is_floating_point())
+class Truth:
+    """A case's outcome in float64, for these incoming gradients."""
 
-    errors = []
-    for name, want in expected.items():
-        got, dtype = outcome[name], case.tensors.get(name, first).dtype
-        allowed = TOLERANCE[dtype]
-        if dtype == torch.float32 and name in case.summed:
-            allowed = SUMMED_FLOAT32_TOLERANCE
+    def __init__(self, case: Case, grads: list[Tensor]) -> None:
+        self.case, exact = case, case.map(lambda t: t.detach().cpu()).double()
+        for name, t in case.tensors.items():
+            exact.tensors[name].requires_grad_(t.requires_grad)
+        grads = [g.cpu().double() for g in grads]
+        with use_backend("reference"):
+            self.expected, _ = evaluate(exact, lambda _: grads)
+            has_threshold = self.expected.get("threshold") is not None
+            self.slack = _threshold_slack(exact, grads[0]) if has_threshold else 0.0
+
+    def _error(self, name: str, got: Tensor | None) -> Error:
+        case, want = self.case, self.expected[name]
+        first = next(t for t in case.tensors.values() if t.is_floating_point())
+        dtype = case.result_type or first.dtype
+        if name in case.tensors:
+            dtype = case.tensors[name].dtype
+        summed = dtype == torch.float32 and name in case.summed
+        allowed = SUMMED_FLOAT32_TOLERANCE if summed else TOLERANCE[dtype]
         if got is None or want is None:
-            relative = 0.0 if got is want else math.inf
-        elif (got.dtype, got.shape, got.layout) != (dtype, want.shape, want.layout):
-            relative = math.inf
-        else:
-            want = want.to_dense()
-            error = float((got.cpu().double().to_dense() - want).norm())
-            # A value may underflow its type.
-            excused = float(want[want.abs() < torch.finfo(dtype).tiny].norm())
-            excused += slack if name == "threshold" else 0.0
-            relative = (
-                0.0 if error <= excused else (error - excused) / (float(want.norm()) or 1e-300)
-            )
-        errors.append(Error(name, relative, allowed))
-    return errors
+            return Error(name, 0.0 if got is want else math.inf, allowed)
+        if (got.dtype, got.shape, got.layout) != (dtype, want.shape, want.layout):
+            return Error(name, math.inf, allowed)
+        want = want.to_dense()
+        error = float(got.cpu().double().to_dense().sub_(want).norm())
+        # A value may underflow its type.
+        excused = float(want[want.abs() < torch.finfo(dtype).tiny].norm())
+        excused += self.slack if name == "threshold" else 0.0
+        relative = 0.0 if error <= excused else (error - excused) / (float(want.norm()) or 1e-300)
+        return Error(name, relative, allowed)
+
+    def errors(self, outcome: Outcome) -> list[Error]:
+        """A wrong type or shape counts as an infinite error."""
+        return [self._error(name, outcome[name]) for name in self.expected]
+
+
+def compare(case: Case, outcome: Outcome, grads: list[Tensor]) -> list[Error]:
+    return Truth(case, grads).errors(outcome)
 
 
 def measure(case: Case) -> list[Error]:

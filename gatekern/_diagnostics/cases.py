@@ -11,7 +11,9 @@ from torch import Tensor
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
 from ..ops.bilinear_linear import bilinear_linear
 from ..ops.gate_multiply import gate_multiply
+from ..ops.gate_penalties import gate_penalties
 from ..ops.gated_mixture import gated_mixture
+from ..ops.mask_rows import mask_rows
 from ..ops.masked_embedding import masked_embedding
 from ..ops.squeeze_excite import squeeze_excite
 
@@ -29,6 +31,7 @@ class Case:
     tensors: dict[str, Tensor]
     options: dict[str, Any]
     summed: tuple[str, ...]  # the inputs whose gradients are sums over the batch
+    result_type: torch.dtype | None = None  # if not that of the first floating input
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, tensors={name: change(t) for name, t in self.tensors.items()})
@@ -151,6 +154,22 @@ def masked_embedding_case(
 
     random.redraw(tensors["gates"], near_kink, std=2 / temperature)
     return Case(masked_embedding, tensors, options, ("weight", "gates", "threshold"))
+
+
+def mask_rows_case(*sizes: Any, **options: Any) -> Case:
+    """Takes masked_embedding_case's arguments."""
+    case = masked_embedding_case(*sizes, **options)
+    weight = case.tensors.pop("weight")
+    rows = _Random(options.get("seed", 0) + 1).normal(weight.dtype, *sizes[0], weight.shape[1])
+    return Case(mask_rows, {"rows": rows} | case.tensors, case.options, ("gates", "threshold"))
+
+
+def gate_penalties_case(
+    rows: int, scenarios: int, *, types: Types = FLOAT32, seed: int = 0, **options: Any
+) -> Case:
+    std = 2 / options.get("temperature", 1.0)
+    gates = _Random(seed).normal(types[0], rows, 1 + scenarios, std=std)
+    return Case(gate_penalties, {"gates": gates}, options, (), torch.float32)
 
 
 def bilinear_case(

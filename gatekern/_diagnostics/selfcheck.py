@@ -13,7 +13,9 @@ from .cases import (
     Case,
     bilinear_case,
     gate_multiply_case,
+    gate_penalties_case,
     gated_mixture_case,
+    mask_rows_case,
     masked_embedding_case,
     squeeze_excite_case,
 )
@@ -47,6 +49,8 @@ def _cases(batch: int) -> dict[str, list[Callable[..., Case]]]:
         "gated_mixture": [partial(gated_mixture_case, batch, 8, 72, 3)],
         "bilinear_interaction": [partial(bilinear_case, batch, 7, 16)],
         "bilinear_linear": [partial(bilinear_case, batch, 7, 10, 80, kind="each")],
+        "gate_penalties": [partial(gate_penalties_case, 77 * batch, 3, temperature=20.0)],
+        "mask_rows": [partial(mask_rows_case, (batch, 3), 50, 10, 2, padding_idx=0)],
         "masked_embedding": [
             partial(
                 masked_embedding_case,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 SORTED_CHUNK = 64  # sorted rows that one block of sum_rows adds up
 FEW_GROUPS = 16  # up to here, each group's sum fits in registers
+PENALTY_TILE = 4096  # gates in a block of gate_penalties
 MAX_BLOCKS = 1024  # of a kernel that leaves partial sums: about 8 for each multiprocessor
 MAX_PARTIALS = 1 << 24  # elements
 
@@ -96,6 +97,16 @@ class GpuBackend(ABC):
             self._sum_rows(ids, sums)
         if threshold_terms is not None:
             _add_up(threshold_terms, dthreshold)
+
+    def gate_penalties_forward(
+        self, gates: Tensor, temperature: Tensor, scale: float, l1: Tensor, orthogonality: Tensor
+    ) -> None:
+        rows = PENALTY_TILE >> (len(l1) - 1).bit_length()
+        partials = _floats(gates, -(-len(gates) // rows), len(l1) + 1)
+        self.launch("gate_penalties_forward", gates, temperature, scale, rows, partials)
+        sums = partials.sum(0)
+        torch.mul(sums[:-1], abs(scale), out=l1)
+        torch.mul(sums[-1], scale * scale, out=orthogonality)
 
     def bilinear_interaction_backward(
         self, x: Tensor, weight: Tensor, kind: str, left: int, *rest: Any

@@ -10,8 +10,9 @@ from ..nn._common import Device, Factory, check_widths, relu_stack
 from ..nn.senet import SENet
 from ..ops.bilinear_interaction import count_pairs, weight_shape
 from ..ops.bilinear_linear import bilinear_linear
-from .embedding import FieldEmbedding, Inputs, embedding_for
+from .embedding import FieldEmbedding, embedding_for
 from .fields import Field
+from .layout import Inputs
 
 
 class FiBiNET(nn.Module):

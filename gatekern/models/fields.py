@@ -1,10 +1,21 @@
 """The kinds of input field. `dim`, if given, must be the model's embedding width."""
 
+import operator
 from dataclasses import KW_ONLY, dataclass
 
 from ..nn._common import check_positive
 from ..ops import checks
 from ..ops.masked_embedding import padding_row
+
+
+def _settle(field: "Field") -> None:
+    """Makes the settings plain Python values: `weights_only=True` refuses NumPy's."""
+    if isinstance(field.name, str):
+        object.__setattr__(field, "name", str(field.name))
+    for name in ("num_values", "dim"):
+        if (value := getattr(field, name, None)) is not None:
+            check_positive(**{name: value})
+            object.__setattr__(field, name, operator.index(value))
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,7 @@ class Categorical:
     dim: int | None = None
 
     def __post_init__(self) -> None:
-        check_positive(num_values=self.num_values)
+        _settle(self)
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,9 @@ class Numeric:
     name: str
     _: KW_ONLY
     dim: int | None = None
+
+    def __post_init__(self) -> None:
+        _settle(self)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class MultiValued:
     dim: int | None = None
 
     def __post_init__(self) -> None:
-        check_positive(num_values=self.num_values)
+        _settle(self)
         checks.option("pooling", self.pooling, ("mean", "sum"))
         object.__setattr__(self, "padding_idx", padding_row(self.padding_idx, self.num_values))
 

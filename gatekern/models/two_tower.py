@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..nn._common import Device, Factory, check_positive, check_widths, relu_stack
 from ..nn.senet import SENet
-from .embedding import Inputs, embedding_for
+from .embedding import embedding_for
 from .fields import Field
+from .layout import Inputs
 
 
 class _Normalise(nn.Module):

@@ -21,6 +21,12 @@ def check_positive(**sizes: float) -> None:
             raise ValueError(f"{name} must be positive; got {size}")
 
 
+def check_not_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be 0 or more; got {value}")
+
+
 def check_widths(name: str, widths: Sequence[int]) -> None:
     if not widths or min(widths) < 1:
         raise ValueError(f"{name} must hold one or more positive widths; got {list(widths)}")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ops import checks
 from ..ops.gate_multiply import ACTIVATIONS, gate_multiply
 from ..reference.common import compute_type, look_up
-from ._common import Device, Factory, check_positive, check_widths
+from ._common import Device, Factory, check_not_negative, check_positive, check_widths
 
 
 def _per_sample(batch: int, rows: Tensor, group: Tensor | None) -> Tensor:
@@ -54,8 +54,7 @@ class POSOGate(nn.Module):
         hidden_dim = features if hidden_dim is None else hidden_dim
         check_positive(code_dim=code_dim, features=features, hidden_dim=hidden_dim)
         checks.option("activation", activation, ACTIVATIONS)
-        if context_dim < 0:
-            raise ValueError(f"context_dim must be 0 or more; got {context_dim}")
+        check_not_negative(context_dim=context_dim)
         self.code_dim, self.context_dim = code_dim, context_dim
         self.scale, self.activation = scale, activation
         factory = Factory(device=device, dtype=dtype)

@@ -47,6 +47,12 @@ def fields(name: str, t: Tensor) -> None:
         raise wrong_shape(name, t, "[B, F, D] with F and D at least 1")
 
 
+def gates(t: Tensor, beside: Tensor | None = None) -> None:
+    tensor("gates", t, FLOATS, beside)
+    if t.dim() != 2 or t.shape[1] < 2:
+        raise wrong_shape("gates", t, "[V, 1+K] with K at least 1")
+
+
 def one_element(name: str, t: Tensor) -> None:
     if t.numel() != 1:
         raise ValueError(f"{name} must have one element; got shape {list(t.shape)}")
@@ -65,12 +71,17 @@ def number(name: str, value: float) -> float:
     return float(value)
 
 
+def readable(t: Tensor) -> Tensor | None:
+    """t's values, if they are on the CPU and no tracer would record the reading."""
+    if not t.is_cpu or is_dynamo_compiling() or _modes.recording():
+        return None
+    t = torch.func.debug_unwrap(t)
+    return t if _modes.has_memory(t) else None
+
+
 def in_range(name: str, index: Tensor | None, limit: int) -> None:
     """Reads the values if they are on the CPU. A GPU asserts on the device, with no waiting."""
-    if index is None or not index.is_cpu or is_dynamo_compiling() or _modes.recording():
-        return
-    index = torch.func.debug_unwrap(index)
-    if _modes.has_memory(index) and index.numel():
-        for value in map(int, torch.aminmax(index)):
+    if index is not None and (values := readable(index)) is not None and values.numel():
+        for value in map(int, torch.aminmax(values)):
             if not 0 <= value < limit:
                 raise IndexError(f"{name} holds {value}, outside the range [0, {limit})")

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _modes
 from ..backends.base import CompileFailure
 from . import execution
+from .layout import outline
 from .op import Op
 
 
@@ -18,10 +19,12 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor | None) -> tuple[Any, ...]:
         op, backend, _, options = ctx.call = call
         outputs = execution.forward(op, backend, tensors, options, True)
-        ctx.save_for_backward(*tensors, *outputs[op.results :])
+        saved = tensors + outputs[op.results :]
+        ctx.save_for_backward(*saved)
+        ctx.outline = outline(saved)
         if op.results == 1:
             return outputs[:1]
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(not op.skips_unused_results)
         constant = outputs[op.differentiable : op.results]
         ctx.mark_non_differentiable(*[t for t in constant if t is not None])
         return outputs[: op.results]
@@ -30,6 +33,11 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         op, backend, forced, options = ctx.call
         needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
+        if outline(saved) != ctx.outline:  # autograd does not notice `t.data = ...`
+            raise RuntimeError(
+                f"the shape, type or device of an input of {op.name} changed between forward and "
+                f"backward, from {ctx.outline} to {outline(saved)}"
+            )
         tensors, state = saved[: len(needs)], saved[len(needs) :]
         incoming = grads = grads[: op.differentiable]
         if grads[0] is None:

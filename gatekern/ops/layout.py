@@ -21,6 +21,11 @@ def all_packed(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [t if t is None else packed(t) for t in tensors]
 
 
+def outline(tensors: Sequence[Tensor | None]) -> list[object]:
+    """All that the checks of an op's arguments depend on."""
+    return [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+
+
 def empty_like(t: Tensor) -> Tensor:
     return torch.empty_like(t, memory_format=torch.contiguous_format)
 

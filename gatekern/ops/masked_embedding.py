@@ -13,12 +13,13 @@ from . import checks
 from .dispatch import Dispatcher
 from .layout import empty
 from .op import Op, Values
+from .temperature import temperature_tensor
 
 _PADDING, _SPARSE, _RETURN_SHARED = 2, 3, 4  # places in the options
 
 
 def _empty_rows(weight: Tensor, ids: Tensor) -> Tensor:
-    return empty(weight, *ids.shape, weight.shape[1])
+    return empty(weight, *ids.shape, weight.shape[-1])
 
 
 class MaskedEmbedding(Op):
@@ -31,24 +32,27 @@ class MaskedEmbedding(Op):
     returns = "Tensor out, Tensor? shared"
     results = differentiable = 2
     reference = staticmethod(reference.masked_embedding)
+    looked_up = False  # whether the first tensor has a row per position of ids, not per id
 
     def check(self, tensors: Values, options: Values) -> None:
         weight, ids, scenario, gates, threshold, temperature = tensors
-        checks.tensor("weight", weight, checks.FLOATS)
+        name = "rows" if self.looked_up else "weight"
+        checks.tensor(name, weight, checks.FLOATS)
         checks.tensor("ids", ids, checks.INTEGERS, weight)
         checks.tensor("scenario", scenario, checks.INTEGERS, weight)
-        checks.tensor("gates", gates, checks.FLOATS, weight)
+        checks.gates(gates, weight)
         checks.tensor("threshold", threshold, checks.FLOATS, weight)
         checks.tensor("temperature", temperature, checks.FLOATS, weight)
-        if weight.dim() != 2:
-            raise checks.wrong_shape("weight", weight, "[V, D]")
         if ids.dim() == 0:
             raise checks.wrong_shape("ids", ids, "[B, ...]")
         checks.shape("scenario", scenario, "[B]", ids.shape[0])
-        if gates.dim() != 2 or gates.shape[0] != weight.shape[0] or gates.shape[1] < 2:
-            raise checks.wrong_shape(
-                "gates", gates, f"[V, 1+K] with V = {weight.shape[0]} and K at least 1"
-            )
+        if self.looked_up:
+            if weight.shape[:-1] != ids.shape:
+                raise checks.wrong_shape(name, weight, f"that of ids, {list(ids.shape)}, then D")
+        elif weight.dim() != 2:
+            raise checks.wrong_shape(name, weight, "[V, D]")
+        elif gates.shape[0] != weight.shape[0]:
+            raise checks.wrong_shape("gates", gates, f"[V, 1+K] with V = {weight.shape[0]}")
         checks.one_element("threshold", threshold)
         checks.one_element("temperature", temperature)
 
@@ -57,16 +61,17 @@ class MaskedEmbedding(Op):
         return [("ids", ids, gates.shape[0]), ("scenario", scenario, gates.shape[1] - 1)]
 
     def past_gpu_limits(self, tensors: Values) -> str | None:
-        return "the GPU kernels take D up to 1024" if tensors[0].shape[1] > 1024 else None
+        return "the GPU kernels take D up to 1024" if tensors[0].shape[-1] > 1024 else None
 
     def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
         weight, ids = tensors[:2]
-        return _empty_rows(weight, ids), _empty_rows(weight, ids) if options[
-            _RETURN_SHARED
-        ] else None
+        shared = _empty_rows(weight, ids) if options[_RETURN_SHARED] else None
+        return _empty_rows(weight, ids), shared
 
     def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
-        backend.run("masked_embedding_forward", *tensors, *options[:_SPARSE], *outputs)
+        backend.run(
+            "masked_embedding_forward", *tensors, *options[:_SPARSE], self.looked_up, *outputs
+        )
 
     def allocate_gradients(self, tensors: Values, options: Values, needs: Values) -> list[Any]:
         sparse = options[_SPARSE] and needs[0]
@@ -86,11 +91,12 @@ class MaskedEmbedding(Op):
         gradients: Values,
     ) -> None:
         dweight, _, _, dgates, dthreshold, _ = gradients
-        dense_or_rows = (None, dweight) if options[_SPARSE] else (dweight, None)
+        dense_or_rows = (None, dweight) if options[_SPARSE] or self.looked_up else (dweight, None)
         backend.run(
             "masked_embedding_backward",
             *tensors,
             *options[:_SPARSE],
+            self.looked_up,
             *incoming,
             *dense_or_rows,
             dgates,
@@ -114,21 +120,6 @@ class MaskedEmbedding(Op):
 _op = Dispatcher(MaskedEmbedding())
 
 
-def temperature_tensor(temperature: float | Tensor, beside: Tensor) -> Tensor:
-    """The temperature as a tensor on the device, so that a new value recompiles nothing."""
-    dtype = torch.float64 if beside.dtype == torch.float64 else torch.float32
-    if isinstance(temperature, Tensor):
-        checks.one_element("temperature", temperature)
-        if not (temperature.is_cpu and beside.is_cuda) or is_dynamo_compiling():
-            device = beside.device if temperature.is_cpu else temperature.device
-            return temperature.detach().to(device, dtype)
-        temperature = temperature.item()  # a copy to the GPU would wait for it
-    temperature = checks.number("temperature", temperature)
-    if is_dynamo_compiling():  # torch.full would make the value a constant of the graph
-        return torch.ones((), dtype=dtype, device=beside.device) * temperature
-    return torch.full((), temperature, dtype=dtype, device=beside.device)
-
-
 def padding_row(padding_idx: int | None, rows: int) -> int:
     """The row that padding_idx names, or -1 for none."""
     if padding_idx is None:
@@ -138,6 +129,32 @@ def padding_row(padding_idx: int | None, rows: int) -> int:
     if not -rows <= padding_idx < rows:
         raise ValueError(f"padding_idx must be in [{-rows}, {rows}); got {padding_idx}")
     return operator.index(padding_idx) % rows
+
+
+def call_masked(
+    op: Dispatcher,
+    tensors: Values,
+    temperature: float | Tensor,
+    scale: float,
+    hard: bool,
+    padding_idx: int | None,
+    sparse: bool,
+    return_shared: bool,
+) -> Any:
+    """The body of masked_embedding and of mask_rows."""
+    weight, ids, scenario, gates, threshold = tensors
+    temperature = temperature_tensor(temperature, weight)
+    op.op.check((*tensors, temperature), ())
+    if hard:
+        gates, threshold = gates.detach(), threshold.detach()
+    sparse = bool(sparse) and weight.requires_grad and torch.is_grad_enabled()
+    padding = padding_row(padding_idx, gates.shape[0])
+    options = (checks.number("scale", scale), bool(hard), padding, sparse, bool(return_shared))
+    call = op.call
+    if sparse and is_dynamo_compiling() and not is_exporting():
+        call = torch.compiler.disable(call)  # a compiled graph cannot return a sparse gradient
+    results = call((weight, ids, scenario, gates, threshold, temperature), options)
+    return (results[0], results[1]) if return_shared else results[0]
 
 
 @overload
@@ -210,15 +227,5 @@ def masked_embedding(
         torch.Size([32, 39, 16])
     """
     checks.tensor("weight", weight, checks.FLOATS)
-    temperature = temperature_tensor(temperature, weight)
-    _op.op.check((weight, ids, scenario, gates, threshold, temperature), ())
-    if hard:
-        gates, threshold = gates.detach(), threshold.detach()
-    sparse = bool(sparse) and weight.requires_grad and torch.is_grad_enabled()
-    padding = padding_row(padding_idx, weight.shape[0])
-    options = (checks.number("scale", scale), bool(hard), padding, sparse, bool(return_shared))
-    call = _op.call
-    if sparse and is_dynamo_compiling() and not is_exporting():
-        call = torch.compiler.disable(call)  # a compiled graph cannot return a sparse gradient
-    results = call((weight, ids, scenario, gates, threshold, temperature), options)
-    return (results[0], results[1]) if return_shared else results[0]
+    tensors = weight, ids, scenario, gates, threshold
+    return call_masked(_op, tensors, temperature, scale, hard, padding_idx, sparse, return_shared)

@@ -20,6 +20,7 @@ class Op(ABC):
     returns: str  # the schema of the results, then of any state that backward reads
     results = 1  # how many of those the reference returns
     differentiable = 1  # how many of the results take a gradient
+    skips_unused_results = True  # backward gets None, not zeros, for a result that nobody used
     reference: Callable[..., tuple[Tensor | None, ...]]
 
     @abstractmethod

@@ -8,6 +8,7 @@ import torch
 from ..backends import selection
 from ..backends.base import Backend, CompileFailure, Unavailable
 from . import execution
+from .layout import outline
 from .op import Op, Values
 
 _library = torch.library.Library("gatekern", "DEF")
@@ -65,6 +66,11 @@ def register(op: Op) -> Callable[..., Any]:
 
     def backward(*arguments: Any) -> Any:
         tensors, (*options, forced, incoming, needs) = arguments[:n], arguments[n:]
+        op.check(tensors, options)
+        outputs = op.allocate(tensors, options, True)
+        expected = outline(outputs[: op.differentiable] + outputs[op.results :])
+        if outline(incoming) != expected:
+            raise ValueError(f"incoming must be {expected}; got {outline(incoming)}")
         gradients = _on_kernels(
             op,
             tensors,

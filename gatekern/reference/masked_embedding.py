@@ -1,12 +1,7 @@
-import torch
 from torch import Tensor
 
-from .common import compute_type, look_up, sigmoid, without_wrapping
-
-
-def straight_through_step(u: Tensor) -> Tensor:
-    """[u > 0] forward, the identity backward."""
-    return (u > 0).to(u.dtype) + (u - u.detach())
+from .common import compute_type, look_up
+from .mask_rows import mask_rows
 
 
 def masked_embedding(
@@ -22,25 +17,7 @@ def masked_embedding(
     sparse: bool,
     return_shared: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    dtype = compute_type(weight, gates, threshold)
-
-    def unpadded(values: Tensor) -> Tensor:
-        return values if padding < 0 else values.masked_fill((ids == padding).unsqueeze(-1), 0)
-
-    rows = unpadded(look_up(weight, ids, dtype, padding, sparse))
-    logits = unpadded(look_up(gates, ids, dtype))
-    column = 1 + without_wrapping(scenario, gates.shape[1] - 1)
-    column = column.reshape(-1, *[1] * ids.dim()).expand(*ids.shape, 1)
-    shared_logit, own_logit = logits[..., :1], logits.gather(-1, column)
-
-    if hard:
-        s, o = scale * (shared_logit > 0).to(dtype), scale * (own_logit > 0).to(dtype)
-        mask = torch.maximum(s, o)
-    else:
-        t = temperature.to(dtype).reshape(())
-        s, o = scale * sigmoid(t * shared_logit), scale * sigmoid(t * own_logit)
-        q = straight_through_step(torch.relu(s - threshold.to(dtype).reshape(())))
-        mask = q * s + (1 - q) * o
-
-    shared = unpadded(s * rows).to(weight.dtype) if return_shared else None
-    return unpadded(mask * rows).to(weight.dtype), shared
+    rows = look_up(weight, ids, compute_type(weight, gates, threshold), padding, sparse)
+    options = scale, hard, padding, sparse, return_shared
+    out, shared = mask_rows(rows, ids, scenario, gates, threshold, temperature, *options)
+    return out.to(weight.dtype), None if shared is None else shared.to(weight.dtype)

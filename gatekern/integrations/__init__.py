@@ -1,0 +1,1 @@
+"""Other libraries. None of them is a dependency, and only `torchrec` here imports one."""

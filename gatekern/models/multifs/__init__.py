@@ -1,0 +1,1 @@
+"""MultiFS (Liu et al., WSDM 2024): feature selection for several scenarios at once."""

@@ -1,0 +1,113 @@
+"""One tower per scenario, and the routing of a mixed batch to them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...nn._common import Factory, check_widths, relu_stack
+from ...ops import checks
+from ...reference.common import without_wrapping
+
+TowerFactory = Callable[[int, int], nn.Module]  # takes F and D
+CROSS_LAYERS = 3
+
+
+class DNN(nn.Module):
+    def __init__(self, widths: Sequence[int], dropout: float, factory: Factory) -> None:
+        super().__init__()
+        self.hidden = relu_stack(widths, dropout, factory)
+        self.output = nn.Linear(widths[-1], 1, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output(self.hidden(x.flatten(1)))
+
+
+class DeepFM(DNN):
+    """The linear term reads the masked embeddings, so a dropped id is gone from it too."""
+
+    def __init__(self, widths: Sequence[int], dropout: float, factory: Factory) -> None:
+        super().__init__(widths, dropout, factory)
+        self.linear = nn.Linear(widths[0], 1, bias=False, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pairs = (x.sum(1).square() - x.square().sum(1)).sum(1, keepdim=True) / 2
+        return super().forward(x) + self.linear(x.flatten(1)) + pairs
+
+
+class DCN(DNN):
+    """Beside the MLP, cross layers `x_0 * (w . x_l) + b + x_l`."""
+
+    def __init__(self, widths: Sequence[int], dropout: float, factory: Factory) -> None:
+        super().__init__(widths, dropout, factory)
+        self.cross = nn.ModuleList(
+            nn.Linear(widths[0], 1, bias=False, **factory) for _ in range(CROSS_LAYERS)
+        )
+        self.cross_bias = nn.Parameter(torch.zeros(CROSS_LAYERS, widths[0], **factory))
+        self.cross_output = nn.Linear(widths[0], 1, bias=False, **factory)
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.cross_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first = crossed = x.flatten(1)
+        for layer, bias in zip(self.cross, self.cross_bias.unbind(), strict=True):
+            crossed = torch.addcmul(crossed + bias, first, layer(crossed))
+        return super().forward(x) + self.cross_output(crossed)
+
+
+_BUILT_IN = {"dnn": DNN, "deepfm": DeepFM, "dcn": DCN}
+
+
+class Blueprint(NamedTuple):
+    """What it takes to build a tower again."""
+
+    tower: str | TowerFactory
+    hidden_dims: Sequence[int]
+    dropout: float
+
+    def build(self, count: int, fields: int, width: int, factory: Factory) -> nn.ModuleList:
+        if isinstance(self.tower, str):
+            checks.option("tower", self.tower, list(_BUILT_IN))
+            check_widths("hidden_dims", self.hidden_dims)
+            widths, kind = [fields * width, *self.hidden_dims], _BUILT_IN[self.tower]
+            return nn.ModuleList(kind(widths, self.dropout, factory) for _ in range(count))
+        if isinstance(self.tower, nn.Module) or not callable(self.tower):
+            raise TypeError(
+                f"tower must be one of {', '.join(_BUILT_IN)}, or a function that takes F and D "
+                f"and returns a new module; got {type(self.tower).__name__}"
+            )
+        return nn.ModuleList(self.tower(fields, width) for _ in range(count)).to(**factory)
+
+
+def run_tower(tower: nn.Module, x: Tensor) -> Tensor:
+    logits = tower(x)
+    if logits.shape[1:] not in ((), (1,)) or logits.dim() == 0:
+        raise checks.wrong_shape("a tower's result", logits, "[B] or [B, 1]")
+    return logits.squeeze(1) if logits.dim() == 2 else logits
+
+
+class Route:
+    """Sorts a batch by scenario. Reading the counts waits for the device, once."""
+
+    def __init__(self, scenario: Tensor, rows: Tensor, num_scenarios: int) -> None:
+        checks.tensor("scenario", scenario, checks.INTEGERS, rows)
+        checks.shape("scenario", scenario, "[B]", rows.shape[0])
+        checks.in_range("scenario", scenario, num_scenarios)
+        batch, device = scenario.shape[0], scenario.device
+        every = torch.arange(num_scenarios, device=device)
+        scenario = every[without_wrapping(scenario, num_scenarios)]  # fails if out of range
+        # Distinct keys make the order repeatable. ONNX has no stable sort.
+        self.order = (scenario * batch + torch.arange(batch, device=device)).argsort()
+        self.scenario = scenario[self.order]
+        self.counts: list[int] = (scenario.unsqueeze(1) == every).sum(0).tolist()
+
+    def restore(self, parts: Sequence[Tensor]) -> Tensor:
+        """The towers' results, in the batch's own order."""
+        return torch.cat(list(parts))[self.order.argsort()]
+
+    def through(self, towers: nn.ModuleList, x: Tensor) -> Tensor:
+        """Every tower runs, on no rows if need be, so that sharded ranks stay in step."""
+        parts = zip(towers, x.split(self.counts), strict=True)
+        return self.restore([run_tower(tower, part) for tower, part in parts])

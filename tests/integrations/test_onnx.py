@@ -1,0 +1,32 @@
+"""Every layer and model as ONNX, run at other batch sizes in a process with no gatekern."""
+
+import numpy as np
+import pytest
+import torch
+from model_cases import MODULES, batch_is_dynamic, module_case
+from support import output_of, python
+from torch.utils._pytree import tree_leaves
+
+RUN = """
+import sys; sys.modules["gatekern"] = sys.modules["torch"] = None
+import numpy as np, onnxruntime
+session = onnxruntime.InferenceSession("model.onnx")
+for name in sys.argv[1:]:
+    feed = dict(zip([i.name for i in session.get_inputs()], np.load(name).values(), strict=True))
+    np.savez(name, *session.run(None, feed))
+"""
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_onnxruntime_predicts_the_same(name, tmp_path):
+    module, draw = module_case(name)
+    inputs = draw(23)
+    shapes = batch_is_dynamic(inputs, 23).dynamic_shapes(module, inputs)
+    torch.onnx.export(module.eval(), inputs, tmp_path / "model.onnx", dynamic_shapes=shapes)
+    batches = {tmp_path / f"{size}.npz": draw(size) for size in (1, 2, 40)}
+    for path, batch in batches.items():
+        np.savez(path, *tree_leaves(batch))
+    output_of(python("-c", RUN, *batches, cwd=tmp_path))
+    for path, batch in batches.items():
+        got = [torch.from_numpy(array) for array in np.load(path).values()]
+        torch.testing.assert_close(got, tree_leaves(module(*batch)), rtol=1e-4, atol=1e-4)

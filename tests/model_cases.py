@@ -1,0 +1,124 @@
+"""Small models with every kind of field, and batches for them."""
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from gatekern import models
+from gatekern import nn as layers
+from gatekern.models import Categorical, MultiFS, MultiValued, Numeric
+
+# Rows 0-4 are the user's, 5 is the price's, 6-9 are the tags' and 10-12 are seen's.
+FIELDS = [
+    Categorical("user", 5),
+    Numeric("price"),
+    MultiValued("tags", 4),
+    MultiValued("seen", 3, pooling="sum", padding_idx=-1),
+]
+LOSS_WEIGHTS = {"shared_loss": 0.3, "shared_l1": 0.01, "own_l1": 0.02, "orthogonality": 0.03}
+
+
+def scrambled(model):
+    for name, parameter in model.named_parameters():
+        if not name.endswith("threshold"):
+            nn.init.normal_(parameter, std=0.5)
+    return model
+
+
+def columns(batch):
+    return {
+        "user": torch.randint(5, (batch,)),
+        "price": torch.randn(batch),
+        "tags": torch.randint(4, (batch, 3)),
+        "seen": torch.randint(3, (batch, 2)),
+    }
+
+
+def multifs(tower="dnn"):
+    model = scrambled(MultiFS(FIELDS, 3, 3, tower, [5], **LOSS_WEIGHTS))
+    model.embedding.gates.detach()[[1, 8]] = -1  # no scenario keeps these
+    return model
+
+
+def multifs_batch(scenario):
+    return columns(len(scenario)), torch.tensor(scenario), torch.rand(len(scenario)).round()
+
+
+def randn(*shape):
+    return lambda batch: torch.randn(batch, *shape)
+
+
+def below(limit, *shape):
+    return lambda batch: torch.randint(limit, (batch, *shape))
+
+
+def codes(_):
+    return torch.randn(2, 4)
+
+
+def selected_multifs():
+    model = multifs("deepfm")
+    model.select()
+    return model
+
+
+class WithKeywords(nn.Module):
+    """Passes a layer's last inputs by name, and further options."""
+
+    def __init__(self, layer, *names, **options):
+        super().__init__()
+        self.layer, self.names, self.options = layer, names, options
+
+    def forward(self, *inputs):
+        split = len(inputs) - len(self.names)
+        named = dict(zip(self.names, inputs[split:], strict=True))
+        return self.layer(*inputs[:split], **named, **self.options)
+
+
+# Every public layer and model: how to build it, and how to draw each input for a batch size.
+MODULES = {
+    "SENet": (lambda: layers.SENet(6, 2, bias=True), randn(6, 4)),
+    "OneLayerSENet": (lambda: layers.OneLayerSENet(6, 4), randn(6, 4)),
+    "POSOGate": (lambda: layers.POSOGate(4, 6, activation="gelu"), randn(3, 6), randn(4)),
+    "POSOMLP": (lambda: layers.POSOMLP(5, [7, 6], 4), randn(5), codes, below(2)),
+    "POSOAttention": (
+        lambda: WithKeywords(layers.POSOAttention(5, 7, 6, 2, 4), "padding_mask"),
+        *(randn(5), randn(3, 7), codes, below(2), lambda batch: torch.rand(batch, 3) < 0.6),
+    ),
+    "POSOMMoE": (
+        lambda: WithKeywords(layers.POSOMMoE(5, [6], 3, 2, 4, context_dim=7), "context"),
+        *(randn(5), codes, below(2), randn(7)),
+    ),
+    "MaskedEmbedding": (
+        lambda: WithKeywords(
+            layers.MaskedEmbedding(9, 5, 3, padding_idx=0),
+            return_shared=True,
+            return_penalties=True,
+        ),
+        *(below(9, 6), below(3)),
+    ),
+    "FieldEmbedding": (lambda: models.FieldEmbedding(FIELDS, 5), columns),
+    "FiBiNET": (lambda: models.FiBiNET(FIELDS, 6, [7, 8], senet_activation="sigmoid"), columns),
+    "FiBiNET-shallow": (lambda: models.FiBiNET(5, 6, [], kind="each"), randn(5, 6)),
+    "TwoTower": (lambda: models.TwoTower(FIELDS, 5, 6, [7, 8]), columns, randn(5, 6)),
+    "MultiFS": (lambda: multifs("dcn"), columns, below(3)),
+    "MultiFS-loss": (multifs, columns, below(3), lambda batch: torch.rand(batch).round()),
+    "MultiFS-selected": (selected_multifs, columns, below(3)),
+    "CompactMultiFS": (lambda: selected_multifs().compact(), columns, below(3)),
+    "CompactMultiFS-one": (lambda: selected_multifs().compact(1), columns),
+}
+
+
+def module_case(name):
+    """The module, and a function from a batch size to its inputs."""
+    build, *inputs = MODULES[name]
+    module = build() if "MultiFS" in name else scrambled(build())
+    return module, lambda batch: tuple(draw(batch) for draw in inputs)
+
+
+def batch_is_dynamic(inputs, batch):
+    shapes, size = torch.export.ShapesCollection(), torch.export.Dim.DYNAMIC
+    for t in tree_leaves(inputs):
+        if len(t) == batch:
+            shapes[t] = {0: size}
+    return shapes

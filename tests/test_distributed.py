@@ -1,0 +1,116 @@
+"""Two processes under DDP and FSDP2 against one process on the joined batch."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import two_processes
+from model_cases import MODULES, columns, module_case, multifs, multifs_batch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
+
+from gatekern.models import Categorical, CompactMultiFS, MultiFS
+
+SCENARIOS = [0, 0, 1, 0, 2, 2, 2, 1]  # rank 0 never sees scenario 2, nor rank 1 scenario 0
+
+
+def own_half(inputs, rank):
+    return tree_map(lambda t: t.chunk(2)[rank] if len(t) == 8 else t, inputs)
+
+
+def sharded(model, *parts):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*parts, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def whole(tensors):
+    return [t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors]
+
+
+def every_module(rank, _):
+    # BatchNorm's statistics are per process, and a compact model does not learn.
+    for name in [name for name in MODULES if not name.startswith(("OneLayer", "Compact"))]:
+        for wrap in (DistributedDataParallel, sharded):
+            single, draw = module_case(name)
+            parallel, inputs = wrap(copy.deepcopy(single)), draw(8)
+            for model, batch in ((single, inputs), (parallel, own_half(inputs, rank))):
+                sum(result.mean() for result in tree_leaves(model(*batch))).backward()
+            got, expected = ([p.grad for p in m.parameters()] for m in (parallel, single))
+            assert_close(whole(got), expected, rtol=1e-4, atol=1e-5, msg=lambda m, n=name: n + m)
+
+
+def life_cycle(model, wrap, part):
+    """Returns the parameters after the search and after the retraining, and the selection."""
+    torch.manual_seed(1)
+    found = []
+    for searching in (True, False):
+        parallel = wrap(model)
+        optimizer = torch.optim.SGD(model.parameter_groups(0.05, gate_lr=1.0), momentum=0.5)
+        for step in range(4):
+            optimizer.zero_grad()
+            parallel(*part(multifs_batch(SCENARIOS))).total.backward()
+            optimizer.step()
+            with torch.no_grad():  # a forward with no backward leaves FSDP's root gathered
+                model(*part(multifs_batch(SCENARIOS))[:2])
+            if searching:
+                model.anneal(step / 3, 4)
+            if searching and step == 1:
+                model.snapshot()
+        if searching:
+            found.append(model.select(protect={"user": 1}).kept)
+            model.rewind()
+        model.selection()
+        found += [p.detach().clone() for p in whole(model.parameters())]
+    return found
+
+
+def multifs_life(rank, folder):
+    start = multifs("deepfm")
+    single = copy.deepcopy(start)
+    expected = life_cycle(single, lambda model: model, lambda batch: batch)
+    inputs = columns(8), torch.tensor(SCENARIOS)
+    for way in ("ddp", "root", "parts"):
+        model = copy.deepcopy(start)
+        if way != "ddp":
+            sharded(model, *([model.embedding, *model.towers] if way == "parts" else []))
+            assert model.embedding.gates.data_ptr() == 0
+        wrap = DistributedDataParallel if way == "ddp" else lambda model: model
+        assert_close(life_cycle(model, wrap, lambda batch: own_half(batch, rank)), expected)
+        for only in (None, 2):
+            model.compact(only).save(path := folder / f"{rank}.pt")
+            batch = inputs if only is None else (inputs[0], torch.full((8,), only))
+            assert_close(CompactMultiFS.load(path)(*batch), single(*batch))
+
+    dcp.save(model.state_dict(), checkpoint_id=folder / "checkpoint")
+    resumed = sharded(multifs("deepfm"))
+    resumed.snapshot()  # this loader fills only the entries that exist
+    dcp.load(state := resumed.state_dict(), checkpoint_id=folder / "checkpoint")
+    resumed.load_state_dict(state)
+    assert resumed.phase == "retrain"
+    for each in (resumed, single):
+        each.rewind()
+    assert_close(whole(resumed.parameters()), list(single.parameters()))
+
+    late = copy.deepcopy(start)
+    late.snapshot()
+    sharded(late).select()
+    late.rewind()
+    assert_close(whole(late.parameters()), list(start.parameters()))
+
+
+def sparse_gradients(rank, _):
+    single = MultiFS([Categorical("a", 9)], 4, 3, hidden_dims=[3], sparse=True)
+    batch = torch.randint(9, (8, 1)), torch.tensor(SCENARIOS), torch.rand(8).round()
+    with pytest.raises((RuntimeError, NotImplementedError), match=r"(?i)sparse"):
+        sharded(copy.deepcopy(single))(*own_half(batch, rank)).total.backward()
+
+
+@pytest.mark.parametrize("check", [every_module, multifs_life, sparse_gradients])
+def test_two_processes(check, tmp_path, monkeypatch):
+    two_processes.run(check, tmp_path, monkeypatch)
