@@ -91,7 +91,7 @@ def test_several_runs_report_their_mean_and_spread(command, tmp_path):
 def test_multifs_under_torchrun_matches_one_process(command, tmp_path):
     def arguments(name):
         files = [f"--json={tmp_path / name}.json", f"--compact={tmp_path / name}.pt"]
-        options = ["--model", "multifs", "--batch-size", "128", "--epochs", "1", "--lr", "3e-3", "--sparsity", "3e-4"]
+        options = ["--model=multifs", "--batch-size=128", "--epochs=1", "--sparsity=3e-4"]
         return "--data", tmp_path, "--plot", tmp_path / f"{name}.png", *files, *options
 
     generate(tmp_path)

@@ -22,7 +22,8 @@ def test_onnxruntime_predicts_the_same(name, tmp_path):
     module, draw = module_case(name)
     inputs = draw(23)
     shapes = batch_is_dynamic(inputs, 23).dynamic_shapes(module, inputs)
-    torch.onnx.export(module.eval(), inputs, tmp_path / "model.onnx", dynamic_shapes=shapes)
+    # The exporter takes a last argument that is a dictionary for keywords: hence the empty one.
+    torch.onnx.export(module.eval(), (*inputs, {}), tmp_path / "model.onnx", dynamic_shapes=shapes)
     batches = {tmp_path / f"{size}.npz": draw(size) for size in (1, 2, 40)}
     for path, batch in batches.items():
         np.savez(path, *tree_leaves(batch))

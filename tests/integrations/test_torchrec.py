@@ -79,12 +79,12 @@ def test_bad_input():
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.masked = masked_collection()
+        self.masked, self.head = masked_collection(), nn.Linear(4, 2)
 
     def forward(self, features, scenario):
         own, shared, l1, products = self.masked(features, scenario, True, return_penalties=True)
         rows = torch.cat([each.values() for each in (*own.values(), *shared.values())])
-        return rows.sin().sum() / len(scenario) + 0.1 * (l1.sum() + products), own
+        return self.head(rows).sin().sum() / len(scenario) + 0.1 * (l1.sum() + products), own
 
 
 def sharded_against_whole(rank, _):
@@ -106,8 +106,8 @@ def sharded_against_whole(rank, _):
                 shard.tensor.detach().copy_(single.state_dict()[name][first : first + rows])
 
         own = batch(SAMPLES[2 * rank : 2 * rank + 2])
-        gates = [model.masked.gates, model.masked.threshold]
-        optimizers = [torch.optim.SGD(each, 0.5) for each in (gates, single.parameters())]
+        dense = [model.masked.gates, model.masked.threshold, *model.head.parameters()]
+        optimizers = [torch.optim.SGD(each, 0.5) for each in (dense, single.parameters())]
         for _ in range(3):  # the later steps show that both the tables and the gates have learned
             loss, got = parallel(*own)
             expected = single(*own)[1]
@@ -116,7 +116,7 @@ def sharded_against_whole(rank, _):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-        assert_close(gates, [single.masked.gates, single.masked.threshold])
+        assert_close(dense[:2], [single.masked.gates, single.masked.threshold])
 
 
 def test_two_processes_match_the_unsharded_result(tmp_path, monkeypatch):
