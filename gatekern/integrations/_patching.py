@@ -116,7 +116,7 @@ def patch(model: nn.Module) -> PatchReport:
     """
     report = PatchReport()
     for name, layer in _layers(model):
-        kind = type(layer)
+        kind: Any = type(layer)
         if hasattr(kind, "_unpatched"):
             report.skipped[name] = "it is already patched"
         elif not kind.__module__.startswith("gatekern.") and (

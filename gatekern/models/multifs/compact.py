@@ -68,7 +68,7 @@ class CompactMultiFS(nn.Module):
         if self.scenario is not None:
             rows = self._rows(lookup.rows)
             if scenario is not None:
-                rows = self._only_own_scenario(rows, scenario)
+                rows = self._only(self.scenario, rows, scenario)
             x = self.layout.pool(lookup, F.embedding(rows, self.weight))
             return run_tower(self.towers[0], x)
         if scenario is None:
@@ -82,14 +82,14 @@ class CompactMultiFS(nn.Module):
     def _rows(self, ids: Tensor) -> Tensor:
         return self.row_of[ids].long()
 
-    def _only_own_scenario(self, rows: Tensor, scenario: Tensor) -> Tensor:
+    def _only(self, own: int, rows: Tensor, scenario: Tensor) -> Tensor:
         checks.tensor("scenario", scenario, checks.INTEGERS, rows)
         checks.shape("scenario", scenario, "[B]", rows.shape[0])
-        foreign = scenario != self.scenario
+        foreign = scenario.ne(own)
         if (known := checks.readable(foreign)) is not None and known.any():
             raise IndexError(
                 f"scenario holds {int(scenario[foreign][0])}, "
-                f"and this model holds only scenario {self.scenario}"
+                f"and this model holds only scenario {own}"
             )
         return rows.masked_fill(foreign.unsqueeze(1), self.weight.shape[0])  # fails the lookup
 
