@@ -125,6 +125,8 @@ SMALL = {
     "mask_rows-empty": rows((0, 5), 6, 4, 2),
     "gate_penalties-k3": penalties(1100, 3, temperature=200.0, scale=1.6),
     "gate_penalties-k2": penalties(70, 2, scale=-0.5),
+    "gate_penalties-k4": penalties(75, 4),
+    "gate_penalties-k5": penalties(67, 5, temperature=3.0),
     "gate_penalties-k18": penalties(37, 18),
     "gate_penalties-ones": penalties(1, 1),
     "gate_penalties-empty": penalties(0, 3),

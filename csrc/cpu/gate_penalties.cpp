@@ -1,5 +1,6 @@
 // MultiFS's penalties. A tile of the table is transposed, so that lanes run along its rows and each
 // row's running sums are plain vector additions, at any K.
+#include <array>
 #include <cmath>
 
 #include "cpu/kernels.h"
@@ -23,87 +24,155 @@ struct Deinterleave {
   static constexpr int32_t of(int32_t lane) { return 2 * lane + Part; }
 };
 
+// With few columns, as is usual, their number is a constant and a tile stays in registers.
+template <class F>
+void with_columns(int64_t columns, F&& f) {
+  if (columns == 2) return f(std::integral_constant<int64_t, 2>());
+  if (columns == 3) return f(std::integral_constant<int64_t, 3>());
+  if (columns == 4) return f(std::integral_constant<int64_t, 4>());
+  if (columns == 5) return f(std::integral_constant<int64_t, 5>());
+  if (columns == 6) return f(std::integral_constant<int64_t, 6>());
+  f(columns);
+}
+
 // kRows rows of C columns. Transposed, column c is vectors 2c and 2c + 1.
-//
+template <int64_t C>
+GK_INLINE std::array<V, 2 * C> new_tile(std::integral_constant<int64_t, C>) {
+  return {};
+}
+GK_INLINE std::vector<V> new_tile(int64_t C) { return std::vector<V>(size_t(2 * C)); }
+
 // Interleaving the two halves of n numbers moves number i to 2i mod (n - 1). Doing so log2(kRows)
 // times transposes them, whatever C is.
-class Tile {
- public:
-  explicit Tile(int64_t columns) : C_(columns), values_(kRows * C_), spare_(kRows * C_) {}
-
-  GK_INLINE V* columns_of(const Tensor& t, int64_t first, int64_t n) {
-    V *from = vectors(values_), *to = vectors(spare_);
-    if (t.contiguous() && n == kRows) {
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < 2 * C_; ++i) from[i] = load_ahead(t, first * C_ + i * kLanes, Full{});
+template <bool kBack = false, class Columns, class Tile>
+GK_INLINE void transpose(Columns C, Tile& tile, Tile& spare) {
+#pragma GCC unroll 5
+  for (int rows = 1; rows < kRows; rows *= 2) {
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < C; ++i) {
+      if constexpr (kBack) {
+        spare[i] = shuffle<Deinterleave<0>>(tile[2 * i], tile[2 * i + 1]);
+        spare[C + i] = shuffle<Deinterleave<1>>(tile[2 * i], tile[2 * i + 1]);
+      } else {
+        spare[2 * i] = shuffle<Interleave<0>>(tile[i], tile[C + i]);
+        spare[2 * i + 1] = shuffle<Interleave<1>>(tile[i], tile[C + i]);
+      }
+    }
+    if constexpr (std::is_integral_v<Columns>) {
+      tile.swap(spare);
     } else {
-      for (int64_t r = 0; r < n; ++r) load_row(t, first + r, values_ + r * C_);
+#pragma GCC unroll 12
+      for (int64_t i = 0; i < 2 * C; ++i) tile[i] = spare[i];
     }
-    for (int rows = 1; rows < kRows; rows *= 2, std::swap(from, to)) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < C_; ++i) {
-        const V a = from[i], b = from[C_ + i];
-        to[2 * i] = shuffle<Interleave<0>>(a, b), to[2 * i + 1] = shuffle<Interleave<1>>(a, b);
-      }
-    }
-    return from;
   }
+}
 
-  // Takes what columns_of returned.
-  GK_INLINE void write_rows(V* from, Result result, int64_t first, int64_t n) {
-    V* to = vectors(from == vectors(values_) ? spare_ : values_);
-    for (int rows = 1; rows < kRows; rows *= 2, std::swap(from, to)) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < C_; ++i) {
-        const V a = from[2 * i], b = from[2 * i + 1];
-        to[i] = shuffle<Deinterleave<0>>(a, b), to[C_ + i] = shuffle<Deinterleave<1>>(a, b);
-      }
+// Rows [first, first + n). A short or gapped tile is put together in `staging`.
+template <class Columns, class Tile>
+GK_INLINE void read_tile(const Tensor& t, int64_t first, int64_t n, Columns C, Tile& tile,
+                         float* staging) {
+  const auto read_from = [&](const auto* p) GK_LAMBDA {
+#pragma GCC unroll 12
+    for (int64_t i = 0; i < 2 * C; ++i) {
+      prefetch_at(p + i * kLanes, kAhead);
+      tile[i] = load(p + i * kLanes);
     }
-    for_lanes(n * C_, [&](int64_t i, auto lanes)
-                          GK_LAMBDA { result.put(first * C_ + i, from[i / kLanes], lanes); });
+  };
+  if (t.contiguous() && n == kRows) {
+    if (t.dtype == DType::kFloat32) return read_from(t.row<float>(first));
+    if (t.dtype == DType::kBFloat16) return read_from(t.row<BFloat16>(first));
+    return read_from(t.row<Half>(first));
   }
+  for (int64_t r = 0; r < n; ++r) load_row(t, first + r, staging + r * C);
+  read_from(staging);
+}
 
- private:
-  static V* vectors(float* floats) { return reinterpret_cast<V*>(floats); }
+// Each column's sum over tiles [begin, end), then the products'.
+template <class Columns>
+std::vector<double> sum_tiles(const GatePenaltiesForward& p, Columns C, int64_t begin,
+                              int64_t end) {
+  const Tensor gates = p.gates;
+  const float temperature = element(p.temperature, 0);
+  auto logits = new_tile(C), spare = new_tile(C);
+  Floats staging(kRows * C);
+  std::vector<V> sums(C + 1);
+  std::vector<double> totals(C + 1);
+  for (int64_t t = begin; t < end; ++t) {
+    const int64_t n = std::min<int64_t>(kRows, gates.rows - t * kRows);
+    read_tile(gates, t * kRows, n, C, logits, staging);
+    transpose(C, logits, spare);
+    V earlier[2] = {}, products[2] = {};
+#pragma GCC unroll 6
+    for (int64_t c = 0; c < C; ++c) {
+      V g[2];
+#pragma GCC unroll 2
+      for (int h = 0; h < 2; ++h) {
+        g[h] = sigmoid(temperature * logits[2 * c + h]).value;
+        g[h] = or_else(g[h], Tail{int(n) - h * kLanes}, V{});
+        if (c > 1) products[h] = fused(g[h], earlier[h], products[h]);
+        if (c > 0) earlier[h] += g[h];
+      }
+      sums[c] += g[0] + g[1];
+    }
+    sums[C] += products[0] + products[1];
+    if ((t + 1) % kTilesPerSum && t + 1 < end) continue;
+    for (int64_t c = 0; c <= C; ++c) {
+      for (int lane = 0; lane < kLanes; ++lane) totals[c] += sums[c][lane];
+      sums[c] = V{};
+    }
+  }
+  return totals;
+}
 
-  int64_t C_;
-  Floats values_, spare_;
-};
+template <class Columns>
+void write_gradient_tiles(const GatePenaltiesBackward& p, Columns C, Result dgates, int64_t begin,
+                          int64_t end) {
+  const Tensor gates = p.gates;
+  const float temperature = element(p.temperature, 0);
+  const float per_product = element(p.grad_orthogonality, 0) * p.scale * p.scale;
+  Floats per_gate(C), staging(kRows * C);
+  for (int64_t c = 0; c < C; ++c) per_gate[c] = element(p.grad_l1, c) * std::abs(p.scale);
+  auto values = new_tile(C), g = new_tile(C), before = new_tile(C);
+  for (int64_t t = begin; t < end; ++t) {
+    const int64_t n = std::min<int64_t>(kRows, gates.rows - t * kRows), at = t * kRows * C;
+    read_tile(gates, t * kRows, n, C, values, staging);
+    transpose(C, values, g);
+    V earlier[2] = {}, later[2] = {};
+#pragma GCC unroll 12
+    for (int64_t i = 0; i < 2 * C; ++i) {
+      const Sloped s = sigmoid(temperature * values[i]);
+      values[i] = temperature * s.slope;
+      g[i] = s.value, before[i] = earlier[i % 2];
+      if (i > 1) earlier[i % 2] += s.value;
+    }
+#pragma GCC unroll 12
+    for (int64_t i = 2 * C - 1; i > 1; --i) {
+      values[i] *= fused(splat(per_product), before[i] + later[i % 2], splat(per_gate[i / 2]));
+      later[i % 2] += g[i];
+    }
+    values[0] *= per_gate[0], values[1] *= per_gate[0];
+    transpose<true>(C, values, g);
+#pragma GCC unroll 12
+    for (int64_t i = 0; i < 2 * C; ++i) {
+      n == kRows ? dgates.put(at + i * kLanes, values[i], Full{})
+                 : store(staging + i * kLanes, values[i]);
+    }
+    if (n == kRows) continue;
+    for_lanes(n * C, [&](int64_t i, auto lanes)
+                         GK_LAMBDA { dgates.put(at + i, load(staging + i), lanes); });
+  }
+}
+
+Tasks tasks_for(const Tensor& gates, int threads) {
+  return {threads, ceil_div(gates.rows, kRows), kRows * gates.width()};
+}
 
 void launch(const GatePenaltiesForward& p, int threads) {
-  const int64_t C = p.gates.width(), rows = p.gates.rows;
-  const Tasks tasks(threads, ceil_div(rows, kRows), kRows * C);
-  std::vector<std::vector<double>> parts(tasks.count());  // each column's sum, then the products'
-
-  tasks.run([&, C, rows](int task, int64_t begin, int64_t end) {
-    const Tensor gates = p.gates;
-    const float temperature = element(p.temperature, 0);
-    Tile tile(C);
-    std::vector<V> sums(C + 1);
-    std::vector<double> totals(C + 1);
-    for (int64_t t = begin; t < end; ++t) {
-      const int64_t n = std::min<int64_t>(kRows, rows - t * kRows);
-      const V* logits = tile.columns_of(gates, t * kRows, n);
-      V earlier[2] = {}, products[2] = {};
-      for (int64_t c = 0; c < C; ++c) {
-        V g[2];
-#pragma GCC unroll 2
-        for (int h = 0; h < 2; ++h) {
-          g[h] = sigmoid(temperature * logits[2 * c + h]).value;
-          if (n < kRows) g[h] = or_else(g[h], Tail{int(n) - h * kLanes}, V{});
-          if (c > 1) products[h] = fused(g[h], earlier[h], products[h]);
-          if (c > 0) earlier[h] += g[h];
-        }
-        sums[c] += g[0] + g[1];
-      }
-      sums[C] += products[0] + products[1];
-      if ((t + 1) % kTilesPerSum && t + 1 < end) continue;
-      for (int64_t c = 0; c <= C; ++c) {
-        for (int lane = 0; lane < kLanes; ++lane) totals[c] += sums[c][lane];
-        sums[c] = V{};
-      }
-    }
-    parts[task] = std::move(totals);
+  const int64_t C = p.gates.width();
+  const Tasks tasks = tasks_for(p.gates, threads);
+  std::vector<std::vector<double>> parts(tasks.count());
+  tasks.run([&](int task, int64_t begin, int64_t end) {
+    with_columns(C, [&](auto columns) { parts[task] = sum_tiles(p, columns, begin, end); });
   });
 
   for (int64_t c = 0; c <= C; ++c) {
@@ -115,42 +184,11 @@ void launch(const GatePenaltiesForward& p, int threads) {
 }
 
 void launch(const GatePenaltiesBackward& p, int threads) {
-  const int64_t C = p.gates.width(), rows = p.gates.rows;
   const Result dgates(p.dgates, kLanes);
-  Tasks(threads, ceil_div(rows, kRows), kRows * C)
-      .run([&, C, rows](int, int64_t begin, int64_t end) {
-        const Tensor gates = p.gates;
-        const float temperature = element(p.temperature, 0);
-        const float per_product = element(p.grad_orthogonality, 0) * p.scale * p.scale;
-        Floats per_gate(C);
-        for (int64_t c = 0; c < C; ++c) per_gate[c] = element(p.grad_l1, c) * std::abs(p.scale);
-        Tile tile(C);
-        std::vector<V> g(2 * C), before(2 * C);
-        for (int64_t t = begin; t < end; ++t) {
-          const int64_t n = std::min<int64_t>(kRows, rows - t * kRows);
-          V* values = tile.columns_of(gates, t * kRows, n);
-          V earlier[2] = {}, later[2] = {};
-          for (int64_t c = 0; c < C; ++c) {
-#pragma GCC unroll 2
-            for (int h = 0; h < 2; ++h) {
-              const Sloped s = sigmoid(temperature * values[2 * c + h]);
-              values[2 * c + h] = temperature * s.slope;
-              g[2 * c + h] = s.value, before[2 * c + h] = earlier[h];
-              if (c > 0) earlier[h] += s.value;
-            }
-          }
-          for (int64_t c = C - 1; c > 0; --c) {
-#pragma GCC unroll 2
-            for (int h = 0; h < 2; ++h) {
-              const V others = before[2 * c + h] + later[h];
-              values[2 * c + h] *= fused(splat(per_product), others, splat(per_gate[c]));
-              later[h] += g[2 * c + h];
-            }
-          }
-          values[0] *= per_gate[0], values[1] *= per_gate[0];
-          tile.write_rows(values, dgates, t * kRows, n);
-        }
-      });
+  tasks_for(p.gates, threads).run([&](int, int64_t begin, int64_t end) {
+    with_columns(p.gates.width(),
+                 [&](auto columns) { write_gradient_tiles(p, columns, dgates, begin, end); });
+  });
 }
 
 }  // namespace

@@ -46,6 +46,9 @@ void with_width(int64_t n, F&& f) {
 // Into the second-level cache, which keeps more misses in flight than the first.
 GK_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
+// Two pages on: the processor's own prefetcher stops at each page's end.
+constexpr int64_t kAhead = 8704;
+
 // The address may lie outside the tensor: a prefetch never faults.
 GK_INLINE void prefetch_at(const void* p, int64_t bytes_on) {
   prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(p) + bytes_on));
@@ -65,12 +68,12 @@ GK_INLINE V load(const Tensor& t, int64_t offset, Lanes lanes) {
   return load(static_cast<Half*>(t.data) + offset, lanes);
 }
 
-// The same, prefetching two pages on: the processor's own prefetcher stops at each page's end. That
-// pays in loops with little arithmetic, and costs in those that compute a sigmoid per element.
+// The same, with a prefetch. That pays in loops with little arithmetic, and costs in those that
+// compute a sigmoid per element.
 template <class Lanes>
 GK_INLINE V load_ahead(const Tensor& t, int64_t offset, Lanes lanes) {
   const auto from = [&](const auto* p) GK_LAMBDA {
-    prefetch_at(p + offset, 8704);
+    prefetch_at(p + offset, kAhead);
     return load(p + offset, lanes);
   };
   if (t.dtype == DType::kFloat32) return from(static_cast<float*>(t.data));
