@@ -25,7 +25,7 @@ SCRIPT = ROOT / "examples/train_kuairand.py"
 def source(request, tmp_path_factory):
     """A data folder, its contents and a batch size that gives an epoch over 50 steps."""
     if request.param == "generated":
-        folder, batch_size = generate(tmp_path_factory.mktemp("logs")), 48
+        folder, batch_size = generate(tmp_path_factory.mktemp("logs"), rows=15_000), 48
     elif REAL.is_dir():
         folder, batch_size = REAL, 1024
     else:

@@ -108,8 +108,9 @@ def test_any_case_matches_float64(device, op):
         for name, t in case.tensors.items():
             # Kinks were drawn away from the others' values, which repeating a weight would change.
             repeatable = name in ("x", "h", "ids", "scenario", "group", "experts", "rows", "dense")
-            layout = data.draw(of_input | st.just(first_repeated) if repeatable else of_input, name)
-            needs = t.is_floating_point() and data.draw(flag, f"{name} needs a gradient")
+            layouts = of_input | st.just(first_repeated) if repeatable else of_input
+            layout = data.draw(layouts, label=name)
+            needs = t.is_floating_point() and data.draw(flag, label=f"{name} needs a gradient")
             tensors[name] = layout(t).requires_grad_(needs)
         case = replace(case, tensors=tensors)
         of_grad = of_input | one_of([broadcast, first_repeated])

@@ -89,6 +89,7 @@ class Model(nn.Module):
 
 def sharded_against_whole(rank, _):
     for hard in (False, True):
+        torch.manual_seed(0)  # shards of unequal size leave the ranks' generators apart
         single = Model()
         single.masked.hard = hard
         model, sharder = copy.deepcopy(single), EmbeddingCollectionSharder()
