@@ -250,7 +250,7 @@ def gate_multiply_backward_by_group(
         parts,
         *inputs,
         block(len(z), len(z) * 2),
-        512 // block_g,
+        2048 // h.element_size() // block_g,  # 16 bytes for each of 128 threads
         block_g,
         **KEEP_ASSERTS,
     )

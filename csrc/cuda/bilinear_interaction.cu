@@ -93,8 +93,9 @@ GK_DEVICE Floats<N> partner_terms(const BilinearBackward& p, int64_t sample, int
 }
 
 // Field f is the right member of the pairs (i, f), and the left member of the pairs (f, j).
+// Without the second bound, ptxas spills to fit more blocks.
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads) bilinear_backward_x(BilinearBackward p) {
+__global__ void __launch_bounds__(kThreads, 1) bilinear_backward_x(BilinearBackward p) {
   const int64_t F = p.x.middle, D = p.x.inner;
   const Place<N> at(p, F);
   if (at.first >= at.batch) return;

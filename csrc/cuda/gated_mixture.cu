@@ -105,8 +105,9 @@ GK_DEVICE void logit_gradients(const GatedMixtureBackward& p, const Mixing& m) {
   }
 }
 
+// Without the second bound, ptxas spills to fit more blocks.
 template <class T, int N>
-__global__ void __launch_bounds__(32 * kWarps) mixture_backward(GatedMixtureBackward p) {
+__global__ void __launch_bounds__(32 * kWarps, 4) mixture_backward(GatedMixtureBackward p) {
   const Mixing m(p);
   const int64_t H = p.experts.inner;
   const T *grad = p.grad.row<T>(m.sample), *experts = p.experts.row<T>(m.sample);
