@@ -92,6 +92,7 @@ def test_multifs_under_torchrun_matches_one_process(command, tmp_path):
     def arguments(name):
         files = [f"--json={tmp_path / name}.json", f"--compact={tmp_path / name}.pt"]
         options = ["--model=multifs", "--batch-size=128", "--epochs=1", "--sparsity=3e-4"]
+        options += ["--lr=5e-3"]  # or no gate could close in so few steps
         return "--data", tmp_path, "--plot", tmp_path / f"{name}.png", *files, *options
 
     generate(tmp_path)

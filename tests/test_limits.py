@@ -2,11 +2,10 @@
 
 import math
 import re
-from pathlib import Path
 
 import pytest
 import torch
-from support import assert_accurate, assert_identical, with_batch
+from support import ROOT, assert_accurate, assert_identical, output_of, python, with_batch
 from tables import BENCH, TYPICAL
 
 import gatekern
@@ -65,17 +64,23 @@ def test_ten_times_the_usual_batch(name):
     assert_accurate(with_batch(BENCH[name](), 10240 if "bilinear" in name else 40960).learning())
 
 
+LONG_RUN = """
+from tables import TYPICAL
+
+cases = [build().learning() for build in TYPICAL.values()]
+for steps in (500, 10_000):
+    for _ in range(steps):
+        sum(case()[0].sum() for case in cases).backward()
+    print(open("/proc/self/status").read())
+"""
+
+
 @pytest.mark.slow
 def test_memory_stays_flat_over_10_000_steps():
-    def resident_kib():
-        return int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-    cases = [build().learning() for build in TYPICAL.values()]
-    for step in range(10_500):
-        if step == 500:
-            before = resident_kib()
-        sum(case()[0].sum() for case in cases).backward()
-    assert resident_kib() - before < 2048  # 16 bytes a call
+    # In a process of its own: in a heap that other tests have used, resident pages come and go.
+    printed = output_of(python("-c", LONG_RUN, cwd=ROOT / "tests"))
+    before, after = map(int, re.findall(r"VmRSS:\s+(\d+) kB", printed))
+    assert after - before < 2048  # 16 bytes a call
 
 
 @typical
