@@ -1,6 +1,7 @@
 // The element-wise formulas, written once for any value type V: a SIMD vector or a float.
-// Include it after declaring, in namespace gatekern::GK_TARGET: V, fused(a, b, c), which is
-// a * b + c, and power_of_two(n) for whole n in [-127, 0], which is 0 at -127.
+// Include it after declaring, in namespace gatekern::GK_TARGET: V; fused(a, b, c), which is
+// a * b + c; minus_magnitude(x); at_least(x, limit), which keeps NaN; and as_exponent(x), which
+// moves x's lowest bits to the exponent.
 #pragma once
 
 #include <type_traits>
@@ -10,7 +11,6 @@
 namespace gatekern::GK_TARGET {
 
 GK_INLINE V splat(float x) { return x - V{}; }
-GK_INLINE V magnitude(V x) { return x < 0.f ? -x : x; }
 GK_INLINE V relu(V x) { return x <= 0.f ? V{} : x; }  // keeps NaN
 
 // exp(x) = power * (1 + rest) for x <= 0, in two parts so that expm1 keeps its digits too.
@@ -21,16 +21,18 @@ struct Exponential {
 };
 
 GK_INLINE Exponential exponential(V x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it rounds to a whole number
-  x = x < -88.f ? splat(-88.f) : x;
-  const V n = fused(x, splat(1.44269504f), splat(kRounder)) - kRounder;
+  // Adding 1.5 * 2^23 rounds to a whole number, held in the lowest bits. 127 is the exponent's
+  // bias.
+  constexpr float kRounder = 12582912.f + 127.f;
+  x = at_least(x, -88.f);  // where the power is 0
+  const V biased = fused(x, splat(1.44269504f), splat(kRounder)), n = biased - kRounder;
   const V r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
   // A minimax fit of (expm1(r) - r) / r^2 on |r| <= ln(2) / 2. expm1 is off by 2e-8, relative.
   V p = fused(r, splat(0.0013882519f), splat(0.00836654194f));
   p = fused(p, r, splat(0.0416672006f));
   p = fused(p, r, splat(0.166665435f));
   p = fused(p, r, splat(0.49999997f));
-  return {power_of_two(n), fused(p, r * r, r)};
+  return {as_exponent(biased), fused(p, r * r, r)};
 }
 
 // A function's value and derivative. The compiler drops whichever is not used.
@@ -40,20 +42,20 @@ struct Sloped {
 
 // The slope is sigmoid(u) * sigmoid(-u), which keeps its digits where s * (1 - s) has none.
 GK_INLINE Sloped sigmoid(V u) {
-  const V e = exponential(-magnitude(u)).value();
+  const V e = exponential(minus_magnitude(u)).value();
   const V high = 1.f / (1.f + e), low = e * high;
   return {u < 0.f ? low : high, low * high};
 }
 
 GK_INLINE Sloped hyperbolic_tangent(V x) {
-  const Exponential e = exponential(-2.f * magnitude(x));
+  const Exponential e = exponential(2.f * minus_magnitude(x));
   const V r = 1.f / (1.f + e.value()), negative = e.minus_one() * r;
   return {x < 0.f ? negative : -negative, 4.f * e.value() * r * r};
 }
 
 GK_INLINE Sloped gelu(V x) {
   // The normal tail is exp(-x^2 / 2) * t * p(t). p is a minimax fit on |x| <= 14, off by 2e-7.
-  const V t = 1.f / fused(magnitude(x), splat(0.3f), splat(1.f));
+  const V t = 1.f / fused(minus_magnitude(x), splat(-0.3f), splat(1.f));
   V p = fused(t, splat(0.0356752351f), splat(-0.157204971f));
   p = fused(p, t, splat(0.206356689f));
   p = fused(p, t, splat(-0.0536865331f));

@@ -42,12 +42,11 @@ GK_INLINE std::array<V, 2 * C> new_tile(std::integral_constant<int64_t, C>) {
 }
 GK_INLINE std::vector<V> new_tile(int64_t C) { return std::vector<V>(size_t(2 * C)); }
 
-// Interleaving the two halves of n numbers moves number i to 2i mod (n - 1). Doing so log2(kRows)
-// times transposes them, whatever C is.
-template <bool kBack = false, class Columns, class Tile>
-GK_INLINE void transpose(Columns C, Tile& tile, Tile& spare) {
+template <bool kBack, class Columns, class Tile>
+GK_INLINE void interleave(int times, Columns columns, Tile& tile, Tile& spare) {
+  const int64_t C = columns;
 #pragma GCC unroll 5
-  for (int rows = 1; rows < kRows; rows *= 2) {
+  for (int round = 0; round < times; ++round) {
 #pragma GCC unroll 6
     for (int64_t i = 0; i < C; ++i) {
       if constexpr (kBack) {
@@ -67,9 +66,17 @@ GK_INLINE void transpose(Columns C, Tile& tile, Tile& spare) {
   }
 }
 
+// Interleaving the two halves of n numbers moves number i to 2i mod (n - 1). Doing so log2(kRows)
+// times transposes them, whatever C is. So does undoing it log2(C) times, where that is whole.
+template <bool kBack = false, class Columns, class Tile>
+GK_INLINE void transpose(Columns C, Tile& tile, Tile& spare) {
+  if (C & (C - 1)) return interleave<kBack>(__builtin_ctz(kRows), C, tile, spare);
+  interleave<!kBack>(__builtin_ctzll(C), C, tile, spare);
+}
+
 // Rows [first, first + n). A short or gapped tile is put together in `staging`.
-template <class Columns, class Tile>
-GK_INLINE void read_tile(const Tensor& t, int64_t first, int64_t n, Columns C, Tile& tile,
+template <class Tile>
+GK_INLINE void read_tile(const Tensor& t, int64_t first, int64_t n, int64_t C, Tile& tile,
                          float* staging) {
   const auto read_from = [&](const auto* p) GK_LAMBDA {
 #pragma GCC unroll 12
@@ -89,18 +96,19 @@ GK_INLINE void read_tile(const Tensor& t, int64_t first, int64_t n, Columns C, T
 
 // Each column's sum over tiles [begin, end), then the products'.
 template <class Columns>
-std::vector<double> sum_tiles(const GatePenaltiesForward& p, Columns C, int64_t begin,
+std::vector<double> sum_tiles(const GatePenaltiesForward& p, Columns columns, int64_t begin,
                               int64_t end) {
+  const int64_t C = columns;
   const Tensor gates = p.gates;
   const float temperature = element(p.temperature, 0);
-  auto logits = new_tile(C), spare = new_tile(C);
+  auto logits = new_tile(columns), spare = logits;
   Floats staging(kRows * C);
   std::vector<V> sums(C + 1);
   std::vector<double> totals(C + 1);
   for (int64_t t = begin; t < end; ++t) {
     const int64_t n = std::min<int64_t>(kRows, gates.rows - t * kRows);
     read_tile(gates, t * kRows, n, C, logits, staging);
-    transpose(C, logits, spare);
+    transpose(columns, logits, spare);
     V earlier[2] = {}, products[2] = {};
 #pragma GCC unroll 6
     for (int64_t c = 0; c < C; ++c) {
@@ -125,18 +133,19 @@ std::vector<double> sum_tiles(const GatePenaltiesForward& p, Columns C, int64_t 
 }
 
 template <class Columns>
-void write_gradient_tiles(const GatePenaltiesBackward& p, Columns C, Result dgates, int64_t begin,
-                          int64_t end) {
+void write_gradient_tiles(const GatePenaltiesBackward& p, Columns columns, Result dgates,
+                          int64_t begin, int64_t end) {
+  const int64_t C = columns;
   const Tensor gates = p.gates;
   const float temperature = element(p.temperature, 0);
   const float per_product = element(p.grad_orthogonality, 0) * p.scale * p.scale;
   Floats per_gate(C), staging(kRows * C);
   for (int64_t c = 0; c < C; ++c) per_gate[c] = element(p.grad_l1, c) * std::abs(p.scale);
-  auto values = new_tile(C), g = new_tile(C), before = new_tile(C);
+  auto values = new_tile(columns), g = values, before = values;
   for (int64_t t = begin; t < end; ++t) {
     const int64_t n = std::min<int64_t>(kRows, gates.rows - t * kRows), at = t * kRows * C;
     read_tile(gates, t * kRows, n, C, values, staging);
-    transpose(C, values, g);
+    transpose(columns, values, g);
     V earlier[2] = {}, later[2] = {};
 #pragma GCC unroll 12
     for (int64_t i = 0; i < 2 * C; ++i) {
@@ -151,7 +160,7 @@ void write_gradient_tiles(const GatePenaltiesBackward& p, Columns C, Result dgat
       later[i % 2] += g[i];
     }
     values[0] *= per_gate[0], values[1] *= per_gate[0];
-    transpose<true>(C, values, g);
+    transpose<true>(columns, values, g);
 #pragma GCC unroll 12
     for (int64_t i = 0; i < 2 * C; ++i) {
       n == kRows ? dgates.put(at + i * kLanes, values[i], Full{})

@@ -76,6 +76,7 @@ GK_INLINE void stream(void* p, Shorts v) {
   _mm256_stream_si256(static_cast<__m256i*>(p), __m256i(v));
 }
 GK_INLINE V fused(V a, V b, V c) { return _mm512_fmadd_ps(a, b, c); }
+GK_INLINE V at_least(V x, float limit) { return _mm512_maskz_max_ps(0xffff, limit - V{}, x); }
 GK_INLINE Bits widen(Shorts v) { return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v))); }
 GK_INLINE Shorts narrow(Bits v) { return __builtin_convertvector(v, Shorts); }
 GK_INLINE V decode(Shorts v, Half) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(v)); }
@@ -120,6 +121,7 @@ GK_INLINE void write(void* p, Vector v, Tail tail) {
 GK_INLINE void stream(void* p, V v) { _mm256_stream_ps(static_cast<float*>(p), v); }
 GK_INLINE void stream(void* p, Shorts v) { _mm_stream_si128(static_cast<__m128i*>(p), __m128i(v)); }
 GK_INLINE V fused(V a, V b, V c) { return _mm256_fmadd_ps(a, b, c); }
+GK_INLINE V at_least(V x, float limit) { return _mm256_max_ps(limit - V{}, x); }
 GK_INLINE Bits widen(Shorts v) { return Bits(_mm256_cvtepu16_epi32(__m128i(v))); }
 GK_INLINE Shorts narrow(Bits v) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
@@ -135,6 +137,7 @@ GK_INLINE void stream(void* p, Vector v) {
   write(p, v, Full{});
 }
 GK_INLINE V fused(V a, V b, V c) { return a * b + c; }
+GK_INLINE V at_least(V x, float limit) { return x < limit ? limit - V{} : x; }
 GK_INLINE Bits widen(Shorts v) { return __builtin_convertvector(v, Bits); }
 GK_INLINE Shorts narrow(Bits v) { return __builtin_convertvector(v, Shorts); }
 
@@ -165,7 +168,8 @@ GK_INLINE void finish_streaming() {
 #endif
 }
 
-GK_INLINE V power_of_two(V n) { return V(Bits(n + (12582912.f + 127.f)) << 23); }
+GK_INLINE V as_exponent(V x) { return V(Bits(x) << 23); }
+GK_INLINE V minus_magnitude(V x) { return V(Bits(x) | 0x80000000u); }
 
 GK_INLINE V decode(V v, float) { return v; }
 GK_INLINE V encode(V v, float) { return v; }

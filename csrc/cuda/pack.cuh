@@ -17,8 +17,9 @@ namespace gatekern::cuda {
 
 using V = float;
 GK_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
-GK_INLINE float power_of_two(float n) {
-  float x = n + (12582912.f + 127.f);
+GK_INLINE float minus_magnitude(float x) { return -fabsf(x); }
+GK_INLINE float at_least(float x, float limit) { return x < limit ? limit : x; }
+GK_INLINE float as_exponent(float x) {
   uint32_t bits;
   memcpy(&bits, &x, sizeof x);
   bits <<= 23;
