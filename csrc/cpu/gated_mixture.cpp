@@ -59,27 +59,11 @@ struct Mixing {
   }
 };
 
-// Sample b's `rows` rows of `out` = weights[rows, depth] times its `depth` rows of `in`.
-template <int kRows = 4, class T>
-GK_INLINE void combine(Factor weights, const T* in, const T* next, int64_t depth, int64_t rows,
-                       int64_t H, Result out, int64_t at) {
-  for (; rows >= kRows;
-       rows -= kRows, at += kRows * H, weights.data += kRows * weights.row_stride) {
-    for_lanes(H, [&](int64_t h, auto lanes) GK_LAMBDA {
-      V sums[kRows] = {};
-      for (int64_t k = 0; k < depth; ++k) {
-        prefetch(next + k * H + h);
-        const V v = load(in + k * H + h, lanes);
-#pragma GCC unroll 4
-        for (int i = 0; i < kRows; ++i)
-          sums[i] = fused(splat(weights.data[i * weights.row_stride + k * weights.column_stride]),
-                          v, sums[i]);
-      }
-#pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) out.put_as<T>(at + i * H + h, sums[i], lanes);
-    });
-  }
-  if constexpr (kRows > 1) combine<kRows - 1>(weights, in, next, depth, rows, H, out, at);
+// Calls f(first, count) over n tasks. The count is a constant, so their sums stay in registers.
+template <int kMost = 4, class F>
+GK_INLINE void for_task_blocks(int64_t n, F&& f, int64_t first = 0) {
+  for (; first + kMost <= n; first += kMost) f(first, std::integral_constant<int, kMost>());
+  if constexpr (kMost > 1) for_task_blocks<kMost - 1>(n, f, first);
 }
 
 template <class T>
@@ -89,40 +73,68 @@ GK_INLINE const T* following(const Tensor& t, int64_t b) {
 
 template <class T>
 void forward(const GatedMixtureForward& p, int threads) {
-  const int64_t H = p.experts.inner;
-  const Result out(p.out, H);
+  const Result result(p.out, p.experts.inner);
   Tasks(threads, p.experts.rows, p.experts.width()).run([&](int, int64_t begin, int64_t end) {
     Mixing m(p);
+    const int64_t E = m.E, H = p.experts.inner;
+    const Result out = result;
+    const Rows weights = m.weights;
     for (int64_t b = begin; b < end; ++b) {
       m.compute(b);
-      combine(as_is(m.weights), p.experts.row<T>(b), following<T>(p.experts, b), m.E, m.T, H, out,
-              b * m.T * H);
+      const T* experts = p.experts.row<T>(b);
+      for_task_blocks(m.T, [&](int64_t first, auto count) GK_LAMBDA {
+        constexpr int kTasks = count;
+        const int64_t at = (b * m.T + first) * H;
+        const T* next = following<T>(p.experts, b);  // fetched in the order of its addresses
+        for_lanes(H, [&](int64_t h, auto lanes) GK_LAMBDA {
+          V sums[kTasks] = {};
+          for (int64_t e = 0; e < E; ++e, next += lanes.count) {
+            prefetch(next);
+            const V v = load(experts + e * H + h, lanes);
+#pragma GCC unroll 4
+            for (int t = 0; t < kTasks; ++t)
+              sums[t] = fused(splat(weights[first + t][e]), v, sums[t]);
+          }
+#pragma GCC unroll 4
+          for (int t = 0; t < kTasks; ++t) out.put_as<T>(at + t * H + h, sums[t], lanes);
+        });
+      });
     }
   });
 }
 
-// dweights[t, e] = <grad_t, experts_e>. Four experts at a time, so that four sums are in flight.
+// One pass over expert e of sample b, so that its reads and writes overlap. It writes the expert's
+// gradient, and the lanes of dots[t * E + e] add up to <grad_t, expert>.
 template <class T>
-GK_INLINE void dot_with_experts(const T* grad, const T* experts, const T* next, int64_t E,
-                                int64_t H, float* out) {
-  for (int64_t first = 0; first < E; first += kLanes) {
-    const int count = int(std::min<int64_t>(kLanes, E - first));
-    V sums[kLanes];
-    for (int e = 0; e < count; e += 4) {
-      V four[4] = {};
-      for_lanes(H, [&](int64_t h, auto lanes) GK_LAMBDA {
-        const V g = load(grad + h, lanes);
+GK_INLINE void through_expert(const GatedMixtureBackward& p, Mixing& m, int64_t b, int64_t e,
+                              Result dexperts, float* carried, V* dots) {
+  const int64_t E = m.E, H = p.experts.inner;
+  const T *expert = p.experts.row<T>(b) + e * H, *next = following<T>(p.experts, b) + e * H;
+  for_task_blocks(m.T, [&](int64_t first, auto count) GK_LAMBDA {
+    constexpr int kTasks = count;
+    const bool last = first + kTasks == m.T;
+    const T* grad = p.grad.row<T>(b) + first * H;
+    const T* next_grad = following<T>(p.grad, b) + std::min(e, m.T - 1) * H;
+    V weights[kTasks], sums[kTasks] = {};
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
-          const int64_t at = std::min(first + e + i, E - 1) * H + h;
-          if (next) prefetch(next + at);
-          four[i] = fused(g, load(experts + at, lanes), four[i]);
-        }
-      });
-      std::copy_n(four, 4, sums + e);
-    }
-    store(out + first, reduce_each(count, Sum{}, [&](int e) GK_LAMBDA { return sums[e]; }));
-  }
+    for (int t = 0; t < kTasks; ++t) weights[t] = splat(m.weights[first + t][e]);
+    for_lanes(H, [&](int64_t h, auto lanes) GK_LAMBDA {
+      prefetch(next_grad + h);
+      if (dots) prefetch(next + h);
+      const V v = dots ? load(expert + h, lanes) : V{};
+      V mixed = first ? load(carried + h) : V{};
+#pragma GCC unroll 4
+      for (int t = 0; t < kTasks; ++t) {
+        const V g = load(grad + t * H + h, lanes);
+        mixed = fused(weights[t], g, mixed), sums[t] = fused(g, v, sums[t]);
+      }
+      if (!dexperts.present()) return;
+      last ? dexperts.put_as<T>((b * E + e) * H + h, mixed, lanes) : store(carried + h, mixed);
+    });
+    if (!dots) return;
+#pragma GCC unroll 4
+    for (int t = 0; t < kTasks; ++t) dots[(first + t) * E + e] = sums[t];
+  });
 }
 
 void logit_gradients(const GatedMixtureBackward& p, Mixing& m, int64_t b, Matrix& dweights) {
@@ -157,16 +169,16 @@ void backward(const GatedMixtureBackward& p, int threads) {
   Tasks(threads, p.experts.rows, p.experts.width()).run([&](int, int64_t begin, int64_t end) {
     Mixing m(p);
     Matrix dweights(m.T, m.E);
+    Floats carried(H);
+    std::vector<V> lane_sums(size_t(m.T * m.E));
+    V* dots = p.dz.present() || p.dtask_logits.present() ? lane_sums.data() : nullptr;
     for (int64_t b = begin; b < end; ++b) {
       m.compute(b);
-      const T* grad = p.grad.row<T>(b);
-      if (dexperts.present())
-        combine(transposed(m.weights), grad, following<T>(p.grad, b), m.T, m.E, H, dexperts,
-                b * m.E * H);
-      if (!p.dz.present() && !p.dtask_logits.present()) continue;
+      for (int64_t e = 0; e < m.E; ++e) through_expert<T>(p, m, b, e, dexperts, carried, dots);
+      if (!dots) continue;
       for (int64_t t = 0; t < m.T; ++t) {
-        dot_with_experts(grad + t * H, p.experts.row<T>(b),
-                         t ? nullptr : following<T>(p.experts, b), m.E, H, dweights[t]);
+        reduce_rows(m.E, OneVector<Full>{}, dweights[t], Sum{},
+                    [&](int64_t e, int64_t, Full) GK_LAMBDA { return dots[t * m.E + e]; });
       }
       logit_gradients(p, m, b, dweights);
     }
