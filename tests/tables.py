@@ -54,7 +54,9 @@ def mixture(*sizes, **options):
 SMALL = {
     "bilinear_interaction-d16": pairs(13, 5, 16),
     "bilinear_interaction-d10": pairs(37, 4, 10),
+    "bilinear_interaction-few-d10": pairs(7, 4, 10),
     "bilinear_interaction-wide": pairs(3, 4, 40),
+    "bilinear_interaction-wide-two-tiles": pairs(33, 4, 40),
     "bilinear_interaction-each": pairs(70, 4, 10, kind="each"),
     "bilinear_interaction-spare-matrix": pairs(5, 3, 8, kind="each", spare_matrix=True),
     "bilinear_interaction-all": pairs(6, 4, 19, kind="all"),
@@ -146,6 +148,7 @@ LARGE = {
     "bilinear_interaction-streamed": pairs(401, 39, 16),
     "bilinear_interaction-streamed-each": pairs(401, 39, 16, kind="each"),
     "bilinear_interaction-tall": pairs(70_000, 3, 3, kind="all"),
+    "bilinear_interaction-few-shared-out": pairs(20, 39, 16),
     "bilinear_interaction-512-fields": pairs(2, 512, 2),
     "bilinear_linear-streamed": pairs(1001, 22, 10, 70),
     "gated_mixture-streamed": mixture(2800, 8, 256, 3),

@@ -2,14 +2,14 @@
 //
 // Field i's pairs lie side by side in the result, as their partners do in x. With a matrix per
 // pair, those matrices are laid side by side too, and one product fills whole vectors at any D.
+#include "cpu/bilinear_few.h"
+#include "cpu/bilinear_tile.h"
 #include "cpu/kernels.h"
-#include "cpu/matmul.h"
 #include "cpu/row_sums.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
 
-constexpr int64_t kTile = 32;
 constexpr int64_t kStrip = 96;  // columns whose three products share the first-level cache
 
 // Field i's matrices side by side, as [D, columns(i)], for each left field in turn.
@@ -71,20 +71,6 @@ class Layout {
   int64_t D_;
   std::vector<int64_t> starts_;
 };
-
-// A tile of samples in float32, with room to read or add a vector past each one's end. The odd
-// number of vectors keeps the rows out of each other's cache sets.
-Matrix sample_tile(const Bilinear& p) {
-  return Matrix(kTile, ((ceil_div(p.x.width(), kLanes) + 1) | 1) * kLanes);
-}
-
-Rows from_column(Rows m, int64_t column) { return {m.data + column, m.stride}; }
-
-// Calls f(lanes) for the vector at `column` of `columns`.
-template <class F>
-GK_INLINE void with_lanes(int64_t column, int64_t columns, F&& f) {
-  __builtin_expect(column + kLanes <= columns, 1) ? f(Full{}) : f(Tail{int(columns - column)});
-}
 
 template <class T>
 void forward(const BilinearForward& p, int threads) {
@@ -256,10 +242,12 @@ void backward(const BilinearBackward& p, int threads) {
 }
 
 void launch(const BilinearForward& p, int threads) {
+  if (has_few_samples(p)) return forward_for_few(p, threads);
   with_element_type(p.x, [&](auto type) { forward<decltype(type)>(p, threads); });
 }
 
 void launch(const BilinearBackward& p, int threads) {
+  if (has_few_samples(p)) return backward_for_few(p, threads);
   with_element_type(p.x, [&](auto type) { backward<decltype(type)>(p, threads); });
 }
 

@@ -16,6 +16,14 @@ def uses_onednn(a: Tensor, *sizes: int) -> bool:
     return wanted and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
 
 
+def write_product(a: Tensor, b: Tensor, out: Tensor) -> None:
+    """out[:] = a @ b, with no temporary where the library can do without."""
+    if out.dtype == a.dtype and not uses_onednn(a, *a.shape, b.shape[1]):
+        torch.mm(a, b, out=out)
+    else:
+        out.copy_(product(a, b))
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b."""
     if not uses_onednn(a, *a.shape, b.shape[1]):

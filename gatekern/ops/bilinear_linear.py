@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.base import Backend
-from ..backends.gemm import product, uses_onednn
+from ..backends.gemm import product, uses_onednn, write_product
 from ..reference import bilinear_linear as reference
 from ..reference.common import autocast_type, without_autocast
 from . import checks
@@ -130,8 +130,8 @@ class BilinearLinear(Op):
         with without_autocast(x):
             for tile in _tiles(x, kind):
                 if ddense is not None:
-                    ddense[:, tile.columns] = product(
-                        grad_t, _pairs(backend, x, weight, kind, tile)
+                    write_product(
+                        grad_t, _pairs(backend, x, weight, kind, tile), ddense[:, tile.columns]
                     )
                 if dx is None and dweight is None:
                     continue
