@@ -7,7 +7,7 @@
 namespace gatekern::GK_TARGET {
 
 inline bool has_few_samples(const Bilinear& p) {
-  return p.sharing == Sharing::kInteraction && p.x.rows <= kTile;
+  return p.sharing == Sharing::kInteraction && p.x.rows <= 32;
 }
 
 inline Tasks tasks_by_pair(const Bilinear& p, int threads) {

@@ -50,7 +50,7 @@ class Layout {
   // Every matrix transposed, one under the other.
   Matrix transposed(int threads) const {
     const int64_t count = p_.matrix(p_.left - 1, p_.x.middle - 1) + 1;
-    Matrix all(count * D_, D_);
+    Matrix all(count * D_, padded(D_));
     Tasks(threads, count, 4 * D_ * D_).run([&](int, int64_t begin, int64_t end) {
       Floats w(D_ * D_);
       for (int64_t m = begin; m < end; ++m) {
@@ -65,7 +65,7 @@ class Layout {
 
  private:
   int64_t fields() const { return p_.sharing == Sharing::kAll ? 1 : p_.left; }
-  int64_t stride(int64_t i) const { return round_up(matrices(i) * D_, kLanes); }
+  int64_t stride(int64_t i) const { return padded(matrices(i) * D_); }
 
   const Bilinear& p_;
   int64_t D_;
@@ -74,16 +74,16 @@ class Layout {
 
 template <class T>
 void forward(const BilinearForward& p, int threads) {
-  const int64_t F = p.x.middle, D = p.x.inner, width = p.out.width();
+  const int64_t F = p.x.middle, D = p.x.inner, width = p.out.width(), tile = tile_rows(p);
   const Layout layout(p);
   Floats weights = layout.packed(threads);
   const Result result(p.out, D);
 
   Tasks(threads, p.x.rows, width).run([&](int, int64_t begin, int64_t end) {
     const Result out = result;
-    Matrix x = sample_tile(p), projected(kTile, D);
-    for (int64_t first = begin; first < end; first += kTile) {
-      const int64_t n = std::min(kTile, end - first);
+    Matrix x = sample_tile(p), projected(tile, D);
+    for (int64_t first = begin; first < end; first += tile) {
+      const int64_t n = std::min(tile, end - first);
       for (int64_t s = 0; s < n; ++s) load_row(p.x, first + s, x[s]);
       for (int64_t i = 0; i < p.left; ++i) {
         const Factor left = as_is(from_column(x, i * D));
@@ -124,9 +124,9 @@ class Backward {
         D_(p.x.inner),
         x_(sample_tile(p)),
         dx_(sample_tile(p)),
-        projected_(kTile, D_),
-        u_(kTile, std::max(kStrip, D_)),
-        dleft_(kTile, D_) {}
+        projected_(tile_rows(p), D_),
+        u_(tile_rows(p), padded(std::max(kStrip, D_))),
+        dleft_(tile_rows(p), padded(D_)) {}
 
   void add_tile(int64_t first, int64_t n, float* dweights, const Result& dx) {
     for (int64_t s = 0; s < n; ++s) {
@@ -225,8 +225,8 @@ void backward(const BilinearBackward& p, int threads) {
   tasks.run([&](int task, int64_t begin, int64_t end) {
     RowSums own(1, layout.size());
     Backward<T> part(p, layout, weights, transposed);
-    for (int64_t first = begin; first < end; first += kTile) {
-      part.add_tile(first, std::min(kTile, end - first),
+    for (int64_t first = begin, tile = tile_rows(p); first < end; first += tile) {
+      part.add_tile(first, std::min(tile, end - first),
                     p.dweight.present() ? own.row_for(0) : nullptr, dx);
     }
     sums[task] = std::move(own);

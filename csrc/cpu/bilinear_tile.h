@@ -5,13 +5,16 @@
 
 namespace gatekern::GK_TARGET {
 
-constexpr int64_t kTile = 32;
-
-// A tile of samples in float32, with room to read or add a vector past each one's end. The odd
-// number of vectors keeps the rows out of each other's cache sets.
-inline Matrix sample_tile(const Bilinear& p) {
-  return Matrix(std::min(kTile, p.x.rows), ((ceil_div(p.x.width(), kLanes) + 1) | 1) * kLanes);
+// Every tile reads all the matrices, so wide ones need more samples to repay that.
+inline int64_t tile_rows(const Bilinear& p) {
+  return std::min(p.x.rows, std::clamp<int64_t>(p.x.inner / 32 * 32, 32, 128));
 }
+
+// An odd number of vectors keeps a matrix's rows out of each other's cache sets.
+inline int64_t padded(int64_t columns) { return (ceil_div(columns, kLanes) | 1) * kLanes; }
+
+// A tile of samples in float32, with room to read or add a vector past each one's end.
+inline Matrix sample_tile(const Bilinear& p) { return {tile_rows(p), padded(p.x.width() + kLanes)}; }
 
 inline Rows from_column(Rows m, int64_t column) { return {m.data + column, m.stride}; }
 
