@@ -66,6 +66,19 @@ class Result {
     put_as<Half>(offset, v, lanes);
   }
 
+  // Copies elements that already have the result's type, and leaves zeros in their place.
+  void move_in(int64_t byte_offset, float* from, int64_t bytes) const {
+    char* to = static_cast<char*>(data_) + byte_offset;
+    const bool streaming = streaming_;
+    for (; bytes >= int64_t(sizeof(V)); bytes -= sizeof(V), to += sizeof(V), from += kLanes) {
+      streaming ? stream(to, load(from)) : write(to, load(from), Full{});
+      store(from, V{});
+    }
+    if (!bytes) return;
+    std::memcpy(to, from, size_t(bytes));
+    store(from, V{});
+  }
+
  private:
   void* data_;
   DType dtype_;

@@ -90,7 +90,8 @@ GK_INLINE void store(const Tensor& t, int64_t offset, V v, Lanes lanes) {
 
 GK_INLINE float element(const Tensor& t, int64_t row, int64_t column = 0) {
   if (t.dtype == DType::kFloat32) return t.row<float>(row)[column];
-  return load(t, row * t.stride + column, Tail{1})[0];
+  if (t.dtype == DType::kBFloat16) return V(Bits{uint32_t{t.row<BFloat16>(row)[column].bits} << 16})[0];
+  return decode(Shorts{t.row<Half>(row)[column].bits}, Half{})[0];
 }
 
 inline void load_row(const Tensor& t, int64_t row, float* to) {
@@ -98,7 +99,7 @@ inline void load_row(const Tensor& t, int64_t row, float* to) {
                            GK_LAMBDA { store(to + i, load(t, row * t.stride + i, lanes), lanes); });
 }
 
-inline void store_row(const Tensor& t, int64_t row, const float* from) {
+GK_INLINE void store_row(const Tensor& t, int64_t row, const float* from) {
   for_lanes(t.width(), [&](int64_t i, auto lanes) GK_LAMBDA {
     store(t, row * t.stride + i, load(from + i, lanes), lanes);
   });

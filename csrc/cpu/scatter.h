@@ -10,6 +10,8 @@
 
 namespace gatekern::GK_TARGET {
 
+constexpr int64_t kRowsAligned = 2 * kLanes;  // that many rows of any type are whole vectors
+
 // Each task owns the ids in [bounds[task], bounds[task + 1]), so no two write one row. The bounds
 // even out the work, as estimated from a sample of the batch, however skewed the ids are.
 inline std::vector<int64_t> id_bounds(const Tensor& ids, int64_t rows, int64_t padding, int tasks) {
@@ -27,8 +29,8 @@ inline std::vector<int64_t> id_bounds(const Tensor& ids, int64_t rows, int64_t p
     return double(id) + kRowsPerPosition * double(positions) * double(ids.numel()) / samples;
   };
   for (int task = 1; task < tasks; ++task) {
-    int64_t& bound = bounds[task];  // a multiple of kLanes, as TableWriter needs
-    for (int64_t step = int64_t{1} << 48; step >= kLanes; step /= 2) {
+    int64_t& bound = bounds[task];
+    for (int64_t step = int64_t{1} << 48; step >= kRowsAligned; step /= 2) {
       if (work_below(bound + step) * tasks < work_below(rows) * task) bound += step;
     }
   }
@@ -97,23 +99,25 @@ class SortedPositions {
 };
 
 // Writes rows [first, last) of a table once, in order: the sums that it is given, and zeros
-// between.
+// between. `first` is a multiple of kRowsAligned. The tile has the table's type, so that the zeros
+// need no rounding.
 class TableWriter {
  public:
   TableWriter(const Tensor& table, const Result& result, int64_t first, int64_t last)
       : result_(result),
+        dtype_(table.dtype),
         width_(table.width()),
-        tile_rows_(round_up(ceil_div(1024, std::max<int64_t>(width_, 1)), kLanes)),
+        row_bytes_(width_ * table.item_size()),
+        tile_rows_(round_up(ceil_div(4096, std::max<int64_t>(row_bytes_, 1)), kRowsAligned)),
         start_(first),
         last_(last),
-        tile_(tile_rows_ * width_) {}
+        tile_(tile_rows_ * row_bytes_ / 4) {}
 
-  // Rows come in ascending order, each once. Reads whole vectors of `sum`.
+  // Rows come in ascending order, each once.
   GK_INLINE void write(int64_t row, const float* sum) {
     while (row >= start_ + tile_rows_) flush();
-    float* to = tile_ + (row - start_) * width_;
-    for_lanes(width_,
-              [&](int64_t i, auto lanes) GK_LAMBDA { store(to + i, load(sum + i), lanes); });
+    const Tensor tile{tile_, dtype_, tile_rows_, width_, 1, width_};
+    store_row(tile, row - start_, sum);
   }
 
   void finish() {
@@ -122,18 +126,13 @@ class TableWriter {
 
  private:
   __attribute__((noinline)) void flush() {
-    const Result result = result_;
-    const int64_t offset = start_ * width_, n = std::min(tile_rows_, last_ - start_) * width_;
-    float* tile = tile_;
-    for_lanes(n, [&](int64_t i, auto lanes) GK_LAMBDA {
-      result.put(offset + i, load(tile + i), lanes);
-      store(tile + i, V{});
-    });
+    result_.move_in(start_ * row_bytes_, tile_, std::min(tile_rows_, last_ - start_) * row_bytes_);
     start_ += tile_rows_;
   }
 
   Result result_;
-  int64_t width_, tile_rows_, start_, last_;
+  DType dtype_;
+  int64_t width_, row_bytes_, tile_rows_, start_, last_;
   Floats tile_;
 };
 

@@ -78,7 +78,11 @@ GK_INLINE void stream(void* p, Shorts v) {
 GK_INLINE V fused(V a, V b, V c) { return _mm512_fmadd_ps(a, b, c); }
 GK_INLINE V at_least(V x, float limit) { return _mm512_maskz_max_ps(0xffff, limit - V{}, x); }
 GK_INLINE Bits widen(Shorts v) { return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v))); }
-GK_INLINE Shorts narrow(Bits v) { return __builtin_convertvector(v, Shorts); }
+GK_INLINE Shorts high_halves(Bits v) {
+  const __m512i odd = __m512i(kLaneNumbers * 0x40004 + 0x30001);
+  const __m512i packed = _mm512_maskz_permutexvar_epi16(~0u, odd, __m512i(v));
+  return read<Shorts>(&packed, Full{});
+}
 GK_INLINE V decode(Shorts v, Half) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(v)); }
 GK_INLINE Shorts encode(V v, Half) {
   return Shorts(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
@@ -123,7 +127,8 @@ GK_INLINE void stream(void* p, Shorts v) { _mm_stream_si128(static_cast<__m128i*
 GK_INLINE V fused(V a, V b, V c) { return _mm256_fmadd_ps(a, b, c); }
 GK_INLINE V at_least(V x, float limit) { return _mm256_max_ps(limit - V{}, x); }
 GK_INLINE Bits widen(Shorts v) { return Bits(_mm256_cvtepu16_epi32(__m128i(v))); }
-GK_INLINE Shorts narrow(Bits v) {
+GK_INLINE Shorts high_halves(Bits v) {
+  v >>= 16;
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
                                  _mm256_extracti128_si256(__m256i(v), 1)));
 }
@@ -139,7 +144,7 @@ GK_INLINE void stream(void* p, Vector v) {
 GK_INLINE V fused(V a, V b, V c) { return a * b + c; }
 GK_INLINE V at_least(V x, float limit) { return x < limit ? limit - V{} : x; }
 GK_INLINE Bits widen(Shorts v) { return __builtin_convertvector(v, Bits); }
-GK_INLINE Shorts narrow(Bits v) { return __builtin_convertvector(v, Shorts); }
+GK_INLINE Shorts high_halves(Bits v) { return __builtin_convertvector(v >> 16, Shorts); }
 
 // float16 has 13 fewer fraction bits than float32, and an exponent bias smaller by 112.
 GK_INLINE V decode(Shorts v, Half) {
@@ -155,7 +160,7 @@ GK_INLINE Shorts encode(V v, Half) {
   const Bits normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13;
   const Bits special = size > 0x7f800000u ? Bits{} + 0x7e00u : Bits{} + 0x7c00u;
   const Bits half = size < (113u << 23) ? subnormal : size < (143u << 23) ? normal : special;
-  return narrow(half | (bits ^ size) >> 16);
+  return high_halves(half << 16 | (bits ^ size));
 }
 
 #endif
@@ -175,8 +180,8 @@ GK_INLINE V decode(V v, float) { return v; }
 GK_INLINE V encode(V v, float) { return v; }
 GK_INLINE V decode(Shorts v, BFloat16) { return V(widen(v) << 16); }
 GK_INLINE Shorts encode(V v, BFloat16) {
-  const Bits bits = Bits(v), nearest_even = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-  return narrow(v == v ? nearest_even : Bits{} + 0x7fc0u);
+  const Bits bits = Bits(v), nearest_even = bits + 0x7fffu + (bits >> 16 & 1u);
+  return high_halves(v == v ? nearest_even : Bits{} + 0x7fc00000u);
 }
 
 template <class T, class Lanes = Full>
