@@ -14,7 +14,9 @@ inline int64_t tile_rows(const Bilinear& p) {
 inline int64_t padded(int64_t columns) { return (ceil_div(columns, kLanes) | 1) * kLanes; }
 
 // A tile of samples in float32, with room to read or add a vector past each one's end.
-inline Matrix sample_tile(const Bilinear& p) { return {tile_rows(p), padded(p.x.width() + kLanes)}; }
+inline Matrix sample_tile(const Bilinear& p) {
+  return {tile_rows(p), padded(p.x.width() + kLanes)};
+}
 
 inline Rows from_column(Rows m, int64_t column) { return {m.data + column, m.stride}; }
 

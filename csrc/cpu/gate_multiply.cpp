@@ -16,6 +16,15 @@ void with_activation(Activation kind, F&& f) {
   if constexpr (Activation(kFirst) != Activation::kSilu) with_activation<kFirst + 1>(kind, f);
 }
 
+// Calls f(activation, element type). A branch on each tensor's type is cheap only for the
+// likeliest, float32, so bfloat16 gets loops of its own.
+template <class F>
+void with_constants(const GateMultiply& p, F&& f) {
+  const bool bfloat16 = p.h.dtype == DType::kBFloat16 && p.z.dtype == DType::kBFloat16;
+  with_activation(p.activation,
+                  [&](auto kind) { bfloat16 ? f(kind, BFloat16{}) : f(kind, AnyType{}); });
+}
+
 // The element-wise kernels see contiguous tensors as one long row, which tasks split by vectors.
 struct Spans {
   const Tensor& h;
@@ -34,7 +43,7 @@ struct Spans {
   }
 };
 
-template <Activation kKind>
+template <Activation kKind, class T>
 void forward_elementwise(const GateMultiplyForward& p, int threads) {
   const Spans spans{p.h, p.h.contiguous() && p.z.contiguous()};
   const Result result(p.out, spans.step());
@@ -44,14 +53,14 @@ void forward_elementwise(const GateMultiplyForward& p, int threads) {
     const float scale = p.scale;
     for_lanes(n, [&](int64_t i, auto lanes) GK_LAMBDA {
       i += column;
-      const V gate = scale * sigmoid(load(z, row * z.stride + i, lanes)).value;
-      const V value = activate(kKind, load(h, row * h.stride + i, lanes)).value;
-      out.put(row * h.width() + i, gate * value, lanes);
+      const V gate = scale * sigmoid(load<T>(z, row * z.stride + i, lanes)).value;
+      const V value = activate(kKind, load<T>(h, row * h.stride + i, lanes)).value;
+      out.put_as<T>(row * h.width() + i, gate * value, lanes);
     });
   });
 }
 
-template <Activation kKind>
+template <Activation kKind, class T>
 void backward_elementwise(const GateMultiplyBackward& p, int threads) {
   const Spans spans{p.h, p.h.contiguous() && p.z.contiguous() && p.grad.contiguous()};
   const Result dh_result(p.dh, spans.step()), dz_result(p.dz, spans.step());
@@ -61,11 +70,11 @@ void backward_elementwise(const GateMultiplyBackward& p, int threads) {
     const float scale = p.scale;
     for_lanes(n, [&](int64_t i, auto lanes) GK_LAMBDA {
       i += column;
-      const V g = scale * load(grad, row * grad.stride + i, lanes);
-      const Sloped gate = sigmoid(load(z, row * z.stride + i, lanes));
-      const Activated a = activate(kKind, load(h, row * h.stride + i, lanes), g * gate.value);
-      if (dh.present()) dh.put(row * h.width() + i, a.grad, lanes);
-      if (dz.present()) dz.put(row * h.width() + i, g * a.value * gate.slope, lanes);
+      const V g = scale * load<T>(grad, row * grad.stride + i, lanes);
+      const Sloped gate = sigmoid(load<T>(z, row * z.stride + i, lanes));
+      const Activated a = activate(kKind, load<T>(h, row * h.stride + i, lanes), g * gate.value);
+      if (dh.present()) dh.put_as<T>(row * h.width() + i, a.grad, lanes);
+      if (dz.present()) dz.put_as<T>(row * h.width() + i, g * a.value * gate.slope, lanes);
     });
   });
 }
@@ -107,7 +116,7 @@ struct Lines {
         count(p.h.width() / length) {}
 };
 
-template <Activation kKind>
+template <Activation kKind, class T>
 void forward_shared(const GateMultiplyForward& p, int threads) {
   const Result result(p.out, Lines(p).length);
   Tasks(threads, p.h.rows, p.h.width()).run([&](int, int64_t begin, int64_t end) {
@@ -119,9 +128,9 @@ void forward_shared(const GateMultiplyForward& p, int threads) {
       const float* gate = gates.row(p.z_row(b));
       for (int64_t line = 0, at = 0; line < lines.count; ++line, at += lines.length) {
         for_lanes(lines.length, [&](int64_t i, auto lanes) GK_LAMBDA {
-          const V value = activate(kKind, load_ahead(h, b * h.stride + at + i, lanes)).value;
+          const V value = activate(kKind, load_ahead<T>(h, b * h.stride + at + i, lanes)).value;
           const V g = lines.one_gate ? splat(gate[line]) : load(gate + i);
-          out.put(b * h.width() + at + i, g * value, lanes);
+          out.put_as<T>(b * h.width() + at + i, g * value, lanes);
         });
       }
     }
@@ -129,14 +138,14 @@ void forward_shared(const GateMultiplyForward& p, int threads) {
 }
 
 // Writes lines [first, last) of one sample's dh, and adds grad * activation(h) to each gate's sum.
-template <Activation kKind>
+template <Activation kKind, class T>
 void backward_lines(const GateMultiplyBackward& p, Lines lines, Result dh, int64_t b, int64_t first,
                     int64_t last, const float* gate, float* sums) {
   const Tensor h = p.h, grad = p.grad;
   const auto term = [&](int64_t at, V g, auto lanes) GK_LAMBDA {
-    const V incoming = load_ahead(grad, b * grad.stride + at, lanes);
-    const Activated a = activate(kKind, load_ahead(h, b * h.stride + at, lanes), incoming * g);
-    if (dh.present()) dh.put(b * h.width() + at, a.grad, lanes);
+    const V incoming = load_ahead<T>(grad, b * grad.stride + at, lanes);
+    const Activated a = activate(kKind, load_ahead<T>(h, b * h.stride + at, lanes), incoming * g);
+    if (dh.present()) dh.put_as<T>(b * h.width() + at, a.grad, lanes);
     return incoming * a.value;
   };
   if (lines.one_gate) {
@@ -166,7 +175,7 @@ void finish_gate_gradient(const GateMultiplyBackward& p, int64_t z_row, float* s
   });
 }
 
-template <Activation kKind>
+template <Activation kKind, class T>
 void backward_shared(const GateMultiplyBackward& p, int threads) {
   const Lines lines(p);
   // A long sequence is summed in two levels, or the sum would drift.
@@ -186,11 +195,11 @@ void backward_shared(const GateMultiplyBackward& p, int threads) {
       const float* gate = gates.row(z_row);
       float* sums = by_row ? own.row_for(z_row) : sample_sums;
       if (lines.one_gate || lines.count == 1) {
-        backward_lines<kKind>(p, lines, dh, b, 0, lines.count, gate, sums);
+        backward_lines<kKind, T>(p, lines, dh, b, 0, lines.count, gate, sums);
       } else {
         for (int64_t line = 0; line < lines.count; line += lines_per_sum) {
           const int64_t last = std::min(line + lines_per_sum, lines.count);
-          backward_lines<kKind>(p, lines, dh, b, line, last, gate, part);
+          backward_lines<kKind, T>(p, lines, dh, b, line, last, gate, part);
           for (int64_t i = 0; i < width; i += kLanes) {
             add_to(sums + i, load(part + i));
             store(part + i, V{});
@@ -211,17 +220,17 @@ bool elementwise(const GateMultiply& p) { return p.spread() == Spread::kNone && 
 
 void launch(const GateMultiplyForward& p, int threads) {
   check_range("group", p.group, p.z.rows, threads);
-  with_activation(p.activation, [&](auto kind) {
-    elementwise(p) ? forward_elementwise<kind.value>(p, threads)
-                   : forward_shared<kind.value>(p, threads);
+  with_constants(p, [&](auto kind, auto type) {
+    elementwise(p) ? forward_elementwise<kind.value, decltype(type)>(p, threads)
+                   : forward_shared<kind.value, decltype(type)>(p, threads);
   });
 }
 
 void launch(const GateMultiplyBackward& p, int threads) {
   check_range("group", p.group, p.z.rows, threads);
-  with_activation(p.activation, [&](auto kind) {
-    elementwise(p) ? backward_elementwise<kind.value>(p, threads)
-                   : backward_shared<kind.value>(p, threads);
+  with_constants(p, [&](auto kind, auto type) {
+    elementwise(p) ? backward_elementwise<kind.value, decltype(type)>(p, threads)
+                   : backward_shared<kind.value, decltype(type)>(p, threads);
   });
 }
 

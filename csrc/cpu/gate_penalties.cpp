@@ -161,14 +161,22 @@ void write_gradient_tiles(const GatePenaltiesBackward& p, Columns columns, Resul
     }
     values[0] *= per_gate[0], values[1] *= per_gate[0];
     transpose<true>(columns, values, g);
+    const auto write = [&](auto&& put) GK_LAMBDA {
 #pragma GCC unroll 12
-    for (int64_t i = 0; i < 2 * C; ++i) {
-      n == kRows ? dgates.put(at + i * kLanes, values[i], Full{})
-                 : store(staging + i * kLanes, values[i]);
+      for (int64_t i = 0; i < 2 * C; ++i) put(i * kLanes, values[i]);
+    };
+    const auto write_as = [&](auto type) GK_LAMBDA {
+      write([&](int64_t i, V v) GK_LAMBDA { dgates.put_as<decltype(type)>(at + i, v, Full{}); });
+    };
+    if (n == kRows) {
+      gates.dtype == DType::kFloat32    ? write_as(0.f)
+      : gates.dtype == DType::kBFloat16 ? write_as(BFloat16{})
+                                        : write_as(Half{});
+      continue;
     }
-    if (n == kRows) continue;
+    write([&](int64_t i, V v) GK_LAMBDA { store(staging + i, v); });
     for_lanes(n * C, [&](int64_t i, auto lanes)
-                         GK_LAMBDA { dgates.put(at + i, load(staging + i), lanes); });
+                         GK_LAMBDA { dgates.put_as<AnyType>(at + i, load(staging + i), lanes); });
   }
 }
 

@@ -104,7 +104,7 @@ void forward(const GatedMixtureForward& p, int threads) {
 }
 
 // One pass over expert e of sample b, so that its reads and writes overlap. It writes the expert's
-// gradient, and the lanes of dots[t * E + e] add up to <grad_t, expert>.
+// gradient. If there are dots, the lanes of dots[t * E + e] add up to <grad_t, expert>.
 template <class T>
 GK_INLINE void through_expert(const GatedMixtureBackward& p, Mixing& m, int64_t b, int64_t e,
                               Result dexperts, float* carried, V* dots) {

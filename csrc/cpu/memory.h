@@ -54,16 +54,15 @@ class Result {
 
   template <class T, class Lanes>
   GK_INLINE void put_as(int64_t offset, V v, Lanes lanes) const {
-    T* p = static_cast<T*>(data_) + offset;
-    if (std::is_same_v<Lanes, Full> && streaming_) return stream(p, encode(v, T{}));
-    store(p, v, lanes);
-  }
-
-  template <class Lanes>
-  GK_INLINE void put(int64_t offset, V v, Lanes lanes) const {
-    if (dtype_ == DType::kFloat32) return put_as<float>(offset, v, lanes);
-    if (dtype_ == DType::kBFloat16) return put_as<BFloat16>(offset, v, lanes);
-    put_as<Half>(offset, v, lanes);
+    if constexpr (std::is_same_v<T, AnyType>) {
+      if (dtype_ == DType::kFloat32) return put_as<float>(offset, v, lanes);
+      if (dtype_ == DType::kBFloat16) return put_as<BFloat16>(offset, v, lanes);
+      put_as<Half>(offset, v, lanes);
+    } else {
+      T* p = static_cast<T*>(data_) + offset;
+      if (std::is_same_v<Lanes, Full> && streaming_) return stream(p, encode(v, T{}));
+      store(p, v, lanes);
+    }
   }
 
   // Copies elements that already have the result's type, and leaves zeros in their place.

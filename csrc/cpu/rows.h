@@ -60,9 +60,12 @@ GK_INLINE void prefetch(const T* row, Width width) {
   if (!std::is_same_v<Width, OneVector<Full>>) prefetch(row + width.size() - 1);
 }
 
-// Access to a floating tensor whose type is known only at run time.
-template <class Lanes>
+// Stands for an element type that is known only at run time.
+struct AnyType {};
+
+template <class T = AnyType, class Lanes>
 GK_INLINE V load(const Tensor& t, int64_t offset, Lanes lanes) {
+  if constexpr (!std::is_same_v<T, AnyType>) return load(static_cast<T*>(t.data) + offset, lanes);
   if (t.dtype == DType::kFloat32) return load(static_cast<float*>(t.data) + offset, lanes);
   if (t.dtype == DType::kBFloat16) return load(static_cast<BFloat16*>(t.data) + offset, lanes);
   return load(static_cast<Half*>(t.data) + offset, lanes);
@@ -70,12 +73,13 @@ GK_INLINE V load(const Tensor& t, int64_t offset, Lanes lanes) {
 
 // The same, with a prefetch. That pays in loops with little arithmetic, and costs in those that
 // compute a sigmoid per element.
-template <class Lanes>
+template <class T, class Lanes>
 GK_INLINE V load_ahead(const Tensor& t, int64_t offset, Lanes lanes) {
   const auto from = [&](const auto* p) GK_LAMBDA {
     prefetch_at(p + offset, kAhead);
     return load(p + offset, lanes);
   };
+  if constexpr (!std::is_same_v<T, AnyType>) return from(static_cast<T*>(t.data));
   if (t.dtype == DType::kFloat32) return from(static_cast<float*>(t.data));
   if (t.dtype == DType::kBFloat16) return from(static_cast<BFloat16*>(t.data));
   return from(static_cast<Half*>(t.data));
@@ -90,7 +94,8 @@ GK_INLINE void store(const Tensor& t, int64_t offset, V v, Lanes lanes) {
 
 GK_INLINE float element(const Tensor& t, int64_t row, int64_t column = 0) {
   if (t.dtype == DType::kFloat32) return t.row<float>(row)[column];
-  if (t.dtype == DType::kBFloat16) return V(Bits{uint32_t{t.row<BFloat16>(row)[column].bits} << 16})[0];
+  if (t.dtype == DType::kBFloat16)
+    return V(Bits{uint32_t{t.row<BFloat16>(row)[column].bits} << 16})[0];
   return decode(Shorts{t.row<Half>(row)[column].bits}, Half{})[0];
 }
 
