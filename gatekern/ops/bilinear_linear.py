@@ -68,6 +68,13 @@ def _pairs(backend: Backend, x: Tensor, weight: Tensor, kind: str, tile: _Tile) 
     return out
 
 
+def _running_sum(gradient: Tensor | None) -> Tensor | None:
+    """float32 zeros: the gradient itself, if that is its type."""
+    if gradient is None or gradient.dtype == torch.float32:
+        return gradient if gradient is None else gradient.zero_()
+    return torch.zeros_like(gradient, dtype=torch.float32)
+
+
 class BilinearLinear(Op):
     name = "bilinear_linear"
     tensors = "Tensor x, Tensor weight, Tensor dense, Tensor? bias"
@@ -119,14 +126,11 @@ class BilinearLinear(Op):
         x, weight, grad = x.to(dtype), as_matrices(weight), grad.to(dtype).contiguous()
         # oneDNN would otherwise copy it for every tile.
         grad_t = grad.t().contiguous() if uses_onednn(grad, *grad.shape) else grad.t()
-        dx_sum, dweight_sum = (
-            None
-            if t is None
-            else (
-                t if t.dtype == torch.float32 else empty(t, *t.shape, dtype=torch.float32)
-            ).zero_()
-            for t in (dx, dweight)
-        )
+        dx_sum = _running_sum(dx)
+        # With "all", every tile adds to one matrix. Otherwise each writes its own.
+        dweight_sum = _running_sum(dweight) if kind == "all" else None
+        if dweight is not None and kind == "each":
+            dweight[x.shape[1] - 1 :].zero_()
         with without_autocast(x):
             for tile in _tiles(x, kind):
                 if ddense is not None:
@@ -137,26 +141,21 @@ class BilinearLinear(Op):
                     continue
                 fields, matrices = x[:, tile.first :], weight[tile.matrices]
                 dfields = None if dx is None else empty_like(fields)
-                dmatrices = (
-                    None if dweight is None else empty(x, *matrices.shape, dtype=torch.float32)
-                )
+                dmatrices: Any = None if dweight is None else as_matrices(dweight)[tile.matrices]
+                if dweight_sum is not None:
+                    dmatrices = empty(x, *matrices.shape, dtype=torch.float32)
                 dpairs = product(grad, dense[:, tile.columns].to(dtype))
                 backend.run(
                     "bilinear_interaction_backward",
-                    fields,
-                    matrices,
-                    kind,
-                    tile.left,
-                    dpairs,
-                    dfields,
-                    dmatrices,
+                    *(fields, matrices, kind, tile.left),
+                    *(dpairs, dfields, dmatrices),
                 )
                 if dx_sum is not None and dfields is not None:
                     dx_sum[:, tile.first :].add_(dfields)
-                if dweight_sum is not None and dmatrices is not None:
-                    as_matrices(dweight_sum)[tile.matrices].add_(dmatrices)
+                if dweight_sum is not None:
+                    dweight_sum += dmatrices[0]
         for gradient, total in ((dx, dx_sum), (dweight, dweight_sum)):
-            if gradient is not total:
+            if total is not None and total is not gradient:
                 gradient.copy_(total)
 
 

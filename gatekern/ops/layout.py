@@ -18,7 +18,9 @@ def packed(t: Tensor) -> Tensor:
 
 
 def all_packed(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [t if t is None or (t.is_contiguous() and not t.is_neg()) else packed(t) for t in tensors]
+    return [
+        t if t is None or (t.is_contiguous() and not t.is_neg()) else packed(t) for t in tensors
+    ]
 
 
 def outline(tensors: Sequence[Tensor | None]) -> list[object]:
