@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from gatekern.models import Selection
 
-SPARSITY = 2e-6  # the weight of the shared gates' L1 norm
-SEARCH_EPOCHS, SNAPSHOT_AT = 3, 0.05  # the second is a share of the search
+SPARSITY = 1.2e-6  # the weight of the shared gates' L1 norm, chosen on the validation days
+SEARCH_EPOCHS, SNAPSHOT_AT = 2, 0.05  # the second is a share of the search
 UNSEEN = dict.fromkeys(FIELDS, 0)  # each field's id for rare and new values
 
 

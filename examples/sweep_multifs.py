@@ -38,7 +38,7 @@ def summary(runs: list[Run]) -> tuple[float, float, float, float]:
 
 def main() -> None:
     parser = command_line.parser(__doc__)
-    weights = [feature_search.SPARSITY * factor for factor in (0.5, 1, 5)]
+    weights = [feature_search.SPARSITY * factor for factor in (0.5, 1, 4)]
     parser.add_argument("--sparsity", type=command_line.not_negative, nargs="+", default=weights)
     parser.add_argument("--runs", type=command_line.count, default=3, help="seeds for each point")
     parser.add_argument("--plot", type=command_line.picture_file, default=Path("multifs-sweep.png"))
