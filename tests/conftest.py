@@ -9,9 +9,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 import torch
-import torch._functorch.config
-import torch._inductor.config
 
+# Before anything imports Triton, as torch 2.11's Inductor does.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -103,6 +102,9 @@ def _poisoned(monkeypatch):
 
 @pytest.fixture
 def _fresh_compiler():
+    import torch._functorch.config
+    import torch._inductor.config
+
     torch.compiler.reset()
     # The caches do not notice a change in a registered op's Python code.
     with (

@@ -21,7 +21,7 @@ from gatekern.ops import execution
 
 USE = (
     "import torch, gatekern; x = torch.ones(2, 2, requires_grad=True)\n"
-    + 2 * "print(gatekern.gate_multiply(x, x).grad_fn.name())\n"
+    + 2 * "print(type(gatekern.gate_multiply(x, x).grad_fn).__name__)\n"
 )
 
 

@@ -64,9 +64,11 @@ def test_model_learns_and_fused_training_follows_the_reference(source, name, com
 
     saved, real = tmp_path / "figures.json", folder == REAL
     options = [] if real else ["--batch-size", 128, "--epochs", 2]
+    if real and name in ("fibinet", "multifs"):  # the slowest, and their first epoch is their best
+        options = ["--epochs", 1]
     printed = command(train_kuairand, "--data", folder, "--model", name, "--json", saved, *options)
     figures = json.loads(saved.read_text())
-    assert figures["test_auc"] >= (0.69 if name == "two-tower" else 0.71)  # it has no crosses
+    assert figures["test_auc"] >= (0.69 if name == "two-tower" and not real else 0.71)
     assert list(figures["task_auc"]) == (["long_view", "is_like"] if name == "poso-mmoe" else [])
     assert "100%" in printed.err
     for value in (figures["test_auc"], figures["cold_user_auc"], *figures["scenario_auc"].values()):

@@ -86,13 +86,21 @@ def test_pip_install_without_nvcc(checkout, environment, tmp_path):
     assert "pip install -e ." in shadowed.stderr
 
 
-def test_editable(checkout, environment):
-    environment.install("--editable", checkout, **QUICK)
+@pytest.fixture
+def portable_only(tmp_path):
+    """Settings for the build that any processor but an x86 gets."""
+    other = tmp_path / "other-processor.cmake"
+    other.write_text("set(CMAKE_SYSTEM_PROCESSOR other)\n")
+    return QUICK | {"CMAKE_ARGS": f"{QUICK['CMAKE_ARGS']} -DCMAKE_PROJECT_INCLUDE={other}"}
+
+
+def test_editable(checkout, environment, portable_only):
+    environment.install("--editable", checkout, **portable_only)
     assert f"at {checkout}/gatekern" in output_of(environment.use())
 
 
-def test_git_url(checkout, environment):
-    environment.install(f"git+{checkout.as_uri()}", **QUICK)
+def test_git_url(checkout, environment, portable_only):
+    environment.install(f"git+{checkout.as_uri()}", **portable_only)
     assert str(environment.packages) in output_of(environment.use())
 
 

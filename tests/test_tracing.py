@@ -231,6 +231,6 @@ def test_a_default_device_and_inference_mode_keep_the_kernels():
     case = SMALL["squeeze_excite-d10"]().learning()
     with torch.device("meta"):
         out = case()[0]
-    assert out.grad_fn.name() == "SqueezeExciteBackward"
+    assert type(out.grad_fn).__name__ == "SqueezeExciteBackward"
     with torch.inference_mode():
         assert torch.equal(case()[0], out)
