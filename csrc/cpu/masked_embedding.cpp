@@ -43,6 +43,10 @@ auto positions_from(const Tensor& ids, int64_t sample) {
   };
 }
 
+GK_INLINE int64_t first_place(const MaskedEmbedding& p, const Block& block) {
+  return block.at[0].sample * p.ids.width() + block.at[0].slot;
+}
+
 struct Masks {
   int64_t column[kBlock];  // of the scenario's own gate
   alignas(V) float shared_logit[kBlock] = {}, own_logit[kBlock] = {}, mask[kBlock], shared[kBlock];
@@ -74,41 +78,50 @@ void forward(const MaskedEmbeddingForward& p, Width width, int threads) {
   Tasks(threads, p.ids.rows, p.out.width()).run([&](int, int64_t begin, int64_t end) {
     Masks masks;
     const int64_t count = (end - begin) * p.ids.width();
-    for_blocks(
-        count, positions_from(p.ids, begin), [&, width](const Block& block, const Block& next) {
-          masks.compute(p, rule, block);
-          const Result out = out_result, shared = shared_result;
-          const RowFinder<T> row_at(p, width.size());
-          const Tensor gates = p.gates;
-          const int64_t padding = p.padding, n = block.size;
-          int64_t at = (block.at[0].sample * p.ids.width() + block.at[0].slot) * width.size();
-          for (int i = 0; i < n; ++i, at += width.size()) {
-            const T* row = row_at(block.at[i]);
-            const bool padded = block.at[i].id == padding;
-            const V m = splat(padded ? 0.f : masks.mask[i]),
-                    s = splat(padded ? 0.f : masks.shared[i]);
-            prefetch_row(gates, next.at[i].id);
-            prefetch(row_at(next.at[i]), width);
-            width.each([&](int64_t d, auto lanes) GK_LAMBDA {
-              const V w = padded ? V{} : load(row + d, lanes);
-              out.put_as<T>(at + d, m * w, lanes);
-              if (shared.present()) shared.put_as<T>(at + d, s * w, lanes);
-            });
-          }
-        });
+    for_blocks(count, positions_from(p.ids, begin),
+               [&, width](const Block& block, const Block& next) {
+                 masks.compute(p, rule, block);
+                 const Result out = out_result, shared = shared_result;
+                 const RowFinder<T> row_at(p, width.size());
+                 const Tensor gates = p.gates;
+                 const int64_t padding = p.padding, n = block.size;
+                 int64_t at = first_place(p, block) * width.size();
+                 for (int i = 0; i < n; ++i, at += width.size()) {
+                   const T* row = row_at(block.at[i]);
+                   const bool padded = block.at[i].id == padding;
+                   const V m = splat(padded ? 0.f : masks.mask[i]),
+                           s = splat(padded ? 0.f : masks.shared[i]);
+                   prefetch_row(gates, next.at[i].id);
+                   prefetch(row_at(next.at[i]), width);
+                   width.each([&](int64_t d, auto lanes) GK_LAMBDA {
+                     const V w = padded ? V{} : load(row + d, lanes);
+                     out.put_as<T>(at + d, m * w, lanes);
+                     if (shared.present()) shared.put_as<T>(at + d, s * w, lanes);
+                   });
+                 }
+               });
   });
 }
 
-// One task's part of backward. With dense gradients, its positions come sorted by id.
+// What one position adds to the gradients of its id's two logits.
+struct GateShare {
+  float shared, own;
+};
+
+// One task's part of backward. For a dense gradient of weight, its positions come sorted by id and
+// it sums both tables' rows. Otherwise they come in order, and it leaves each one's GateShare.
 template <class T, class Width>
 class Backward {
  public:
-  Backward(const MaskedEmbeddingBackward& p, Width width, TableWriter dweight, TableWriter dgates)
+  Backward(const MaskedEmbeddingBackward& p, Width width, TableWriter dweight, TableWriter dgates,
+           Result drows, GateShare* shares)
       : p_(p),
         width_(width),
         rule_(mask_rule(p)),
         dweight_(std::move(dweight)),
         dgates_(std::move(dgates)),
+        drows_(drows),
+        shares_(shares),
         gates_at_(round_up(p.dweight.width(), kLanes)),
         stride_(gates_at_ + round_up(p.dgates.width(), kLanes)),
         sums_(kBlock * stride_),
@@ -116,7 +129,8 @@ class Backward {
 
   void add(const Block& block, const Block& next) {
     masks_.compute(p_, rule_, block);
-    for (int i = 0, run = 0; i < block.size; ++i) {
+    const bool dense = p_.dweight.present();
+    for (int i = 0, run = 0; dense && i < block.size; ++i) {
       run += i > 0 && block.at[i].id != block.at[i - 1].id;
       run_ids_[run] = block.at[i].id, rows_[i] = sums_ + run * stride_, runs_ = run + 1;
     }
@@ -127,12 +141,13 @@ class Backward {
       to_gates ? along_rows<false, true>(block, next) : along_rows<false, false>(block, next);
     }
     if (to_gates) add_gate_gradients(block);
-    if (stride_) write_runs(next.size ? next.at[0].id : -1);
+    if (dense) write_runs(next.size ? next.at[0].id : -1);
   }
 
   // Returns this task's part of the threshold's gradient.
   double finish() {
-    if (p_.dweight.present()) dweight_.finish();
+    if (!p_.dweight.present()) return dthreshold_;
+    dweight_.finish();
     if (p_.dgates.present()) dgates_.finish();
     return dthreshold_;
   }
@@ -141,11 +156,12 @@ class Backward {
   // The one pass over the incoming gradients: weight's gradient, and their products with weight.
   template <bool kShared, bool kToGates>
   void along_rows(const Block& block, const Block& next) {
-    const Tensor gates = p_.gates, grad = p_.grad, grad_shared = p_.grad_shared, drows = p_.drows;
+    const Tensor gates = p_.gates, grad = p_.grad, grad_shared = p_.grad_shared;
+    const Result drows = drows_;
     const Width width = width_;
     const RowFinder<T> row_at(p_, width.size());
     const bool dense = p_.dweight.present();
-    const int64_t padding = p_.padding;
+    const int64_t padding = p_.padding, first = first_place(p_, block);
     const auto place = [width](const Tensor& t, Position at)
                            GK_LAMBDA { return t.row<T>(at.sample) + at.slot * width.size(); };
     for (int i = 0, n = block.size; i < n; ++i) {
@@ -154,7 +170,6 @@ class Backward {
       prefetch(place(grad, later), width);
       if (kShared) prefetch(place(grad_shared, later), width);
       if (kToGates) prefetch(row_at(later), width);
-      if (drows.present()) prefetch(place(drows, later), width);
 
       const V m = splat(masks_.mask[i]), s = splat(masks_.shared[i]);
       V dm = splat(Sum::kIdentity), ds = dm;
@@ -167,7 +182,8 @@ class Backward {
         }
         const V value = kShared ? fused(s, gs, m * g) : m * g;
         if (dense) add_to(rows_[i] + d, value);
-        if (drows.present()) store(place(drows, at) + d, at.id == padding ? V{} : value, lanes);
+        if (drows.present())
+          drows.put_as<T>((first + i) * width.size() + d, at.id == padding ? V{} : value, lanes);
       });
       if (kToGates) dm_[i] = dm;
       if (kToGates && kShared) ds_[i] = ds;
@@ -175,9 +191,8 @@ class Backward {
   }
 
   void add_gate_gradients(const Block& block) {
-    alignas(V) float shared[kBlock], own[kBlock];
-    V dthreshold{};
-    for_lanes(block.size, [&](int64_t i, auto lanes) GK_LAMBDA {
+    alignas(V) float shared[kBlock], own[kBlock], threshold[kBlock];
+    for (int i = 0; i < block.size; i += kLanes) {
       const auto total = [i](const V* rows) GK_LAMBDA {
         return reduce_each(kLanes, Sum{}, [&](int r) GK_LAMBDA { return rows[i + r]; });
       };
@@ -187,10 +202,21 @@ class Backward {
           rule_.backward(load(masks_.shared_logit + i), load(masks_.own_logit + i), dm, ds);
       store(shared + i, g.shared_logit);
       store(own + i, g.own_logit);
-      dthreshold += or_else(g.threshold, lanes, V{});
-    });
+      store(threshold + i, g.threshold);
+    }
+    for (int i = 0; p_.padding >= 0 && i < block.size; ++i) {
+      if (block.at[i].id == p_.padding) threshold[i] = 0;
+    }
+    V dthreshold{};
+    for_lanes(block.size,
+              [&](int64_t i, auto lanes) GK_LAMBDA { dthreshold += load(threshold + i, lanes); });
     for (int lane = 0; lane < kLanes; ++lane) dthreshold_ += dthreshold[lane];
     if (!p_.dgates.present()) return;
+    if (shares_) {
+      GateShare* to = shares_ + first_place(p_, block);
+      for (int i = 0; i < block.size; ++i) to[i] = {shared[i], own[i]};
+      return;
+    }
     for (int i = 0; i < block.size; ++i) {
       float* sum = rows_[i] + gates_at_;
       sum[0] += shared[i];
@@ -210,7 +236,7 @@ class Backward {
           sum[i] = float(open_[i] = (begins ? 0 : open_[i]) + sum[i]);
       }
       if (id == next_id) break;
-      if (p_.dweight.present()) dweight_.write(id, sum);
+      dweight_.write(id, sum);
       if (p_.dgates.present()) dgates_.write(id, sum + gates_at_);
     }
     std::fill_n(+sums_, runs_ * stride, 0.f);
@@ -220,6 +246,8 @@ class Backward {
   Width width_;
   MaskRule rule_;
   TableWriter dweight_, dgates_;
+  Result drows_;
+  GateShare* shares_;
   double dthreshold_ = 0;
 
   // A row of sums for each id in the block: its weight's gradient, then its gates'.
@@ -235,12 +263,11 @@ class Backward {
   V dm_[kBlock] = {}, ds_[kBlock] = {};  // their lanes add up to the gradients of the two masks
 };
 
+// Returns the threshold's gradient.
 template <class T, class Width>
-void backward(const MaskedEmbeddingBackward& p, Width width, int threads) {
-  const Result dweight(p.dweight, kLanes), dgates(p.dgates, kLanes);
-  const bool sorted = p.dweight.present() || p.dgates.present() || p.dthreshold.present();
-  if (sorted && p.padding >= 0) fill_with_zeros(p.drows, threads);
-
+double backward(const MaskedEmbeddingBackward& p, Width width, GateShare* shares, int threads) {
+  const Result dweight(p.dweight, kLanes), dgates(p.dgates, kLanes), drows(p.drows, width.size());
+  const bool sorted = p.dweight.present();
   const int64_t work = p.grad.numel() + (p.dweight.numel() + p.dgates.numel()) / 8;
   const Tasks tasks = sorted ? Tasks(threads, work, 1) : Tasks(threads, p.ids.rows, p.grad.width());
   const std::vector<int64_t> bounds = id_bounds(p.ids, p.gates.rows, p.padding, tasks.count());
@@ -248,7 +275,7 @@ void backward(const MaskedEmbeddingBackward& p, Width width, int threads) {
   tasks.run([&](int task, int64_t begin, int64_t end) {
     const int64_t first = bounds[task], last = bounds[task + 1];
     Backward<T, Width> part(p, width, {p.dweight, dweight, first, last},
-                            {p.dgates, dgates, first, last});
+                            {p.dgates, dgates, first, last}, drows, shares);
     const auto add = [&](const Block& block, const Block& next)
                          __attribute__((noinline)) { part.add(block, next); };
     if (sorted) {
@@ -259,8 +286,33 @@ void backward(const MaskedEmbeddingBackward& p, Width width, int threads) {
     }
     parts[task] = part.finish();
   });
-  const double dthreshold = std::accumulate(parts.begin(), parts.end(), 0.0);
-  if (p.dthreshold.present()) store(p.dthreshold, 0, splat(float(dthreshold)), Tail{1});
+  return std::accumulate(parts.begin(), parts.end(), 0.0);
+}
+
+// Only these 8 bytes a position are read in the order of the ids, and the rows stream.
+void sum_shares(const MaskedEmbeddingBackward& p, const GateShare* shares, int threads) {
+  const Result dgates(p.dgates, kLanes);
+  const Tasks tasks(threads, 4 * p.ids.numel() + p.dgates.numel() / 8, 1);
+  const std::vector<int64_t> bounds = id_bounds(p.ids, p.gates.rows, p.padding, tasks.count());
+  tasks.run([&](int task, int64_t, int64_t) {
+    const SortedPositions positions(p.ids, bounds[task], bounds[task + 1], p.padding);
+    TableWriter table(p.dgates, dgates, bounds[task], bounds[task + 1]);
+    const Tensor scenario = p.scenario;
+    const int64_t slots = p.ids.width(), columns = p.dgates.width();
+    std::vector<double> sums(size_t(columns), 0);
+    Floats row(columns);
+    for (int64_t i = 0, n = positions.size(); i < n; ++i) {
+      const Position at = positions[i], later = positions[std::min(i + 24, n - 1)];
+      __builtin_prefetch(shares + later.sample * slots + later.slot);
+      const GateShare share = shares[at.sample * slots + at.slot];
+      sums[0] += share.shared;
+      sums[1 + scenario.index(at.sample)] += share.own;
+      if (i + 1 < n && positions[i + 1].id == at.id) continue;
+      for (int64_t c = 0; c < columns; ++c) row[c] = float(std::exchange(sums[c], 0));
+      table.write(at.id, row);
+    }
+    table.finish();
+  });
 }
 
 void check_indices(const MaskedEmbedding& p, int threads) {
@@ -277,9 +329,17 @@ void launch(const MaskedEmbeddingForward& p, int threads) {
 
 void launch(const MaskedEmbeddingBackward& p, int threads) {
   check_indices(p, threads);
+  std::unique_ptr<GateShare[]> shares;
+  if (p.dgates.present() && !p.dweight.present())
+    shares.reset(new GateShare[size_t(p.ids.numel())]);
+  double dthreshold = 0;
   with_element_type(p.weight, [&](auto type) {
-    with_width(p.width(), [&](auto width) { backward<decltype(type)>(p, width, threads); });
+    with_width(p.width(), [&](auto width) {
+      dthreshold = backward<decltype(type)>(p, width, shares.get(), threads);
+    });
   });
+  if (p.dthreshold.present()) store(p.dthreshold, 0, splat(float(dthreshold)), Tail{1});
+  if (shares) sum_shares(p, shares.get(), threads);
 }
 
 }  // namespace
