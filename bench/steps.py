@@ -12,6 +12,7 @@ from measuring import Step, race
 from torch import Tensor, nn
 
 import gatekern
+from gatekern.backends.gemm import uses_onednn
 from gatekern.models import Categorical, FiBiNET
 
 FIELDS, WIDTH, VALUES, HIDDEN = 39, 16, 1000, (400, 400, 400)
@@ -70,7 +71,9 @@ def bench_fibinet(benchmark: Any, device: str, pytestconfig: pytest.Config) -> N
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             step()
 
-    if device == "cpu":  # the same fusion, on the GEMM library that all the rivals use
+    if uses_onednn(
+        torch.empty(0, device=device), *HIDDEN
+    ):  # the same fusion, on the rivals' library
         steps["gatekern without oneDNN"] = without_onednn
     steps |= {name: peer_step(name, ids) for name in ("deepctr-torch", "torch-rechub")}
     race(benchmark, "FiBiNET", steps, pytestconfig, 7)

@@ -5,23 +5,36 @@ import platform
 import torch
 from torch import Tensor
 
-# PyTorch sends float32 products to MKL, which is slower than oneDNN on AMD processors. Both are in
-# its x86 wheels. `torch.backends.mkldnn.enabled = False` switches this off.
+# PyTorch sends float32 products to MKL, the faster on Intel's processors and the slower on
+# AMD's. oneDNN is in its x86 wheels too. `torch.backends.mkldnn.enabled = False` keeps to MKL.
 _HAS_ONEDNN = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_PREFERS_ONEDNN = _HAS_ONEDNN and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 _SMALLEST_SIDE = 64  # under it, repacking the factors costs more than oneDNN saves
 
 
 def uses_onednn(a: Tensor, *sizes: int) -> bool:
     wanted = a.is_cpu and a.dtype == torch.float32 and min(sizes) >= _SMALLEST_SIDE
-    return wanted and _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+    return wanted and _PREFERS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+
+
+def _in_place(a: Tensor, b: Tensor, out: Tensor) -> bool:
+    return out.dtype == a.dtype and not uses_onednn(a, *a.shape, b.shape[1])
 
 
 def write_product(a: Tensor, b: Tensor, out: Tensor) -> None:
     """out[:] = a @ b, with no temporary where the library can do without."""
-    if out.dtype == a.dtype and not uses_onednn(a, *a.shape, b.shape[1]):
+    if _in_place(a, b, out):
         torch.mm(a, b, out=out)
     else:
         out.copy_(product(a, b))
+
+
+def add_product(a: Tensor, b: Tensor, total: Tensor) -> None:
+    """total += a @ b, likewise."""
+    if _in_place(a, b, total):
+        total.addmm_(a, b)
+    else:
+        total += product(a, b)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.base import Backend
-from ..backends.gemm import product, uses_onednn, write_product
+from ..backends.gemm import add_product, product, uses_onednn, write_product
 from ..reference import bilinear_linear as reference
 from ..reference.common import autocast_type, without_autocast
 from . import checks
@@ -105,9 +105,8 @@ class BilinearLinear(Op):
         total[:] = 0 if bias is None else bias
         with without_autocast(x):
             for tile in _tiles(x, kind):
-                total += product(
-                    _pairs(backend, x, weight, kind, tile), dense[:, tile.columns].to(dtype).t()
-                )
+                columns = dense[:, tile.columns].to(dtype)
+                add_product(_pairs(backend, x, weight, kind, tile), columns.t(), total)
         out.copy_(total)
 
     def backward(
