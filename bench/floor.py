@@ -8,7 +8,7 @@ from measuring import Sampler, Step
 from workloads import Workload
 
 from gatekern._diagnostics.cases import Case
-from gatekern.backends.gemm import product
+from gatekern.backends.gemm import product, product_type
 
 
 def _seconds(step: Step, device: str) -> float:
@@ -54,8 +54,9 @@ def unavoidable(workload: Workload, case: Case, backward: bool, device: str) -> 
         moved, footprint = 2 * moved + gradients, 2 * moved - sum(inputs.values()) + gradients
     operations = workload.operations * (3 if backward else 1)
     # Only bilinear_linear multiplies in half precision.
-    in_half = workload.op == "bilinear_linear" and results[0].dtype == torch.bfloat16
-    rate = arithmetic_rate(device, torch.bfloat16) if in_half else arithmetic_rate(device)
+    dtype = product_type(results[0], results[0])
+    in_half = workload.op == "bilinear_linear" and dtype != torch.float32
+    rate = arithmetic_rate(device, dtype) if in_half else arithmetic_rate(device)
     return {
         "bytes": moved,
         "operations": operations,

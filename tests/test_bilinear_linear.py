@@ -40,6 +40,15 @@ def test_a_column_slice_on_either_library(onednn, monkeypatch):
         assert_accurate(case)
 
 
+@pytest.mark.parametrize("native", [True, False])
+def test_bfloat16_with_or_without_its_instructions(native, monkeypatch):
+    monkeypatch.setattr(gemm, "_HAS_BFLOAT16", native)
+    case = pairs(70, 6, 16, 65)(types=(torch.bfloat16, torch.bfloat16)).learning()
+    factors = case.tensors["x"], case.tensors["dense"]
+    assert gemm.product_type(*factors) == (torch.bfloat16 if native else torch.float32)
+    assert_accurate(case)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_under_autocast_it_is_like_linear(device, dtype):
     case = pairs(9, 5, 10, 7)().to(device).learning()

@@ -5,11 +5,20 @@ import platform
 import torch
 from torch import Tensor
 
+_CPU = torch.cpu.get_capabilities()
+_HAS_BFLOAT16 = any(_CPU.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
 # PyTorch sends float32 products to MKL, the faster on Intel's processors and the slower on
 # AMD's. oneDNN is in its x86 wheels too. `torch.backends.mkldnn.enabled = False` keeps to MKL.
 _HAS_ONEDNN = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_PREFERS_ONEDNN = _HAS_ONEDNN and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+_PREFERS_ONEDNN = _HAS_ONEDNN and "Intel" not in _CPU["cpu_name"]
 _SMALLEST_SIDE = 64  # under it, repacking the factors costs more than oneDNN saves
+
+
+def product_type(a: Tensor, b: Tensor) -> torch.dtype:
+    """Half-precision factors stay so where the hardware multiplies them. It sums in float32."""
+    fast = a.is_cuda or (a.dtype == torch.bfloat16 and _HAS_BFLOAT16)
+    return a.dtype if fast and a.dtype == b.dtype else torch.float32
 
 
 def uses_onednn(a: Tensor, *sizes: int) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.base import Backend
-from ..backends.gemm import add_product, product, uses_onednn, write_product
+from ..backends.gemm import add_product, product, product_type, uses_onednn, write_product
 from ..reference import bilinear_linear as reference
 from ..reference.common import autocast_type, without_autocast
 from . import checks
@@ -47,12 +47,6 @@ def _tiles(x: Tensor, kind: str) -> Iterator[_Tile]:
         }
         yield _Tile(first, last - first, matrices[kind], slice(start * width, end * width))
         first, start = last, end
-
-
-def _product_type(x: Tensor, dense: Tensor) -> torch.dtype:
-    """Half-precision factors stay so where the library is fast at that. It sums in float32."""
-    fast = x.is_cuda or x.dtype == torch.bfloat16
-    return x.dtype if fast and x.dtype == dense.dtype else torch.float32
 
 
 def _pairs(backend: Backend, x: Tensor, weight: Tensor, kind: str, tile: _Tile) -> Tensor:
@@ -99,7 +93,7 @@ class BilinearLinear(Op):
 
     def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
         (x, weight, dense, bias), (kind,), (out,) = tensors, options, outputs
-        dtype = _product_type(x, dense)
+        dtype = product_type(x, dense)
         x, weight = x.to(dtype), as_matrices(weight)
         total = out if out.dtype == torch.float32 else empty(out, *out.shape, dtype=torch.float32)
         total[:] = 0 if bias is None else bias
@@ -121,7 +115,7 @@ class BilinearLinear(Op):
         dx, dweight, ddense, dbias = gradients
         if dbias is not None:
             dbias.copy_(grad.sum(0, dtype=torch.float32))
-        dtype = _product_type(x, dense)
+        dtype = product_type(x, dense)
         x, weight, grad = x.to(dtype), as_matrices(weight), grad.to(dtype).contiguous()
         # oneDNN would otherwise copy it for every tile.
         grad_t = grad.t().contiguous() if uses_onednn(grad, *grad.shape) else grad.t()
