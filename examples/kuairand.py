@@ -115,6 +115,8 @@ def _read_log(folder: Path) -> pd.DataFrame:
 def _join(log: pd.DataFrame, path: Path, key: str, fields: list[str]) -> pd.DataFrame:
     features = _read(path, [key], fields)
     _require(path, features, key, ~features[key].duplicated(), "unique")
+    if len(log) and not log[key].isin(features[key]).any():
+        raise DataError(f"{path} has no row for any {key} in the log")
     return log.merge(features[[key, *fields]], on=key, how="left")
 
 

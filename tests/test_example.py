@@ -171,6 +171,7 @@ def test_a_packed_copy_of_a_log_counts_once(tmp_path):
         (LOGS[0], lambda f: f.assign(is_click=2), "is_click must be 0 or 1"),
         (LOGS[1], lambda f: f[f.date < kuairand.TEST_FROM], "from 20220505, for testing"),
         ("user_features_pure.csv", lambda f: f.assign(user_id=3), "row 2: user_id must be unique"),
+        ("user_features_pure.csv", lambda f: f[:0], "no row for any user_id"),
     ],
 )
 def test_bad_files_are_named(tmp_path, name, damage, message):
