@@ -130,9 +130,9 @@ __global__ void __launch_bounds__(kThreads, 1) bilinear_backward_x(BilinearBackw
   }
 }
 
-// Thread = (part of the batch, matrix, N x N block of it).
+// Thread = (part of the batch, matrix, N x N block of it). The second bound prevents spills.
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads) bilinear_backward_weight(BilinearBackward p) {
+__global__ void __launch_bounds__(kThreads, 1) bilinear_backward_weight(BilinearBackward p) {
   const int64_t D = p.x.inner, packs = D / N, blocks = p.dweight.width() / (N * N);
   const int64_t part = global_thread() / blocks, block = global_thread() - part * blocks;
   if (part >= p.dweight.rows) return;

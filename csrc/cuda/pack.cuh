@@ -63,13 +63,20 @@ GK_DEVICE Pack<T, N> load(const T* p) {
   return pack;
 }
 
-template <class T, int N>
+// nvcc splits some plain stores of a word. It cannot split __stwb, which is for global memory only.
+template <bool kGlobal = false, class T, int N>
 GK_DEVICE void store_exactly(T* p, const Pack<T, N>& pack) {
   using W = Word<alignof(Pack<T, N>)>;
   W words[sizeof(T) * N / sizeof(W)];
   memcpy(words, &pack, sizeof pack);
 #pragma unroll
-  for (int i = 0; i < int(sizeof words / sizeof(W)); ++i) reinterpret_cast<W*>(p)[i] = words[i];
+  for (int i = 0; i < int(sizeof words / sizeof(W)); ++i) {
+    if constexpr (kGlobal) {
+      __stwb(reinterpret_cast<W*>(p) + i, words[i]);
+    } else {
+      reinterpret_cast<W*>(p)[i] = words[i];
+    }
+  }
 }
 
 // The pack of f(0), ..., f(N - 1).
@@ -88,7 +95,7 @@ GK_DEVICE Pack<T, N> convert(const Pack<From, N>& pack) {
 
 template <class T, int N>
 GK_DEVICE void store(T* p, const Floats<N>& values) {
-  store_exactly(p, convert<T>(values));
+  store_exactly<true>(p, convert<T>(values));
 }
 
 // The same for a tensor whose type is known only at run time. The branch is uniform.

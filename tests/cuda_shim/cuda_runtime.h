@@ -29,6 +29,11 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 float __shfl_xor_sync(unsigned mask, float value, int distance);
 
+template <class T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
 // Threads take turns only at barriers and shuffles, so nothing can come between these steps.
 template <class T>
 T atomicAdd(T* address, T value) {
