@@ -71,9 +71,8 @@ def bench_fibinet(benchmark: Any, device: str, pytestconfig: pytest.Config) -> N
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             step()
 
-    if uses_onednn(
-        torch.empty(0, device=device), *HIDDEN
-    ):  # the same fusion, on the rivals' library
+    # The same fusion, on the rivals' library.
+    if uses_onednn(torch.empty(0, device=device), *HIDDEN):
         steps["gatekern without oneDNN"] = without_onednn
     steps |= {name: peer_step(name, ids) for name in ("deepctr-torch", "torch-rechub")}
     race(benchmark, "FiBiNET", steps, pytestconfig, 7)
