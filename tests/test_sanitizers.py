@@ -91,7 +91,7 @@ def test_a_bad_index_trips_the_kernels_own_assertion(sanitized, name, argument, 
     script = f"""
 import sys; sys.path.insert(0, "tests")
 import conftest, gatekern, tables
-gatekern.ops.checks.in_range = lambda *_: None  # as for a GPU tensor
+gatekern.dispatch.checks.in_range = lambda *_: None  # as for a GPU tensor
 case = tables.SMALL[{name!r}]()
 case.tensors[{argument!r}].view(-1)[3] = -1
 with gatekern.use_backend("cuda"):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _modes
-from ..ops import checks
+from ..dispatch import checks
 from ..ops.bilinear_interaction import KINDS, bilinear_interaction, count_pairs
 from ..ops.squeeze_excite import squeeze_excite
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torchrec import EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
+from ..dispatch import checks
 from ..models.multifs.selection import Selection
 from ..nn._common import Device, Factory
 from ..nn._gates import Gated
-from ..ops import checks
 from ..ops.mask_rows import mask_rows
 
 __all__ = ["MaskedEmbeddingCollection"]

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..dispatch import checks
 from ..nn._common import Device, check_positive
-from ..ops import checks
 from .fields import Field
 from .layout import FieldLayout, Inputs
 

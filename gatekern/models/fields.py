@@ -3,8 +3,8 @@
 import operator
 from dataclasses import KW_ONLY, dataclass
 
+from ..dispatch import checks
 from ..nn._common import check_positive
-from ..ops import checks
 from ..ops.masked_embedding import padding_row
 
 

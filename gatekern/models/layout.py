@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..dispatch import checks
 from ..nn._common import Device, check_positive
-from ..ops import checks
 from .fields import Categorical, Field, MultiValued, Numeric
 
 # Columns by field name, or [B, F] ids, or ready embeddings as [B, F, D] or as F of [B, D].

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from ..ops import checks
+from ..dispatch import checks
 from ..ops.gate_multiply import ACTIVATIONS, gate_multiply
 from ..reference.common import compute_type, look_up
 from ._common import Device, Factory, check_not_negative, check_positive, check_widths

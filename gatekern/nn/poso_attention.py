@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import checks
+from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
 from ._common import Device, Factory, check_positive
 from .poso import POSOGate

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..ops import checks
+from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
 from ._common import Device, Factory, check_positive, check_widths, relu_stack
 from .poso import POSOGate

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import checks
+from ..dispatch import checks
 from ..ops.gate_multiply import gate_multiply
 from ..ops.squeeze_excite import ACTIVATIONS, SQUEEZES, squeeze_excite
 from ._common import Device, Factory, check_positive

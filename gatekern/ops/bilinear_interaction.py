@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _fx
 from ..backends.base import Backend
+from ..dispatch import checks
 from ..reference import bilinear_interaction as reference
-from . import checks
 from .dispatch import Dispatcher
 from .layout import empty, packed
 from .op import Op, Values
@@ -96,6 +97,7 @@ class BilinearInteraction(Op):
 _op = Dispatcher(BilinearInteraction())
 
 
+@_fx.leaf
 def bilinear_interaction(x: Tensor, weight: Tensor, *, kind: str = "interaction") -> Tensor:
     """`(x_i @ W) * x_j` for each pair of fields i < j, in lexicographic order: `[B, P, D]`.
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _fx
 from ..backends.base import Backend
 from ..backends.gemm import add_product, product, product_type, uses_onednn, write_product
+from ..dispatch import checks
 from ..reference import bilinear_linear as reference
 from ..reference.common import autocast_type, without_autocast
-from . import checks
 from .bilinear_interaction import as_matrices, check_pairs, count_pairs
 from .dispatch import Dispatcher
 from .layout import empty, empty_like
@@ -155,6 +156,7 @@ class BilinearLinear(Op):
 _op = Dispatcher(BilinearLinear())
 
 
+@_fx.leaf
 def bilinear_linear(
     x: Tensor,
     weight: Tensor,

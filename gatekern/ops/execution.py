@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backends import selection
 from ..backends.base import Backend, CompileFailure
 from ..backends.cpu import CpuBackend
-from . import checks
+from ..dispatch import checks
 from .layout import all_packed
 from .op import Op, Values
 

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _fx
 from ..backends.base import Backend
+from ..dispatch import checks
 from ..reference import gate_multiply as reference
-from . import checks
 from .dispatch import Dispatcher
 from .layout import empty_like, packed
 from .op import Op, Values
@@ -122,6 +123,7 @@ class GateMultiply(Op):
 _op = Dispatcher(GateMultiply())
 
 
+@_fx.leaf
 def gate_multiply(
     h: Tensor,
     z: Tensor,

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _fx
 from ..backends.base import Backend
+from ..dispatch import checks
 from ..reference import gate_penalties as reference
-from . import checks
 from .dispatch import Dispatcher
 from .layout import empty
 from .op import Op, Values
@@ -57,6 +58,7 @@ class GatePenalties(Op):
 _op = Dispatcher(GatePenalties())
 
 
+@_fx.leaf
 def gate_penalties(
     gates: Tensor, *, temperature: float | Tensor = 1.0, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _fx
 from ..backends.base import Backend
+from ..dispatch import checks
 from ..reference import gated_mixture as reference
-from . import checks
 from .dispatch import Dispatcher
 from .layout import empty
 from .op import Op, Values
@@ -59,6 +60,7 @@ class GatedMixture(Op):
 _op = Dispatcher(GatedMixture())
 
 
+@_fx.leaf
 def gated_mixture(
     experts: Tensor, z: Tensor, task_logits: Tensor | None = None, *, scale: float = 2.0
 ) -> Tensor:

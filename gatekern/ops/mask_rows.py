@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _fx
+from ..dispatch import checks
 from ..reference import mask_rows as reference
-from . import checks
 from .dispatch import Dispatcher
 from .masked_embedding import MaskedEmbedding, call_masked
 
@@ -19,6 +20,7 @@ class MaskRows(MaskedEmbedding):
 _op = Dispatcher(MaskRows())
 
 
+@_fx.leaf
 def mask_rows(
     rows: Tensor,
     ids: Tensor,

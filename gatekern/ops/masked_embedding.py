@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from .. import _fx
 from ..backends.base import Backend
+from ..dispatch import checks
 from ..reference import masked_embedding as reference
-from . import checks
 from .dispatch import Dispatcher
 from .layout import empty
 from .op import Op, Values
@@ -187,6 +188,7 @@ def masked_embedding(
     sparse: bool = ...,
     return_shared: bool,
 ) -> Any: ...
+@_fx.leaf
 def masked_embedding(
     ids: Tensor,
     scenario: Tensor,

@@ -5,9 +5,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from .. import _fx
 from ..backends.base import Backend
+from ..dispatch import checks
 from ..reference import squeeze_excite as reference
-from . import checks
 from .dispatch import Dispatcher
 from .layout import empty, empty_like
 from .op import Op, Values
@@ -97,6 +98,7 @@ def squeeze_excite(
     activation: str = ...,
     return_gates: bool,
 ) -> Any: ...
+@_fx.leaf
 def squeeze_excite(
     x: Tensor,
     w1: Tensor,

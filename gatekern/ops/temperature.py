@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import checks
+from ..dispatch import checks
 
 
 def temperature_tensor(temperature: float | Tensor, beside: Tensor) -> Tensor:

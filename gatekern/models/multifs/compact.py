@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...dispatch import checks
 from ...nn._common import Device, Factory
-from ...ops import checks
 from ..fields import Categorical, Field, MultiValued, Numeric
 from ..layout import FieldLayout, Inputs
 from .towers import Blueprint, Route, TowerFactory, run_tower

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...dispatch import checks
 from ...nn._common import Device, Factory, check_not_negative, check_positive
 from ...nn.masked_embedding import MaskedEmbedding
-from ...ops import checks
 from ..fields import Field
 from ..layout import FieldLayout, Inputs
 from . import sharding

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...dispatch import checks
 from ...nn._common import Factory, check_widths, relu_stack
-from ...ops import checks
 from ...reference.common import without_wrapping
 
 TowerFactory = Callable[[int, int], nn.Module]  # takes F and D
