@@ -1,7 +1,7 @@
 """Symbolic tracing with torch.fx, whose proxies have no shape or dtype to check."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
 from torch.fx import Proxy
@@ -15,7 +15,6 @@ def leaf(function: Function) -> Function:
     `torch.fx.wrap` would do so only for callers in the function's own module.
     """
 
-    @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             if isinstance(value, Proxy):
@@ -24,4 +23,4 @@ def leaf(function: Function) -> Function:
 
     # torch.compile counts recompilations by code object, so each function gets its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(Function, call)
+    return cast(Function, update_wrapper(call, function))
