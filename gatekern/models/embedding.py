@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._fx import leaf
 from ..dispatch import checks
 from ..nn._common import Device, check_positive
 from .fields import Field
-from .layout import FieldLayout, Inputs
+from .layout import FieldLayout, FieldModel, Inputs
 
 
-class FieldEmbedding(nn.Module):
+class FieldEmbedding(FieldModel):
     """Embeds every field from one table, with one lookup, and returns `[B, F, D]`.
 
     It takes a mapping from field names to tensors, in which other keys are ignored. If every field
@@ -35,7 +36,7 @@ class FieldEmbedding(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.layout, self.init_std = FieldLayout(fields, embedding_dim, device), init_std
+        self.layout, self.init_std = FieldLayout(fields, embedding_dim), init_std
         self.weight = nn.Parameter(
             torch.empty(self.layout.starts[-1], embedding_dim, device=device, dtype=dtype)
         )
@@ -45,8 +46,9 @@ class FieldEmbedding(nn.Module):
         nn.init.normal_(self.weight, std=self.init_std)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        lookup = self.layout.locate(inputs)
-        return self.layout.pool(lookup, F.embedding(lookup.rows, self.weight))
+        weight = self.weight  # once, as a parametrisation may compute it
+        lookup = self.layout.locate(inputs, weight)
+        return self.layout.pool(lookup, F.embedding(lookup.rows, weight))
 
 
 class ReadyEmbeddings(nn.Module):
@@ -58,21 +60,31 @@ class ReadyEmbeddings(nn.Module):
         self.sizes = num_fields, embedding_dim
 
     def forward(self, inputs: Inputs) -> Tensor:
-        if isinstance(inputs, Mapping):
-            raise TypeError(
-                "inputs must be embeddings, as the model was built with a number of fields"
+        if isinstance(inputs, Sequence):
+            return _stacked(self.sizes, *inputs)
+        return _ready(self.sizes, inputs)
+
+
+@leaf
+def _stacked(sizes: tuple[int, int], *fields: Tensor) -> Tensor:
+    for i, t in enumerate(fields):
+        if t.dim() != 2 or t.shape[1] != sizes[1]:
+            raise ValueError(
+                f"all fields must have the same width, as [B, {sizes[1]}]; "
+                f"field {i} has shape {list(t.shape)}"
             )
-        if not isinstance(inputs, Tensor):
-            for i, t in enumerate(inputs):
-                if t.dim() != 2 or t.shape[1] != self.sizes[1]:
-                    raise ValueError(
-                        f"all fields must have the same width, as [B, {self.sizes[1]}]; "
-                        f"field {i} has shape {list(t.shape)}"
-                    )
-            inputs = torch.stack(list(inputs), 1)
-        if inputs.shape[1:] != self.sizes:
-            raise checks.wrong_shape("inputs", inputs, "[B, {}, {}]".format(*self.sizes))
-        return inputs
+    return _ready(sizes, torch.stack(fields, 1))
+
+
+@leaf
+def _ready(sizes: tuple[int, int], inputs: Inputs) -> Tensor:
+    if isinstance(inputs, Mapping):
+        raise TypeError("inputs must be embeddings, as the model was built with a number of fields")
+    if not isinstance(inputs, Tensor):
+        return _stacked(sizes, *inputs)
+    if inputs.shape[1:] != sizes:
+        raise checks.wrong_shape("inputs", inputs, "[B, {}, {}]".format(*sizes))
+    return inputs
 
 
 def embedding_for(

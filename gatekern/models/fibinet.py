@@ -12,10 +12,10 @@ from ..ops.bilinear_interaction import count_pairs, weight_shape
 from ..ops.bilinear_linear import bilinear_linear
 from .embedding import FieldEmbedding, embedding_for
 from .fields import Field
-from .layout import Inputs
+from .layout import FieldModel, Inputs
 
 
-class FiBiNET(nn.Module):
+class FiBiNET(FieldModel):
     """Gives one logit per sample, `[B]`: a linear term, plus a head on two sets of bilinear pairs.
 
     One set comes from the raw embeddings and one from those that SENet reweighted. The head is an

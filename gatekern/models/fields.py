@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from ..dispatch import checks
 from ..nn._common import check_positive
@@ -57,6 +58,8 @@ class Numeric:
 class MultiValued:
     """Ids padded to `[B, L]`. Their rows are summed or averaged, and no ids give zeros.
 
+    With `padding_idx=None` every id counts.
+
     Example:
         >>> gatekern.models.MultiValued("tags", 50, pooling="sum").padding_idx
         0
@@ -66,13 +69,19 @@ class MultiValued:
     num_values: int
     _: KW_ONLY
     pooling: str = "mean"
-    padding_idx: int = 0
+    padding_idx: int | None = 0
     dim: int | None = None
 
     def __post_init__(self) -> None:
         _settle(self)
         checks.option("pooling", self.pooling, ("mean", "sum"))
-        object.__setattr__(self, "padding_idx", padding_row(self.padding_idx, self.num_values))
+        object.__setattr__(self, "pooling", str(self.pooling))
+        if self.padding_idx is not None:
+            object.__setattr__(self, "padding_idx", padding_row(self.padding_idx, self.num_values))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles hold -1 for no padding."""
+        vars(self).update(state, **{"padding_idx": None} if state["padding_idx"] == -1 else {})
 
 
 Field = Categorical | Numeric | MultiValued

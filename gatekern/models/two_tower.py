@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._fx import leaf
 from ..nn._common import Device, Factory, check_positive, check_widths, relu_stack
 from ..nn.senet import SENet
 from .embedding import embedding_for
 from .fields import Field
-from .layout import Inputs
+from .layout import FieldModel, Inputs
 
 
 class _Normalise(nn.Module):
@@ -19,7 +20,17 @@ class _Normalise(nn.Module):
         return F.normalize(x, dim=1, eps=1e-6)  # the default eps is 0 in float16
 
 
-class TwoTower(nn.Module):
+@leaf
+def _cosines(users: Tensor, items: Tensor) -> Tensor:
+    if users.shape[0] != items.shape[0] and users.shape[0] != 1:
+        raise ValueError(
+            f"user must have one row, or one for each of the {items.shape[0]} items; "
+            f"got {users.shape[0]}"
+        )
+    return (users * items).sum(1)
+
+
+class TwoTower(FieldModel):
     """Scores each (user, item) row by the cosine of its towers' vectors over `temperature`: `[B]`.
 
     `user_tower` and `item_tower` are modules of their own, which give unit vectors
@@ -78,10 +89,4 @@ class TwoTower(nn.Module):
         self.user_tower, self.item_tower = tower(user_fields), tower(item_fields)
 
     def forward(self, user: Inputs, item: Inputs) -> Tensor:
-        users, items = self.user_tower(user), self.item_tower(item)
-        if users.shape[0] != items.shape[0] and users.shape[0] != 1:
-            raise ValueError(
-                f"user must have one row, or one for each of the {items.shape[0]} items; "
-                f"got {users.shape[0]}"
-            )
-        return (users * items).sum(1) / self.temperature
+        return _cosines(self.user_tower(user), self.item_tower(item)) / self.temperature
