@@ -73,6 +73,10 @@ def has_hooks(module: Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Function.apply without its Python wrapper, which only serves torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -122,3 +122,8 @@ def batch_is_dynamic(inputs, batch):
         if len(t) == batch:
             shapes[t] = {0: size}
     return shapes
+
+
+def longer(inputs):
+    """The same inputs, with a multi-valued field of another length."""
+    return tuple(t | {"tags": t["tags"].repeat(1, 2)} if type(t) is dict else t for t in inputs)

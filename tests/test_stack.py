@@ -2,19 +2,28 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
-from model_cases import MODULES, batch_is_dynamic, module_case
+from model_cases import MODULES, WithKeywords, batch_is_dynamic, longer, module_case
 from support import opcheck_calls
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import gatekern
+from gatekern import models
 
 pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 modules = pytest.mark.parametrize("name", MODULES)
+OURS = [name for name in MODULES if "MultiFS" not in name and name != "MaskedEmbedding"]
+
+
+def symbolic_trace(module, draw):
+    if isinstance(module, WithKeywords):
+        return torch.fx.symbolic_trace(module, (torch.fx.PH,) * len(draw(1)))
+    return torch.fx.symbolic_trace(module)
 
 
 def outcome(module, call, inputs):
@@ -91,6 +100,62 @@ def test_export(name):
     assert not any("gatekern" in str(node.target) for node in program.graph.nodes)
     for inputs in (draw(2), draw(40)):
         assert_close(program.module()(*inputs), module(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_fx(name):
+    module, draw = module_case(name)
+    graph = symbolic_trace(module, draw)
+    assert_same_outcome(module, graph, draw(11))
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    inputs = draw(5)
+    assert_close(pickle.loads(pickle.dumps(graph))(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize("name", ["POSOGate", "POSOMLP", "POSOAttention", "POSOMMoE"])
+def test_fx_leaves_optional_arguments_open(name):
+    module, draw = module_case(name)
+    layer, (*inputs, last) = getattr(module, "layer", module), draw(2)
+    graph, named = torch.fx.symbolic_trace(layer), dict.fromkeys(getattr(module, "names", []), last)
+    inputs = inputs if named else [*inputs, last]
+    for given in (inputs, inputs if name == "POSOGate" else inputs[:-1]):  # with no group
+        assert_close(graph(*given, **named), layer(*given, **named))
+
+
+def test_fx_sees_through_a_dictionary_or_a_list_built_in_forward():
+    class Caller(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = models.TwoTower([models.Categorical("a", 5)], 2, 3, [4])
+
+        def forward(self, ids, x):
+            return self.model({"a": ids}, [x, 2 * x])
+
+    caller, inputs = Caller(), (torch.tensor([4, 1]), torch.randn(2, 3))
+    graph = torch.fx.symbolic_trace(caller)
+    assert_close(graph(*inputs), caller(*inputs))
+    with pytest.raises(IndexError, match="field 'a' holds 5"):
+        graph(inputs[0] + 1, inputs[1])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_jit_trace_serves_other_batches_and_lengths(name, batch):
+    module, draw = module_case(name)
+    traced = torch.jit.trace(module.eval(), draw(batch), check_trace=False)
+    torch.jit.save(traced, file := io.BytesIO())
+    traced = torch.jit.load(io.BytesIO(file.getvalue()))
+    for inputs in (draw(1), longer(draw(9))):
+        assert_close(traced(*inputs), module(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_jit_script_refuses(name):
+    module, _ = module_case(name)
+    with pytest.raises((RuntimeError, AssertionError, torch.jit.frontend.FrontendError)):
+        torch.jit.script(getattr(module, "layer", module))
 
 
 @modules

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import _modes
 from ..dispatch import checks
+from ..nn._inner import has_plain_weight
 from ..ops.bilinear_interaction import KINDS, bilinear_interaction, count_pairs
 from ..ops.squeeze_excite import squeeze_excite
 
@@ -22,6 +23,8 @@ def _inner_obstacle(inner: Any, kinds: tuple[type, ...]) -> str | None:
         return f"it holds a {type(inner).__name__} in place of a {kinds[0].__name__}"
     if _modes.has_hooks(inner) or "forward" in inner.__dict__:
         return "an inner layer has hooks or a forward of its own, which would no longer run"
+    if type(inner) is nn.Linear and not has_plain_weight(inner):
+        return f"an inner Linear's weight is a {type(inner.weight).__name__}"
     return None
 
 
@@ -135,7 +138,11 @@ class LinearBilinear(_Bilinear):
             return None
         # The last field's matrix is unused. A gradient of zeros would let weight decay reach it.
         used = linears[:-1] if kind == "each" else linears
-        weight = used[0].weight if kind == "all" else torch.stack([each.weight for each in used])
+        # The flat tensor's gradient is made contiguous once, so each Linear takes its slice of it
+        # as it is. Transposed slices would be copied one by one.
+        shape = used[0].weight.shape
+        flat = torch.cat([each.weight for each in used])
+        weight = flat.view(shape if kind == "all" else (len(used), *shape))
         return bilinear_interaction(x, weight.mT.contiguous(), kind=kind)
 
 

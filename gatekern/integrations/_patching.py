@@ -7,12 +7,13 @@ instance would stay tied to it in DataParallel's replicas, and would not pickle.
 import inspect
 import re
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import _modes
 from ..backends.forcing import use_backend
 from ._layers import PROBE_SHAPE, RECIPES, Recipe
 
@@ -47,16 +48,24 @@ def _blank(original: type) -> object:
     return object.__new__(_patched_class(original))
 
 
+def _watched() -> bool:
+    """Tracers and exporters get the library's own code, as do hooks on every module."""
+    if _modes.has_global_hooks() or torch.compiler.is_exporting():
+        return True
+    return torch.jit.is_tracing()  # type: ignore[attr-defined, unused-ignore]
+
+
 @cache
 def _patched_class(original: Any) -> type[nn.Module]:
     recipe = RECIPES[_path(original)]
     argument = list(inspect.signature(original.forward).parameters)[1]
 
+    @wraps(original.forward)  # torch.fx and jit.script read its signature and source
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get(argument)
         usual = len(args) + len(kwargs) == 1 and isinstance(x, Tensor) and x.dim() == 3
         # A hook or an inner layer may have come since the patch.
-        if usual and recipe.obstacle(self) is None:
+        if usual and not _watched() and recipe.obstacle(self) is None:
             assert x is not None
             if (result := recipe.fused(self, x)) is not None:
                 return result

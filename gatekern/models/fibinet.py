@@ -2,17 +2,55 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _modes
+from .._fx import leaf
 from ..nn._common import Device, Factory, check_widths, relu_stack
+from ..nn._inner import is_plain
 from ..nn.senet import SENet
-from ..ops.bilinear_interaction import count_pairs, weight_shape
+from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
 from ..ops.bilinear_linear import bilinear_linear
 from .embedding import FieldEmbedding, embedding_for
 from .fields import Field
 from .layout import FieldModel, Inputs
+
+
+class _Matrices(nn.ParameterList):
+    """A list that can be called, as pruning computes its weights in a hook."""
+
+    __call__ = nn.Module.__call__
+
+    def forward(self) -> tuple[Tensor, ...]:
+        return tuple(self)
+
+
+class _Halves(_Matrices):
+    """A Linear with no bias, in two halves: a slice of one matrix would need a padded gradient."""
+
+    def forward(self, pairs: Tensor) -> Tensor:  # type: ignore[override]
+        raw, reweighted = pairs.chunk(2, 1)
+        return F.linear(raw, self[0]) + F.linear(reweighted, self[1])
+
+
+@leaf
+def _first_layer(
+    x: Tensor, reweighted: Tensor, bilinear: Any, dense: Any, bias: Tensor, kind: str, columns: int
+) -> Tensor:
+    weights = bilinear() if _modes.has_hooks(bilinear) else bilinear
+    if isinstance(dense, nn.ParameterList) and len(dense) == 0:
+        dense = [x.new_ones(1, columns)] * 2
+    elif not (type(dense) is nn.ParameterList or is_plain(dense, _Halves)):
+        branches = (x, weights[0]), (reweighted, weights[-1])
+        pairs = [bilinear_interaction(t, w, kind=kind).flatten(1) for t, w in branches]
+        out = dense(torch.cat(pairs, 1))
+        return out + bias.to(out.dtype)
+    raw = bilinear_linear(x, weights[0], dense[0], bias, kind=kind)
+    return raw + bilinear_linear(reweighted, weights[-1], dense[1], kind=kind)
 
 
 class FiBiNET(FieldModel):
@@ -62,6 +100,7 @@ class FiBiNET(FieldModel):
         self.kind, self.columns = kind, count_pairs(count) * embedding_dim
         self.senet = SENet(count, reduction_ratio, activation=senet_activation, **factory)
         self.linear: nn.Module
+        self._ready = isinstance(fields, int)
         if isinstance(fields, int):
             self.linear = nn.Sequential(
                 nn.Flatten(), nn.Linear(count * embedding_dim, 1, bias=False, **factory)
@@ -71,20 +110,19 @@ class FiBiNET(FieldModel):
                 [replace(field, dim=None) for field in fields], 1, init_std=0.0, **factory
             )
 
-        def parameters(count: int, *shape: int) -> nn.ParameterList:
-            return nn.ParameterList(torch.empty(shape, **factory) for _ in range(count))
+        def empty(count: int, *shape: int) -> list[Tensor]:
+            return [torch.empty(shape, **factory) for _ in range(count)]
 
-        self.bilinear = parameters(
-            1 if share_bilinear else 2, *weight_shape(kind, count, embedding_dim)
+        self.bilinear = _Matrices(
+            empty(1 if share_bilinear else 2, *weight_shape(kind, count, embedding_dim))
         )
-        # The head's first layer, in two halves: a slice of one matrix would need a padded gradient.
-        self.dense = parameters(0)
+        self.dense: nn.Module = _Halves()
         self.head: nn.Module = nn.Identity()
         width = 1
         if hidden_dims:
             check_widths("hidden_dims", hidden_dims)
             width = hidden_dims[0]
-            self.dense = parameters(2, width, self.columns)
+            self.dense = _Halves(empty(2, width, self.columns))
             later = relu_stack(hidden_dims, dropout, factory)
             self.head = nn.Sequential(
                 nn.ReLU(), nn.Dropout(dropout), *later, nn.Linear(hidden_dims[-1], 1, **factory)
@@ -92,11 +130,19 @@ class FiBiNET(FieldModel):
         self.bias = nn.Parameter(torch.empty(width, **factory))
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_ready" not in state:  # an older pickle
+            self._ready = not isinstance(self.linear, FieldEmbedding)
+            for part, kind in ((self.bilinear, _Matrices), (self.dense, _Halves)):
+                if type(part) is nn.ParameterList:
+                    part.__class__ = kind
+
     def reset_parameters(self) -> None:
         """Draws this module's own matrices as nn.Linear would."""
         for weights, inputs in (
             (self.bilinear, self.bilinear[0].shape[-1]),
-            (self.dense, 2 * self.columns),
+            (self.dense if isinstance(self.dense, nn.ParameterList) else (), 2 * self.columns),
         ):
             for weight in weights:
                 nn.init.uniform_(weight, -(inputs**-0.5), inputs**-0.5)
@@ -104,8 +150,8 @@ class FiBiNET(FieldModel):
 
     def forward(self, inputs: Inputs) -> Tensor:
         x = self.embedding(inputs)
-        dense = list(self.dense) or [x.new_ones(1, self.columns)] * 2
-        raw = bilinear_linear(x, self.bilinear[0], dense[0], self.bias, kind=self.kind)
-        reweighted = bilinear_linear(self.senet(x), self.bilinear[-1], dense[1], kind=self.kind)
-        linear = self.linear(inputs if isinstance(self.linear, FieldEmbedding) else x)
-        return linear.flatten(1).sum(1) + self.head(raw + reweighted).squeeze(1)
+        first = _first_layer(
+            x, self.senet(x), self.bilinear, self.dense, self.bias, self.kind, self.columns
+        )
+        linear = self.linear(x if self._ready else inputs)
+        return linear.flatten(1).sum(1) + self.head(first).squeeze(1)

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._fx import leaf
 from ..dispatch import checks
 from ..ops.gate_multiply import ACTIVATIONS, gate_multiply
 from ..reference.common import compute_type, look_up
 from ._common import Device, Factory, check_not_negative, check_positive, check_widths
+from ._inner import is_plain
 
 
+@leaf
 def _per_sample(batch: int, rows: Tensor, group: Tensor | None) -> Tensor:
     if group is None:
         return rows.expand(batch, -1)
@@ -19,6 +23,49 @@ def _per_sample(batch: int, rows: Tensor, group: Tensor | None) -> Tensor:
     checks.shape("group", group, "[B]", batch)
     checks.in_range("group", group, rows.shape[0])
     return look_up(rows, group, compute_type(rows)).to(rows.dtype)
+
+
+@leaf
+def _gate_input(
+    batch: int,
+    code: Tensor,
+    group: Tensor | None,
+    context: Tensor | None,
+    code_dim: int,
+    context_dim: int,
+) -> tuple[Tensor, Tensor | None]:
+    """What the gate's MLP reads, and `group` if its rows are still per group."""
+    if code.dim() != 2 or code.shape[1] != code_dim:
+        raise checks.wrong_shape("code", code, f"[B or groups, {code_dim}]")
+    if group is None and code.shape[0] != 1 and code.shape[0] != batch:
+        raise ValueError(
+            f"code must have one row for each of the {batch} samples, or else pass group; "
+            f"got {code.shape[0]} rows"
+        )
+    if (context is None) != (context_dim == 0):
+        raise ValueError(
+            f"context must be given if and only if context_dim is; here that is {context_dim}"
+        )
+    if context is None:
+        return code, group
+    checks.shape("context", context, "[B, context_dim]", batch, context_dim)
+    return torch.cat([_per_sample(batch, code, group), context.detach()], 1), None
+
+
+@leaf
+def _batch_of(h: Tensor) -> int:
+    if h.dim() < 2:
+        raise checks.wrong_shape("h", h, "[B, ..., features]")
+    return h.shape[0]
+
+
+@leaf
+def _gated(h: Tensor, z: Tensor, group: Tensor | None, scale: float, activation: str) -> Tensor:
+    if h.shape[-1] != z.shape[1]:
+        raise checks.wrong_shape("h", h, f"[B, ..., {z.shape[1]}]")
+    for _ in range(h.dim() - 2):
+        z = z.unsqueeze(1)
+    return gate_multiply(h, z, group=group, scale=scale, activation=activation)
 
 
 class POSOGate(nn.Module):
@@ -65,22 +112,8 @@ class POSOGate(nn.Module):
         self, batch: int, code: Tensor, group: Tensor | None, context: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The gate before its sigmoid, and `group` if its rows are still per group."""
-        if code.dim() != 2 or code.shape[1] != self.code_dim:
-            raise checks.wrong_shape("code", code, f"[B or groups, {self.code_dim}]")
-        if group is None and code.shape[0] != 1 and code.shape[0] != batch:
-            raise ValueError(
-                f"code must have one row for each of the {batch} samples, or else pass group; "
-                f"got {code.shape[0]} rows"
-            )
-        if (context is None) != (self.context_dim == 0):
-            raise ValueError(
-                f"context must be given if and only if context_dim is; "
-                f"here that is {self.context_dim}"
-            )
-        if context is not None:
-            checks.shape("context", context, "[B, context_dim]", batch, self.context_dim)
-            code, group = torch.cat([_per_sample(batch, code, group), context.detach()], 1), None
-        return self.output(torch.relu(self.hidden(code))), group
+        read = _gate_input(batch, code, group, context, self.code_dim, self.context_dim)
+        return self.output(torch.relu(self.hidden(read[0]))), read[1]
 
     def sample_logits(
         self, batch: int, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
@@ -89,17 +122,25 @@ class POSOGate(nn.Module):
         return _per_sample(batch, *self._logits(batch, code, group, context))
 
     def forward(
-        self, h: Tensor, code: Tensor, group: Tensor | None = None, *, context: Tensor | None = None
+        self, h: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
     ) -> Tensor:
-        if h.dim() < 2 or h.shape[-1] != self.output.out_features:
-            raise checks.wrong_shape("h", h, f"[B, ..., {self.output.out_features}]")
-        z, group = self._logits(h.shape[0], code, group, context)
-        for _ in range(h.dim() - 2):
-            z = z.unsqueeze(1)
-        return gate_multiply(h, z, group=group, scale=self.scale, activation=self.activation)
+        z, group = self._logits(_batch_of(h), code, group, context)
+        return _gated(h, z, group, self.scale, self.activation)
 
     def extra_repr(self) -> str:
         return f"scale={self.scale}, activation={self.activation!r}"
+
+
+@leaf
+def for_mixture(
+    experts: Tensor, gate: Any, code: Tensor, group: Tensor | None, context: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`gated_mixture`'s `experts [B, E, H]` and `z [B, E]`, under a POSOGate of scale 2."""
+    if is_plain(gate, POSOGate):
+        return experts, gate.sample_logits(experts.shape[0], code, group, context)
+    # The gate is called on ones, and the mixture's own sigmoid(0) undoes its scale.
+    gates = gate(torch.ones_like(experts[..., 0]), code, group, context=context)
+    return experts * gates.unsqueeze(2), torch.zeros_like(gates)
 
 
 class POSOMLP(nn.Module):
@@ -149,7 +190,7 @@ class POSOMLP(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, x: Tensor, code: Tensor, group: Tensor | None = None, *, context: Tensor | None = None
+        self, x: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
     ) -> Tensor:
         for layer, gate in zip(self.layers, self.gates, strict=True):
             x = self.dropout(gate(layer(x), code, group, context=context))

@@ -1,13 +1,66 @@
 """POSO's multi-head attention over a user's history."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._fx import leaf
 from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
 from ._common import Device, Factory, check_positive
-from .poso import POSOGate
+from ._inner import in_features, is_plain_linear
+from .poso import POSOGate, for_mixture
+
+
+@leaf
+def _checked(
+    query: Tensor, history: Tensor, padding_mask: Tensor | None, to_query: nn.Module, key: nn.Module
+) -> Tensor:
+    if query.dim() != 2 or query.shape[1] != in_features(to_query, query):
+        raise checks.wrong_shape("query", query, f"[B, {in_features(to_query, query)}]")
+    width = in_features(key, history)
+    if history.dim() != 3 or history.shape[::2] != (query.shape[0], width):
+        raise checks.wrong_shape("history", history, f"[{query.shape[0]}, L, {width}]")
+    if padding_mask is not None:
+        checks.tensor("padding_mask", padding_mask, (torch.bool,), history)
+        checks.shape("padding_mask", padding_mask, "[B, L]", *history.shape[:2])
+    return query
+
+
+def _by_head(t: Tensor, heads: int) -> Tensor:
+    """`unflatten` would fix the batch size in the legacy ONNX exporter."""
+    return t.reshape(*t.shape[:-1], heads, t.shape[-1] // heads)
+
+
+@leaf
+def _attend(
+    q: Tensor, history: Tensor, padding_mask: Tensor | None, key: Any, value: Any, heads: int
+) -> Tensor:
+    """Each head's attention over all its value projections, `[B, heads, num_values * d]`."""
+    allowed = empty = None
+    if padding_mask is not None:
+        # An empty history attends to its own zeros, so no softmax is over nothing.
+        history = history.masked_fill(padding_mask.unsqueeze(2), 0)
+        empty = padding_mask.all(1, keepdim=True)
+        allowed = (~padding_mask | empty)[:, None, None]
+    q = _by_head(q, heads)
+
+    if not all(is_plain_linear(each) and each.bias is None for each in (key, value)):
+        k, v = (_by_head(each(history), heads).transpose(1, 2) for each in (key, value))
+        values = F.scaled_dot_product_attention(q.unsqueeze(2), k, v, allowed).squeeze(2)
+        return values if empty is None else values.masked_fill(empty.unsqueeze(2), 0)
+
+    # The gate and K's projection move onto the query, and V's projections follow the attention.
+    # The history is then never projected, and the heads are the queries of one attention.
+    d, width = key.out_features // heads, key.in_features
+    q = torch.einsum("bhd,hdk->bhk", q, key.weight.reshape(heads, d, width))
+    history = history.unsqueeze(1)
+    attended = F.scaled_dot_product_attention(
+        q.unsqueeze(1), history, history, allowed, scale=d**-0.5
+    )
+    return torch.einsum("bhk,hvk->bhv", attended.squeeze(1), value.weight.reshape(heads, -1, width))
 
 
 class POSOAttention(nn.Module):
@@ -66,49 +119,24 @@ class POSOAttention(nn.Module):
             code_dim, num_heads * num_values, hidden, context_dim=context_dim, **factory
         )
 
-    def _check(self, query: Tensor, history: Tensor, padding_mask: Tensor | None) -> None:
-        if query.dim() != 2 or query.shape[1] != self.query.in_features:
-            raise checks.wrong_shape("query", query, f"[B, {self.query.in_features}]")
-        if history.dim() != 3 or history.shape[::2] != (query.shape[0], self.key.in_features):
-            raise checks.wrong_shape(
-                "history", history, f"[{query.shape[0]}, L, {self.key.in_features}]"
-            )
-        if padding_mask is not None:
-            checks.tensor("padding_mask", padding_mask, (torch.bool,), history)
-            checks.shape("padding_mask", padding_mask, "[B, L]", *history.shape[:2])
-
     def forward(
         self,
         query: Tensor,
         history: Tensor,
         code: Tensor,
         group: Tensor | None = None,
-        *,
         padding_mask: Tensor | None = None,
         context: Tensor | None = None,
     ) -> Tensor:
-        self._check(query, history, padding_mask)
-        heads, d = self.num_heads, self.key.out_features // self.num_heads
-        allowed = None
-        if padding_mask is not None:
-            # An empty history attends to its own zeros, so no softmax is over nothing.
-            history = history.masked_fill(padding_mask.unsqueeze(2), 0)
-            allowed = (~padding_mask | padding_mask.all(1, keepdim=True))[:, None, None]
-
-        # The gate and K's projection move onto the query, and V's projections follow the attention.
-        # The history is then never projected, and the heads are the queries of one attention.
-        q = self.key_gate(self.query(query), code, group, context=context).unflatten(1, (heads, d))
-        q = torch.einsum("bhd,hdk->bhk", q, self.key.weight.unflatten(0, (heads, d)))
-        history = history.unsqueeze(1)
-        attended = F.scaled_dot_product_attention(
-            q.unsqueeze(1), history, history, allowed, scale=d**-0.5
-        )
-        values = torch.einsum(
-            "bhk,hvk->bhv", attended.squeeze(1), self.value.weight.unflatten(0, (heads, -1))
-        )
-
-        z = self.value_gate.sample_logits(query.shape[0], code, group, context)
+        query, heads = _checked(query, history, padding_mask, self.query, self.key), self.num_heads
+        q = self.key_gate(self.query(query), code, group, context=context)
+        values = _attend(q, history, padding_mask, self.key, self.value, heads)
+        d = q.shape[1] // heads
+        values = values.reshape(q.shape[0], heads * self.num_values, d)
+        gated = for_mixture(values, self.value_gate, code, group, context)
         mixed = gated_mixture(
-            values.reshape(-1, self.num_values, d), z.reshape(-1, self.num_values), scale=self.scale
+            gated[0].reshape(-1, self.num_values, d),
+            gated[1].reshape(-1, self.num_values),
+            scale=self.scale,
         )
-        return mixed.reshape(-1, heads * d)
+        return mixed.reshape(-1, q.shape[1])

@@ -5,10 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .._fx import leaf
 from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
 from ._common import Device, Factory, check_positive, check_widths, relu_stack
-from .poso import POSOGate
+from ._inner import in_features
+from .poso import POSOGate, for_mixture
+
+
+@leaf
+def _checked(x: Tensor, tasks: nn.Module) -> Tensor:
+    if x.dim() != 2 or x.shape[1] != in_features(tasks, x):
+        raise checks.wrong_shape("x", x, f"[B, {in_features(tasks, x)}]")
+    return x
 
 
 class POSOMMoE(nn.Module):
@@ -52,11 +61,11 @@ class POSOMMoE(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, code: Tensor, group: Tensor | None = None, *, context: Tensor | None = None
+        self, x: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
     ) -> Tensor:
-        if x.dim() != 2 or x.shape[1] != self.tasks.in_features:
-            raise checks.wrong_shape("x", x, f"[B, {self.tasks.in_features}]")
-        z = self.gate.sample_logits(x.shape[0], code, group, context)
+        x, count = _checked(x, self.tasks), len(self.experts)
         experts = torch.stack([expert(x) for expert in self.experts], 1)
-        task_logits = self.tasks(x).unflatten(1, (-1, len(self.experts)))
-        return gated_mixture(experts, z, task_logits, scale=self.scale)
+        gated = for_mixture(experts, self.gate, code, group, context)
+        logits = self.tasks(x)
+        logits = logits.reshape(logits.shape[0], logits.shape[1] // count, count)
+        return gated_mixture(gated[0], gated[1], logits, scale=self.scale)

@@ -6,10 +6,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._fx import leaf
 from ..dispatch import checks
 from ..ops.gate_multiply import gate_multiply
 from ..ops.squeeze_excite import ACTIVATIONS, SQUEEZES, squeeze_excite
+from ..reference.common import ACTIVATIONS as FORMULAS
 from ._common import Device, Factory, check_positive
+from ._inner import is_plain, is_plain_linear
+
+
+@leaf
+def _reweight(
+    x: Tensor, reduce: Any, expand: Any, squeeze: str, activation: str, return_gates: bool
+) -> Any:
+    fields = getattr(reduce, "in_features", None)
+    if x.dim() != 3 or (fields and x.shape[1] != fields):
+        raise checks.wrong_shape("x", x, f"[B, {fields or 'F'}, D]")
+    if is_plain_linear(reduce) and is_plain_linear(expand):
+        weights = reduce.weight, expand.weight, reduce.bias, expand.bias
+        return squeeze_excite(
+            x, *weights, squeeze=squeeze, activation=activation, return_gates=return_gates
+        )
+    z = x.amax(2) if squeeze == "max" else x.mean(2) if squeeze == "mean" else x.sum(2)
+    # As the op does, take x in another dtype than the weights'. Quantised layers take float32.
+    dtypes = [p.dtype for p in reduce.parameters() if p.is_floating_point()]
+    z = z.to(dtypes[0] if dtypes else torch.float32)
+    gates = FORMULAS[activation](expand(torch.relu(reduce(z))))
+    out = (gates.unsqueeze(2) * x).to(x.dtype)
+    return (out, gates.to(x.dtype)) if return_gates else out
+
+
+@leaf
+def _flattened(x: Tensor, num_fields: int, embedding_dim: int) -> Tensor:
+    if x.shape[1:] != (num_fields, embedding_dim):
+        raise checks.wrong_shape("x", x, f"[B, {num_fields}, {embedding_dim}]")
+    return x.flatten(1)
 
 
 class SENet(nn.Module):
@@ -46,22 +77,13 @@ class SENet(nn.Module):
         self.reduce = nn.Linear(num_fields, reduced, bias, **factory)
         self.expand = nn.Linear(reduced, num_fields, bias, **factory)
 
-    def _reweight(self, x: Tensor, return_gates: bool) -> Any:
-        reduce, expand = self.reduce, self.expand
-        if x.dim() != 3 or x.shape[1] != reduce.in_features:
-            raise checks.wrong_shape("x", x, f"[B, {reduce.in_features}, D]")
-        weights = reduce.weight, expand.weight, reduce.bias, expand.bias
-        return squeeze_excite(
-            x, *weights, squeeze=self.squeeze, activation=self.activation, return_gates=return_gates
-        )
-
     def forward(self, x: Tensor) -> Tensor:
-        return self._reweight(x, return_gates=False)
+        return _reweight(x, self.reduce, self.expand, self.squeeze, self.activation, False)
 
     @torch.no_grad()
     def importances(self, x: Tensor) -> Tensor:
         """The gate on each field of each sample, `[B, F]`."""
-        return self._reweight(x, return_gates=True)[1]
+        return _reweight(x, self.reduce, self.expand, self.squeeze, self.activation, True)[1]
 
     def extra_repr(self) -> str:
         return f"squeeze={self.squeeze!r}, activation={self.activation!r}"
@@ -92,9 +114,7 @@ class OneLayerSENet(nn.Module):
         self.norm = nn.BatchNorm1d(num_fields, **factory)
 
     def _scores(self, x: Tensor) -> Tensor:
-        if x.shape[1:] != (self.num_fields, self.embedding_dim):
-            raise checks.wrong_shape("x", x, f"[B, {self.num_fields}, {self.embedding_dim}]")
-        return self.linear(x.flatten(1))
+        return self.linear(_flattened(x, self.num_fields, self.embedding_dim))
 
     def forward(self, x: Tensor) -> Tensor:
         return gate_multiply(x, self.norm(self._scores(x)).unsqueeze(2), scale=1.0)
@@ -103,6 +123,9 @@ class OneLayerSENet(nn.Module):
     def importances(self, x: Tensor) -> Tensor:
         """The gates that `forward` would apply, `[B, F]`. The running statistics do not move."""
         norm = self.norm
+        if not is_plain(norm, nn.BatchNorm1d, nn.SyncBatchNorm):
+            copies = {name: t.clone() for name, t in norm.named_buffers()}
+            return torch.sigmoid(torch.func.functional_call(norm, copies, self._scores(x)))
         mean, variance = (None, None) if norm.training else (norm.running_mean, norm.running_var)
         logits = F.batch_norm(
             self._scores(x), mean, variance, norm.weight, norm.bias, norm.training, eps=norm.eps

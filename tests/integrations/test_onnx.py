@@ -1,6 +1,10 @@
 """Every layer and model as ONNX, run at other batch sizes in a process with no gatekern."""
 
+import io
+from functools import partial
+
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from model_cases import MODULES, batch_is_dynamic, module_case
@@ -31,3 +35,28 @@ def test_onnxruntime_predicts_the_same(name, tmp_path):
     for path, batch in batches.items():
         got = [torch.from_numpy(array) for array in np.load(path).values()]
         torch.testing.assert_close(got, tree_leaves(module(*batch)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "name", [name for name in MODULES if "MultiFS" not in name and name != "MaskedEmbedding"]
+)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_legacy_exporter(name, hooked):
+    (module, draw), file = module_case(name), io.BytesIO()
+    for part in module.modules() if hooked else []:
+        part.register_forward_hook(lambda *_: None)
+    inputs = draw(23)
+    names = [f"input{i}" for i in range(len(tree_leaves(inputs)))]
+    axes = {n: {0: "B"} for n, t in zip(names, tree_leaves(inputs), strict=True) if len(t) == 23}
+    options = {"input_names": names, "dynamic_axes": axes, "dynamo": False}
+    export = partial(torch.onnx.export, module.eval(), (*inputs, {}), file, **options)
+    if name.startswith("FiBiNET"):
+        with pytest.raises(RuntimeError, match=r"triu_indices.*not supported"):
+            export()
+        return
+    export()
+    session = onnxruntime.InferenceSession(file.getvalue())
+    for batch in (draw(1), draw(40)):
+        (got,) = session.run(None, dict(zip(names, map(np.array, tree_leaves(batch)), strict=True)))
+        torch.testing.assert_close(torch.from_numpy(got), module(*batch), rtol=1e-4, atol=1e-4)

@@ -1,10 +1,12 @@
 """gatekern.patch on the real FuxiCTR, DeepCTR-Torch and Torch-RecHub."""
 
 import copy
+import io
 import pickle
 from functools import partial
 
 import kuairand
+import onnxruntime
 import peers
 import pytest
 import torch
@@ -150,6 +152,67 @@ def test_a_later_inner_hook_and_other_sizes_take_the_librarys_own_path():
     with layer.bilinear_layer[0].register_forward_hook(lambda _, __, out: 0 * out):
         assert (layer(x)[:, :5] == 0).all()
     assert fused_ops(layer(x))
+
+
+def through_onnx(layer, x):
+    axes, file = {"x": {0: "B"}}, io.BytesIO()
+    torch.onnx.export(layer, (x,), file, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    session = onnxruntime.InferenceSession(file.getvalue())
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+ROUTES = {
+    "fx": lambda layer, _: torch.fx.symbolic_trace(layer),
+    "fx inside": lambda layer, _: torch.fx.symbolic_trace(nn.Sequential(layer)),
+    "jit.script": lambda layer, _: torch.jit.script(layer),
+    "jit.trace": torch.jit.trace,
+    "legacy ONNX": through_onnx,
+    "export": lambda layer, x: torch.export.export(layer, (x,)).module(),
+    "quantised": lambda layer, _: torch.ao.quantization.quantize_dynamic(layer),
+}
+
+
+@libraries
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["all", "each", "interaction"])
+def test_patch_takes_no_route_away(library, kind):
+    model, _ = small(library, kind)
+    plain, (example, x), worked = copy.deepcopy(model), torch.randn(2, 3, 6, 4), set()
+    for name in gatekern.patch(model).changed:
+        for route, convert in ROUTES.items():
+            try:
+                expected = convert(plain.get_submodule(name), example)(x)
+            except Exception:
+                continue
+            assert_close(convert(model.get_submodule(name), example)(x), expected)
+            worked.add(route)
+    assert worked >= {"jit.trace", "legacy ONNX", "export", "quantised"}
+
+
+def test_a_global_hook_sees_a_patched_layers_linears():
+    layer, seen = BiLinearInteractionLayer(4, 3), []
+    gatekern.patch(layer)
+    with nn.modules.module.register_module_forward_hook(lambda part, *_: seen.append(part)):
+        layer(torch.randn(2, 3, 4))
+    assert seen == [*layer.bilinear_layer, layer]
+
+
+@pytest.mark.parametrize("library", ["deepctr-torch", "torch-rechub"])
+@pytest.mark.parametrize("kind", ["each", "interaction"])
+def test_the_copies_do_not_grow_with_the_fields(library, kind):
+    def kernels(fields):
+        model = BUILD[library]([7] * fields, 4, [8], kind)
+        (name,) = (n for n, op in gatekern.patch(model).changed.items() if "bilinear" in op)
+        x, grad = torch.randn(3, fields, 4), torch.randn(3, fields * (fields - 1) // 2, 4)
+        with torch.profiler.profile() as profile:
+            model.get_submodule(name)(x).backward(grad)
+        views = "view", "narrow", "slice", "as_strided", "detach", "transpose", "mT", "empty"
+        names = [event.name for event in profile.events() if event.name.startswith("aten::")]
+        return [name for name in names if not any(view in name for view in views)]
+
+    few, many = kernels(4), kernels(39)
+    assert few == many
+    assert many.count("aten::cat") + many.count("aten::copy_") <= 3
 
 
 def train_deepctr(model, ids, labels, _):
