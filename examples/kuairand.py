@@ -1,11 +1,16 @@
 """Reads KuaiRand-Pure (https://kuairand.com) into tensors of feature ids."""
 
+import re
+import zlib
 from dataclasses import dataclass
+from decimal import Decimal
+from gzip import BadGzipFile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 TABS = (0, 1, 2, 4, 6)  # the scenarios that hold 98.5% of the rows
@@ -29,6 +34,7 @@ USER_FIELDS = [
 ]
 VIDEO_FIELDS = ["author_id", "video_type", "upload_type", "music_type", "tag"]
 FIELDS = ["user_id", "video_id", "tab", "hour", "duration", *USER_FIELDS, *VIDEO_FIELDS]
+ROUNDED = "a spreadsheet rounds long numbers: use the original file"
 
 
 class DataError(Exception):
@@ -71,27 +77,58 @@ class Data:
         return sum(self.field_sizes)
 
 
+def _whole(text: str) -> int:
+    """The number that a cell spells, or -1."""
+    if len(text) < 19 and text.isdecimal():
+        return int(text)
+    if re.fullmatch(r"\+?\d+(\.\d*)?([eE]\+?\d\d?)?", text):
+        number = Decimal(text)
+        return int(number) if number < 2**63 and number % 1 == 0 else -1
+    return {"false": 0, "true": 1}.get(text.lower(), -1)
+
+
+def _is_rounded(text: str) -> bool:
+    """Whether an exponent stands in for the last digits, as in a spreadsheet's 1.65082E+12."""
+    match = None if text.isdecimal() else re.fullmatch(r"\d[.,]?(\d*)[eE]\+?(\d+)", text)
+    return match is not None and len(match[1]) < int(match[2])
+
+
 def _read(path: Path, whole_numbers: list[str], others: list[str]) -> pd.DataFrame:
     try:
-        frame = pd.read_csv(path, dtype=dict.fromkeys(others, str))
-    except (OSError, EOFError, ValueError) as error:
-        raise DataError(f"cannot read {path}: {error}") from error
+        # With no header, a row that is too long is an error, and never shifts the columns.
+        cells = pd.read_csv(path, dtype=str, header=None, skipinitialspace=True)
+    except (zlib.error, BadGzipFile, EOFError) as error:
+        raise DataError(f"{path} is damaged or cut short ({error}); download it again") from error
+    except (OSError, ValueError) as error:
+        cause = str(error).strip()
+        raise DataError(f"cannot read {path} as comma-separated UTF-8: {cause}") from error
+    header = cells.iloc[0].fillna("").str.strip().str.lower()
+    frame = cells.set_axis(header, axis=1).iloc[1:].dropna(how="all")
     if missing := [name for name in whole_numbers + others if name not in frame]:
         raise DataError(
             f"{path} must be comma-separated with a header; it lacks {', '.join(missing)}"
         )
-    frame = frame.dropna(how="all")
-    for name in whole_numbers:
-        values = pd.to_numeric(frame[name], errors="coerce")
-        _require(path, frame, name, (values >= 0) & (values % 1 == 0), "a whole number, 0 or more")
-        frame[name] = values.astype("int64")
-    return frame.drop_duplicates()
+    for name in whole_numbers + others:
+        if (header == name).sum() > 1:
+            raise DataError(f"{path} has more than one column named {name}")
+        codes, spellings = pd.factorize(frame[name].fillna(""))
+        texts = [text.strip() for text in spellings.tolist()]
+        exact = np.array([not _is_rounded(text) for text in texts], bool)[codes]
+        _require(path, frame, name, exact, f"written with all its digits ({ROUNDED})")
+        if name in whole_numbers:
+            values = np.array([_whole(text) for text in texts], np.int64)[codes]
+            _require(path, frame, name, values >= 0, "a whole number, 0 or more")
+        else:
+            values = np.array([text.removesuffix(".0") for text in texts], object)[codes]
+        frame[name] = values
+    return frame.loc[:, ~frame.columns.duplicated()].drop_duplicates()
 
 
-def _require(path: Path, frame: pd.DataFrame, name: str, good: pd.Series, expected: str) -> None:
-    if not good.all():
-        row = (~good).idxmax()
-        raise DataError(f"{path}, row {row + 1}: {name} must be {expected}; got {frame[name][row]}")
+def _require(path: Path, frame: pd.DataFrame, name: str, good: ArrayLike, expected: str) -> None:
+    if not np.all(good):
+        row = frame.index[np.argmin(good)]
+        got = "an empty cell" if pd.isna(value := frame[name][row]) else value
+        raise DataError(f"{path}, row {row}: {name} must be {expected}; got {got}")
 
 
 def _read_log(folder: Path) -> pd.DataFrame:
@@ -105,8 +142,16 @@ def _read_log(folder: Path) -> pd.DataFrame:
     logs = []
     for path in paths.values():
         log = _read(path, LOG_COLUMNS, [])
+        if log.empty:
+            raise DataError(f"{path} has a header and no rows")
         for label in LABELS:
             _require(path, log, label, log[label] <= 1, "0 or 1")
+        days = pd.to_datetime(log.date.astype(str), format="%Y%m%d", errors="coerce")
+        _require(path, log, "date", days.notna() & (log.date > 10**7), "a day such as 20220425")
+        clock = (log.hourmin < 2400) & (log.hourmin % 100 < 60)
+        _require(path, log, "hourmin", clock, "a time of day such as 1830")
+        if log.time_ms.any() and not (log.time_ms % 10**6).any():
+            raise DataError(f"{path}: every time_ms ends in 000000 ({ROUNDED})")
         logs.append(log)
     log = pd.concat(logs).drop_duplicates()[LOG_COLUMNS]
     return log.sort_values("time_ms", kind="stable", ignore_index=True)

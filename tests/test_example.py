@@ -1,5 +1,6 @@
 """The KuaiRand example, on the real logs where they are at hand and always on generated ones."""
 
+import gzip
 import json
 import sys
 from itertools import islice
@@ -19,6 +20,7 @@ from support import ROOT, output_of, python
 import gatekern
 
 SCRIPT = ROOT / "examples/train_kuairand.py"
+VIDEOS = "video_features_basic_pure.csv"
 
 
 @pytest.fixture(scope="module", params=[pytest.param("real", marks=pytest.mark.slow), "generated"])
@@ -169,6 +171,16 @@ def test_a_packed_copy_of_a_log_counts_once(tmp_path):
             "row 1: is_click must be a whole number.*yes",
         ),
         (LOGS[0], lambda f: f.assign(is_click=2), "is_click must be 0 or 1"),
+        (LOGS[0], lambda f: f[:0], "a header and no rows"),
+        (LOGS[0], lambda f: f.assign(tab=None), "row 1: tab must be .*got an empty cell"),
+        (LOGS[0], lambda f: f.assign(time_ms="1.65082E+12"), "time_ms .*spreadsheet.*1.65082E"),
+        (LOGS[0], lambda f: f.assign(time_ms=1650820000000), "every time_ms .*spreadsheet"),
+        (LOGS[0], lambda f: f.assign(user_id="9" * 20), "user_id must be a whole number"),
+        (LOGS[0], lambda f: f.assign(date=44676), "date must be a day.*44676"),
+        (LOGS[0], lambda f: f.assign(date=25042022), "date must be a day.*25042022"),
+        (LOGS[0], lambda f: f.assign(hourmin=183000), "hourmin must be a time of day"),
+        (LOGS[0], lambda f: pd.concat([f, f.tab], axis=1), "more than one column named tab"),
+        (VIDEOS, lambda f: f.assign(author_id="7.35E+06"), "author_id .*spreadsheet"),
         (LOGS[1], lambda f: f[f.date < kuairand.TEST_FROM], "from 20220505, for testing"),
         ("user_features_pure.csv", lambda f: f.assign(user_id=3), "row 2: user_id must be unique"),
         ("user_features_pure.csv", lambda f: f[:0], "no row for any user_id"),
@@ -179,6 +191,40 @@ def test_bad_files_are_named(tmp_path, name, damage, message):
     damage(pd.read_csv(path)).to_csv(path, index=False)
     with pytest.raises(kuairand.DataError, match=message):
         kuairand.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda packed: packed[:10] + b"\xff" * 40 + packed[50:], "is damaged.*decompressing"),
+        (lambda packed: packed[:-8] + bytes(8), "is damaged.*CRC"),
+        (lambda packed: packed[:2000], "is damaged or cut short"),
+        (gzip.decompress, "is damaged.*Not a gzipped file"),
+        (
+            lambda packed: gzip.compress(gzip.decompress(packed).replace(b",tab\n", b"\n")),
+            "as comma-separated.*Expected 9 fields in line 2, saw 10",
+        ),
+    ],
+)
+def test_a_damaged_archive_is_named(tmp_path, damage, cause):
+    path = generate(tmp_path) / LOGS[0]
+    path.with_suffix(".csv.gz").write_bytes(damage(gzip.compress(path.read_bytes())))
+    path.unlink()
+    with pytest.raises(kuairand.DataError, match=f"{LOGS[0]}.gz {cause}"):
+        kuairand.load(tmp_path)
+
+
+def test_other_exact_spellings_read_the_same(tmp_path):
+    before = kuairand.load(generate(tmp_path))
+    log = pd.read_csv(tmp_path / LOGS[0])
+    log = log.assign(
+        time_ms=log.time_ms.map("{:.12E}".format),
+        user_id=log.user_id.astype(float),
+        video_id=log.video_id.map(" {} ".format),
+        is_click=log.is_click.astype(bool),
+    )
+    log.rename(columns=str.title).to_csv(tmp_path / LOGS[0], index=False, encoding="utf-8-sig")
+    torch.testing.assert_close(vars(kuairand.load(tmp_path).train), vars(before.train))
 
 
 def test_an_empty_folder_gives_one_line(tmp_path):
