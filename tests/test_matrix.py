@@ -1,4 +1,10 @@
-"""Op x backend x type x shape x layout, results and gradients, against the formula in float64."""
+"""Op x backend x type x shape x layout, results and gradients, against the formula in float64.
+
+GATEKERN_FULL_MATRIX=1 runs the whole product, where the default is a sample.
+"""
+
+import os
+from itertools import product
 
 import pytest
 import torch
@@ -25,10 +31,25 @@ def check(build, device, types, layout):
     assert all(torch.equal(t, before[name]) for name, t in case.tensors.items())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("types", TYPES)
-@pytest.mark.parametrize("name", SMALL)
-def test_small(device, name, types, layout):
+def sample(in_every_dtype):
+    """Each case meets every layout and every dtype. Outside the given layouts they go in pairs,
+    which shift from one case to the next."""
+    for (c, name), (t, types), (k, layout) in product(*map(enumerate, (SMALL, TYPES, LAYOUTS))):
+        turn = (t + c) % len(TYPES)
+        paired = k == (turn if in_every_dtype else turn % len(LAYOUTS))
+        if layout in in_every_dtype or paired or os.environ.get("GATEKERN_FULL_MATRIX") == "1":
+            yield name, types, layout
+
+
+# Python copies the other layouts before a kernel sees them.
+@pytest.mark.parametrize(("name", "types", "layout"), list(sample(["contiguous", "sliced"])))
+def test_small(fused_device, name, types, layout):
+    check(SMALL[name], fused_device, types, layout)
+
+
+@pytest.mark.parametrize(("name", "types", "layout"), list(sample([])))
+@pytest.mark.parametrize("device", ["reference"], indirect=True)
+def test_the_reference_keeps_its_precision(device, name, types, layout):
     check(SMALL[name], device, types, layout)
 
 
