@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -18,8 +18,9 @@ class CMakeBuild(build_ext):
 
     def run(self) -> None:
         package = Path(self.get_ext_fullpath("gatekern._cpu")).resolve().parent
-        # A kept build folder would remember tools in pip's deleted build environment.
-        with tempfile.TemporaryDirectory(prefix="gatekern-") as build:
+        # By default the folder is not kept: it would remember tools in pip's deleted environment.
+        with tempfile.TemporaryDirectory(prefix="gatekern-") as temporary:
+            build = os.environ.get("GATEKERN_BUILD_DIR") or temporary
             self.spawn(
                 [
                     "cmake",
@@ -36,4 +37,10 @@ class CMakeBuild(build_ext):
             self.spawn(["cmake", "--install", build, "--prefix", str(package)])
 
 
-setup(ext_modules=[Extension("gatekern._cpu", sources=[])], cmdclass={"build_ext": CMakeBuild})
+# gatekern/kernels is a symbolic link, which a zip archive loses.
+packages = {*find_namespace_packages(include=["gatekern", "gatekern.*"]), "gatekern.kernels"}
+setup(
+    packages=sorted(packages),
+    ext_modules=[Extension("gatekern._cpu", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

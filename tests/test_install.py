@@ -3,11 +3,14 @@
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 import zipfile
+from functools import partial
 from pathlib import Path
 
+import pybind11
 import pytest
 from support import ROOT, output_of, python
 
@@ -20,8 +23,15 @@ with gatekern.use_backend("cpu"):
     assert all(e.ok for e in accuracy.measure(cases.squeeze_excite_case(9, 5, 4, 2).learning()))
 print(info.report())
 """
-# Optimisation and CUDA are most of a build's time. The checkout's own build has both.
-QUICK = {"GATEKERN_BUILD_CUDA": "0", "CMAKE_ARGS": "-DCMAKE_BUILD_TYPE=None"}
+
+
+def quick(folder, cmake=""):
+    """Settings for the build that any processor but an x86 gets, unoptimised. The checkout's own
+    build has the optimiser and the other instruction sets, which are most of its time."""
+    included = folder / "settings.cmake"
+    included.write_text(f"set(CMAKE_SYSTEM_PROCESSOR other)\n{cmake}")
+    arguments = f"-DCMAKE_BUILD_TYPE=None -DCMAKE_PROJECT_INCLUDE={included}"
+    return {"CMAKE_ARGS": arguments, "GATEKERN_BUILD_CUDA": None, "GATEKERN_BUILD_DIR": None}
 
 
 def make_checkout(folder):
@@ -43,20 +53,23 @@ def checkout(tmp_path):
 
 
 class Environment:
-    """After `install` it borrows this Python's PyTorch, but not this Python's gatekern."""
+    """After `install` it borrows this Python's packages, but not this Python's gatekern."""
 
     def __init__(self, folder):
         self.folder, self.executable = folder, folder / "bin/python"
-        venv.create(folder, with_pip=True, symlinks=True)
+        venv.create(folder, symlinks=True)
         self.packages = next(folder.glob("lib/python*/site-packages"))
 
-    def run(self, *arguments, cwd=None, **environment):
-        settings = environment | {"PYTHONPATH": None, "cwd": cwd or self.folder}
+    def run(self, *arguments, **environment):
+        settings = {"PYTHONPATH": None, "cwd": self.folder} | environment
         return output_of(python(*arguments, executable=self.executable, **settings))
 
     def install(self, *arguments, **settings):
-        self.run("-m", "pip", "install", "--no-deps", *arguments, **settings)
-        (self.packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
+        pip = "-m", "pip", "--python", self.executable, "install", "--no-deps", "--no-compile"
+        output_of(python(*pip, *arguments, cwd=self.folder, PYTHONPATH=None, **settings))
+        for path in Path(sysconfig.get_path("platlib")).iterdir():
+            if not re.search("gatekern|__pycache__", path.name):
+                (self.packages / path.name).symlink_to(path)
 
     def use(self, cwd=None):
         return python(
@@ -69,14 +82,12 @@ def environment(tmp_path):
     return Environment(tmp_path / "environment")
 
 
-def test_pip_install_without_nvcc(checkout, environment, tmp_path):
+def test_git_url_without_nvcc(checkout, environment, tmp_path):
     # CMake now finds programs only under an empty root. The others are named outright.
-    hidden = tmp_path / "no-nvcc.cmake"
-    hidden.write_text(
-        f"set(CMAKE_FIND_ROOT_PATH {tmp_path}/empty)\nset(CMAKE_FIND_ROOT_PATH_MODE_PROGRAM ONLY)\n"
+    hidden = (
+        f"set(CMAKE_FIND_ROOT_PATH {tmp_path}/empty)\nset(CMAKE_FIND_ROOT_PATH_MODE_PROGRAM ONLY)"
     )
-    arguments = f"{QUICK['CMAKE_ARGS']} -DCMAKE_PROJECT_INCLUDE={hidden}"
-    environment.install(".", cwd=checkout, CMAKE_ARGS=arguments, GATEKERN_BUILD_CUDA=None)
+    environment.install(f"git+{checkout.as_uri()}", **quick(tmp_path, hidden))
     report = output_of(environment.use())
     assert str(environment.packages) in report
     assert "missing: the CUDA kernels were not built, because nvcc was not found" in report
@@ -86,30 +97,33 @@ def test_pip_install_without_nvcc(checkout, environment, tmp_path):
     assert "pip install -e ." in shadowed.stderr
 
 
-@pytest.fixture
-def portable_only(tmp_path):
-    """Settings for the build that any processor but an x86 gets."""
-    other = tmp_path / "other-processor.cmake"
-    other.write_text("set(CMAKE_SYSTEM_PROCESSOR other)\n")
-    return QUICK | {"CMAKE_ARGS": f"{QUICK['CMAKE_ARGS']} -DCMAKE_PROJECT_INCLUDE={other}"}
+def test_editable(checkout, environment, tmp_path):
+    environment.install("--editable", checkout, **quick(tmp_path) | {"GATEKERN_BUILD_CUDA": "0"})
+    report = output_of(environment.use())
+    assert f"at {checkout}/gatekern" in report
+    assert "because GATEKERN_BUILD_CUDA was 0" in report
 
 
-def test_editable(checkout, environment, portable_only):
-    environment.install("--editable", checkout, **portable_only)
-    assert f"at {checkout}/gatekern" in output_of(environment.use())
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_the_default_architectures(tmp_path, monkeypatch):
+    for name in ("TORCH_CUDA_ARCH_LIST", "GATEKERN_BUILD_CUDA"):
+        monkeypatch.delenv(name, raising=False)
+    found = f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"
+    subprocess.run(["cmake", "-GNinja", "-S", ROOT, "-B", tmp_path, *found], check=True)
+    plan = (tmp_path / "build.ninja").read_text()
+    assert re.search(r"for (sm_70 )?sm_75 sm_80 sm_90(\+PTX| sm_100 sm_120\+PTX)", plan)
 
 
-def test_git_url(checkout, environment, portable_only):
-    environment.install(f"git+{checkout.as_uri()}", **portable_only)
-    assert str(environment.packages) in output_of(environment.use())
+def newest_architecture():
+    return 120 if "sm_120" in subprocess.getoutput("nvcc --list-gpu-code") else 90
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from the sdist, for chosen architectures. Its sources are gone afterwards."""
+    """Built from the sdist, for the newest architecture. Its sources are gone afterwards."""
     folder = tmp_path_factory.mktemp("wheel")
     checkout = make_checkout(folder / "checkout")
-    settings = QUICK | {"GATEKERN_BUILD_CUDA": None, "TORCH_CUDA_ARCH_LIST": "8.6+PTX"}
+    settings = quick(folder) | {"TORCH_CUDA_ARCH_LIST": f"{newest_architecture() / 10}+PTX"}
     output_of(python("-m", "build", "-o", folder, cwd=checkout, PYTHONPATH=None, **settings))
     shutil.rmtree(checkout)
     return next(folder.glob("*.whl"))
@@ -120,8 +134,10 @@ def test_wheel_from_the_sdist(wheel, environment):
     top_level = {Path(name).parts[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in top_level if not name.endswith(".dist-info")} == {"gatekern"}
     environment.install(wheel)
+    for source in (*ROOT.glob("gatekern/**/*.py"), *ROOT.glob("gatekern/kernels/**/*.py")):
+        assert (environment.packages / source.relative_to(ROOT)).is_file()
     report = output_of(environment.use())
-    assert ("for sm_86+PTX" in report) == bool(shutil.which("nvcc"))
+    assert (f"for sm_{newest_architecture()}+PTX" in report) == bool(shutil.which("nvcc"))
     for module in environment.packages.glob("gatekern/*.so"):
         needs = output_of(subprocess.run(["ldd", module], capture_output=True, text=True))
         assert not any(name in needs for name in ("libtorch", "libc10", "libcuda"))
@@ -129,12 +145,15 @@ def test_wheel_from_the_sdist(wheel, environment):
 
 @pytest.mark.integration
 @pytest.mark.xdist_group("wheel")
-def test_the_same_wheel_with_an_older_torch_and_no_triton(wheel, environment):
-    """pip must be able to find PyTorch's CPU builds, as through PIP_EXTRA_INDEX_URL."""
-    environment.run("-m", "pip", "install", "--no-compile", "torch==2.13.0+cpu", wheel)
-    info = environment.run("-m", "gatekern", "info")
-    assert "2.13.0+cpu" in info
-    assert not list(environment.packages.glob("triton*"))
-    assert environment.run("-m", "gatekern", "selfcheck").endswith("all passed\n")
+def test_the_same_wheel_with_the_oldest_torch_and_no_triton(wheel, environment):
+    environment.install(wheel)
+    for link in environment.packages.glob("triton*"):
+        link.unlink()
+    run = partial(environment.run, PYTHONPATH=str(ROOT / ".venv/torch-2.11"))
+    info = run("-m", "gatekern", "info")
+    assert " 2.11." in info
+    assert str(environment.packages) in info
+    assert run("-m", "gatekern", "selfcheck").endswith("all passed\n")
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    environment.run("-c", example, GATEKERN_BACKEND="cpu")
+    no_triton = "import importlib.util\nassert not importlib.util.find_spec('triton')\n"
+    run("-c", no_triton + example, GATEKERN_BACKEND="cpu")
