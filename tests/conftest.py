@@ -10,10 +10,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 import torch
 
-# Before anything imports Triton, as torch 2.11's Inductor does.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
-
 # test_sanitizers.py runs part of this suite again, on the native modules that it built there.
 SANITIZED = os.environ.get("GATEKERN_TEST_MODULES")
 for path in Path(SANITIZED).glob("_c*.so") if SANITIZED else []:
@@ -50,13 +46,17 @@ def pytest_addoption(parser):
     parser.addoption("--on-backend", default="", help="run only the tests that force this backend")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_triton: also runs on the older versions of Triton")
+
+
 def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "integrations" and not config.getoption("integrations")) or None
 
 
 def pytest_collection_modifyitems(config, items):
     def is_sample(item):
-        """The interpreter is slow, so without --slow it runs the cases in one type and layout."""
+        """Compiling is slow, so without --slow it runs the cases in one type and layout."""
         parameters = item.callspec.params
         plain = (parameters.get("types"), parameters.get("layout")) == ("float32", "contiguous")
         return plain or item.path.name == "test_by_hand.py"

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -26,6 +27,9 @@ def device_for(backend):
         return "cpu"
     assert selection.DEFAULT_CPU is not None, selection.load("cpu")
     device = "cuda" if GPU and not backend.startswith("cpu") else "cpu"
+    if backend == "triton" and not GPU:
+        pytest.importorskip("triton")
+        importlib.import_module("ptx").install()
     if isinstance(reason := selection.usable(backend, device), str):
         pytest.skip(f"{backend}: {reason}")
     return device

@@ -10,7 +10,6 @@ from tables import SMALL, TYPICAL, gate, masked, penalties, se
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
-from gatekern.backends.forcing import forced_backend
 from gatekern.ops.gate_multiply import ACTIVATIONS
 
 
@@ -98,12 +97,7 @@ def test_nan_reaches_what_it_reaches_in_the_formula(fused_device, name):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_value_is_read_exactly_and_results_round_to_nearest(device, dtype):
     h = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(64, -1)
-    if simulated() and dtype == torch.bfloat16 and forced_backend() == "triton":
-        h = h[h.abs() > 1e-37].view(1, -1)
-        scales = [2.0]  # The interpreter's store truncates, and flushes subnormals. A GPU rounds.
-    else:
-        scales = [2.0, 3.0, 0.7]
-    for scale in scales:
+    for scale in (2.0, 3.0, 0.7):
         out = gatekern.gate_multiply(h.to(device), torch.zeros(1, 1, device=device), scale=scale)
         expected = (h.float() * (scale / 2)).to(dtype)
         torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)

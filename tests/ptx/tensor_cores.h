@@ -1,0 +1,11 @@
+// Matrix products of half-precision or TF32 factors, summed in float32.
+#pragma once
+
+#include "statement.h"
+
+namespace ptx {
+
+Action decode_mma(Statement&);
+Action decode_wgmma(Statement&);
+
+}  // namespace ptx
