@@ -86,6 +86,9 @@ def multifs_life(rank, folder):
             model.compact(only).save(path := folder / f"{rank}.pt")
             batch = inputs if only is None else (inputs[0], torch.full((8,), only))
             assert_close(CompactMultiFS.load(path)(*batch), single(*batch))
+        hook = model.towers[2].register_forward_hook(lambda _, __, logits: 2 * logits)
+        assert_close(model.compact(2)(*batch), 2 * single(*batch))  # it copies ours, not FSDP's
+        hook.remove()
 
     dcp.save(model.state_dict(), checkpoint_id=folder / "checkpoint")
     resumed = sharded(multifs("deepfm"))

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torchrec import EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
+from .. import _fx
 from ..dispatch import checks
 from ..models.multifs.selection import Selection
 from ..nn._common import Device, Factory
@@ -14,6 +16,55 @@ from ..nn._gates import Gated
 from ..ops.mask_rows import mask_rows
 
 __all__ = ["MaskedEmbeddingCollection"]
+Outputs = dict[str, tuple[str, slice]]  # the collection's keys, each with its feature and gate rows
+
+
+@_fx.leaf
+def _positions(
+    features: KeyedJaggedTensor, scenario: Tensor, outputs: Outputs, gates: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gates' row and the scenario of each id, one output after another."""
+    checks.tensor("scenario", scenario, checks.INTEGERS, gates)
+    checks.shape("scenario", scenario, "[B]", features.stride())
+    checks.in_range("scenario", scenario, gates.shape[1] - 1)
+    inputs = features.to_dict()
+    if missing := {feature for feature, _ in outputs.values()} - inputs.keys():
+        raise ValueError(f"features must hold every feature; missing: {sorted(missing)}")
+    ids, scenarios = [], []
+    for feature, rows in outputs.values():
+        values, lengths = inputs[feature].values(), inputs[feature].lengths()
+        checks.in_range(f"feature {feature!r}", values, size := rows.stop - rows.start)
+        valid = (values >= 0) & (values < size)
+        ids.append(torch.where(valid, values.long() + rows.start, len(gates)))
+        scenarios.append(scenario.repeat_interleave(lengths, output_size=len(values)))
+    return torch.cat(ids), torch.cat(scenarios)
+
+
+@_fx.leaf
+def _masked(
+    found: dict[str, JaggedTensor], names: list[str], positions: Any, **options: Any
+) -> Any:
+    jagged = [found[name] for name in names]
+    values = [each.values() for each in jagged]
+    # One call for all features, because each call has a gradient as large as the gates.
+    masked = mask_rows(torch.cat(values), *positions, **options)
+
+    def by_name(rows: Tensor) -> dict[str, JaggedTensor]:
+        parts = rows.split([len(each) for each in values])
+        return {
+            name: JaggedTensor(part, weights=each.weights_or_none(), lengths=each.lengths())
+            for name, each, part in zip(names, jagged, parts, strict=True)
+        }
+
+    return tuple(map(by_name, masked)) if isinstance(masked, tuple) else by_name(masked)
+
+
+def _unpacked(results: Proxy, names: list[str], dictionaries: int, penalties: int) -> Any:
+    """Real dictionaries of proxies, so that a traced model can iterate over them."""
+    if dictionaries + penalties == 1:
+        return {name: results[name] for name in names}  # type: ignore[index]
+    parts = [results[i] for i in range(dictionaries + penalties)]  # type: ignore[index]
+    return *(_unpacked(part, names, 1, 0) for part in parts[:dictionaries]), *parts[dictionaries:]
 
 
 class MaskedEmbeddingCollection(Gated):
@@ -52,11 +103,6 @@ class MaskedEmbeddingCollection(Gated):
         }
         self.reset_parameters()
 
-    def _gate_rows(self, feature: str, ids: Tensor, rows: slice) -> Tensor:
-        size = rows.stop - rows.start
-        checks.in_range(f"feature {feature!r}", ids, size)
-        return torch.where((ids >= 0) & (ids < size), ids.long() + rows.start, len(self.gates))
-
     def forward(
         self,
         features: KeyedJaggedTensor,
@@ -69,38 +115,15 @@ class MaskedEmbeddingCollection(Gated):
 
         `return_shared` adds a second dictionary, and `return_penalties` the two penalties.
         """
-        checks.tensor("scenario", scenario, checks.INTEGERS, self.gates)
-        checks.shape("scenario", scenario, "[B]", features.stride())
-        checks.in_range("scenario", scenario, self.num_scenarios)
-        inputs = features.to_dict()
-        if missing := {feature for feature, _ in self._outputs.values()} - inputs.keys():
-            raise ValueError(f"features must hold every feature; missing: {sorted(missing)}")
-        ids, scenarios = [], []
-        for feature, rows in self._outputs.values():
-            values, lengths = inputs[feature].values(), inputs[feature].lengths()
-            ids.append(self._gate_rows(feature, values, rows))
-            scenarios.append(scenario.repeat_interleave(lengths, output_size=len(values)))
-
-        found = self.collection(features)
-        jagged = [found[name] for name in self._outputs]
-        # One call for all features, because each call has a gradient as large as the gates.
-        masked = mask_rows(
-            torch.cat([each.values() for each in jagged]),
-            torch.cat(ids),
-            torch.cat(scenarios),
-            return_shared=return_shared,
-            **self._gate_arguments(),
-        )
-
-        def by_name(rows: Tensor) -> dict[str, JaggedTensor]:
-            parts = rows.split([len(each) for each in ids])
-            return {
-                name: JaggedTensor(part, weights=each.weights_or_none(), lengths=each.lengths())
-                for name, each, part in zip(self._outputs, jagged, parts, strict=True)
-            }
-
-        results = tuple(map(by_name, masked)) if return_shared else by_name(masked)
-        return self._with_penalties(results, return_penalties)
+        options = self._gate_arguments()
+        positions = _positions(features, scenario, self._outputs, options["gates"])
+        # TorchRec's pipelines overlap this call only if `features` reaches it untouched.
+        found, names = self.collection(features), list(self._outputs)
+        results = _masked(found, names, positions, return_shared=return_shared, **options)
+        results = self._with_penalties(results, return_penalties)
+        if isinstance(results, Proxy) and type(return_shared) is type(return_penalties) is bool:
+            return _unpacked(results, names, 1 + return_shared, 2 * return_penalties)
+        return results
 
     def selection(self) -> Selection:
         """What hard gates keep. Its "fields" are the tables."""

@@ -1,18 +1,43 @@
 """MultiFS's gates, for a table of our own or of someone else's."""
 
 import math
+import re
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from .. import _fx
+from ..dispatch import checks
 from ..ops.gate_penalties import gate_penalties
 from ._common import Factory, check_positive
 
+# Pruning and parametrisations keep a tensor under other names, such as gates_orig.
+_GATE_STATE = re.compile(r"(?:parametrizations\.)?(gates|threshold|temperature|_hardness)(\b|_)")
+
+
+@_fx.leaf
+def _refuse_if_stale(hardness: Tensor) -> None:
+    if (known := checks.readable(hardness)) is not None and known.any():
+        raise RuntimeError(
+            "these gates are soft, but their buffers came from a model with hard gates. An "
+            "averaged copy cannot follow select() or hard = True: make a new one after it."
+        )
+
+
+@_fx.leaf
+def _with_penalties(results: Any, gates: Tensor, temperature: Tensor, wanted: bool) -> Any:
+    if not wanted:
+        return results
+    penalties = gate_penalties(gates, temperature=temperature)
+    return *(results if isinstance(results, tuple) else [results]), *penalties
+
 
 class Gated(nn.Module):
-    temperature: Tensor
+    temperature: Tensor  # only ever changed in place, so that a captured CUDA graph follows it
+    _hardness: Tensor  # `hard` as a buffer, which is all that an averaged copy learns of it
 
     def __init__(
         self,
@@ -32,6 +57,20 @@ class Gated(nn.Module):
         )
         self.threshold = nn.Parameter(self.gates.new_empty(1))
         self.register_buffer("temperature", self.gates.new_empty(1))
+        self.register_buffer("_hardness", self.gates.new_zeros(1), persistent=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_hardness"):  # an older pickle
+            self.register_buffer("_hardness", self.temperature * 0 + self._hard, persistent=False)
+
+    def _tensors(self, *roles: str) -> dict[str, Tensor]:
+        """The stored tensors behind the attributes named."""
+        return {
+            name: t
+            for name, t in chain(self.named_parameters(), self.named_buffers())
+            if (found := _GATE_STATE.match(name)) and found[1] in roles
+        }
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -50,8 +89,12 @@ class Gated(nn.Module):
     def hard(self, hard: bool) -> None:
         if bool(hard) != self._hard:
             self._hard = bool(hard)
-            for parameter in (self.gates, self.threshold):
-                parameter.requires_grad_(not hard).grad = None
+            for t in self._tensors("gates", "threshold").values():
+                if isinstance(t, nn.Parameter):
+                    t.requires_grad_(not hard).grad = None
+        if self._hardness.is_meta:  # as load_state_dict(assign=True) leaves it
+            self._hardness = torch.empty_like(self.temperature)
+        self._hardness.fill_(self._hard)
 
     def set_temperature(self, temperature: float) -> None:
         """Call it between steps. A new value recompiles nothing."""
@@ -59,6 +102,8 @@ class Gated(nn.Module):
         self.temperature.fill_(temperature)
 
     def _gate_arguments(self) -> dict[str, Any]:
+        if not self._hard:
+            _refuse_if_stale(self._hardness)
         return {
             "gates": self.gates,
             "threshold": self.threshold,
@@ -68,10 +113,9 @@ class Gated(nn.Module):
         }
 
     def _with_penalties(self, results: Any, return_penalties: bool) -> Any:
-        if not return_penalties:
+        if return_penalties is False:  # a parametrisation runs on each reading of the gates
             return results
-        penalties = gate_penalties(self.gates, temperature=self.temperature)
-        return *(results if isinstance(results, tuple) else [results]), *penalties
+        return _with_penalties(results, self.gates, self.temperature, return_penalties)
 
     # As a tensor, which safetensors and weights_only=True both accept.
     def get_extra_state(self) -> Tensor:
@@ -81,11 +125,14 @@ class Gated(nn.Module):
         self.hard, self.scale = state.tolist()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        gates, threshold = self.gates, self.threshold
-        precise = gates, gates.grad, threshold, threshold.grad, self.temperature
+        precise = list(self._tensors("gates", "threshold", "temperature").values())
+        precise += [t.grad for t in precise if t.grad is not None]
 
         def convert(t: Tensor) -> Tensor:
             converted = fn(t)
+            if t is self._hardness:  # to_empty must not leave garbage in it
+                device = converted.device
+                return torch.zeros_like(t, device=device) if t.is_meta else t.to(device)
             if converted.element_size() < 4 and any(t is kept for kept in precise):
                 return t.to(converted.device, torch.float32)
             return converted

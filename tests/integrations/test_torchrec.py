@@ -1,9 +1,11 @@
 """MultiFS's masks on TorchRec's tables: unsharded against the formula, and sharded against that."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
+import torchrec.fx
 import two_processes
 from torch import nn
 from torch.testing import assert_close
@@ -11,8 +13,10 @@ from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise, table_wise
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.streamable import Pipelineable
 
 import gatekern
 from gatekern.integrations.torchrec import MaskedEmbeddingCollection
@@ -84,7 +88,24 @@ class Model(nn.Module):
     def forward(self, features, scenario):
         own, shared, l1, products = self.masked(features, scenario, True, return_penalties=True)
         rows = torch.cat([each.values() for each in (*own.values(), *shared.values())])
-        return self.head(rows).sin().sum() / len(scenario) + 0.1 * (l1.sum() + products), own
+        return self.head(rows).sin().sum() / scenario.size(0) + 0.1 * (l1.sum() + products), own
+
+
+def sharded(single, hard):
+    model, sharder = copy.deepcopy(single), EmbeddingCollectionSharder()
+    tables = model.masked.collection
+    apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 0.5})
+    places = {"users": row_wise(), "videos": table_wise(1) if hard else row_wise()}
+    plan = construct_module_sharding_plan(tables, places, sharder, 2, 2, "cpu")
+    parallel = DistributedModelParallel(
+        model, plan=ShardingPlan({"masked.collection": plan}), sharders=[sharder]
+    )
+    for name, table in parallel.state_dict().items():
+        for shard in table.local_shards() if "collection" in name else []:
+            first, rows = shard.metadata.shard_offsets[0], len(shard.tensor)
+            assert rows < 11
+            shard.tensor.detach().copy_(single.state_dict()[name][first : first + rows])
+    return model, parallel
 
 
 def sharded_against_whole(rank, _):
@@ -92,20 +113,7 @@ def sharded_against_whole(rank, _):
         torch.manual_seed(0)  # shards of unequal size leave the ranks' generators apart
         single = Model()
         single.masked.hard = hard
-        model, sharder = copy.deepcopy(single), EmbeddingCollectionSharder()
-        tables = model.masked.collection
-        apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 0.5})
-        places = {"users": row_wise(), "videos": table_wise(1) if hard else row_wise()}
-        plan = construct_module_sharding_plan(tables, places, sharder, 2, 2, "cpu")
-        parallel = DistributedModelParallel(
-            model, plan=ShardingPlan({"masked.collection": plan}), sharders=[sharder]
-        )
-        for name, table in parallel.state_dict().items():
-            for shard in table.local_shards() if "collection" in name else []:
-                first, rows = shard.metadata.shard_offsets[0], len(shard.tensor)
-                assert rows < 11
-                shard.tensor.detach().copy_(single.state_dict()[name][first : first + rows])
-
+        model, parallel = sharded(single, hard)
         own = batch(SAMPLES[2 * rank : 2 * rank + 2])
         dense = [model.masked.gates, model.masked.threshold, *model.head.parameters()]
         optimizers = [torch.optim.SGD(each, 0.5) for each in (dense, single.parameters())]
@@ -120,5 +128,56 @@ def sharded_against_whole(rank, _):
         assert_close(dense[:2], [single.masked.gates, single.masked.threshold])
 
 
+@dataclass
+class Batch(Pipelineable):
+    features: KeyedJaggedTensor
+    scenario: torch.Tensor
+
+    def to(self, device, non_blocking=False):
+        return Batch(self.features.to(device), self.scenario.to(device))
+
+    def record_stream(self, stream):
+        raise AssertionError("a CPU has no streams")
+
+
+class OnBatches(Model):
+    def forward(self, batch):
+        return super().forward(batch.features, batch.scenario)
+
+
+def pipelined_against_whole(rank):
+    torch.manual_seed(0)
+    single = OnBatches()
+    model, parallel = sharded(single, False)
+    dense = [model.masked.gates, model.masked.threshold, *model.head.parameters()]
+    pipeline = TrainPipelineSparseDist(parallel, torch.optim.SGD(dense, 0.5), torch.device("cpu"))
+    optimizer = torch.optim.SGD(single.parameters(), 0.5)
+    steps = [SAMPLES[i:] + SAMPLES[:i] for i in range(4)]
+    own = [Batch(*batch(samples[2 * rank : 2 * rank + 2])) for samples in steps]
+    batches = iter(own)
+    for samples, half in zip(steps, own, strict=True):
+        got, expected = pipeline.progress(batches), single(half)[1]
+        assert_close(*({k: v.values() for k, v in d.items()} for d in (got, expected)))
+        single(Batch(*batch(samples)))[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(dense[:2], [single.masked.gates, single.masked.threshold])
+    assert type(model.masked.collection.forward).__name__ == "PipelinedForward"  # it overlaps
+
+
+def plain_and_pipelined(rank, folder):
+    sharded_against_whole(rank, folder)
+    pipelined_against_whole(rank)
+
+
 def test_two_processes_match_the_unsharded_result(tmp_path, monkeypatch):
-    two_processes.run(sharded_against_whole, tmp_path, monkeypatch)
+    two_processes.run(plain_and_pipelined, tmp_path, monkeypatch)
+
+
+def test_fx():
+    masked, inputs = masked_collection(), batch(SAMPLES)
+    traced = torchrec.fx.symbolic_trace(masked)
+    for options in ((), (True,)):
+        got, expected = (m(*inputs, *options) for m in (traced, masked))
+        assert type(got) is type(expected)
+        assert_close(*((d[1] if options else d)["seen"].values() for d in (got, expected)))

@@ -1,27 +1,53 @@
 """A selected MultiFS model with only the rows that it uses, and its file."""
 
-import os
-import pickle
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import IO, Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ... import _fx
 from ...dispatch import checks
-from ...nn._common import Device, Factory
-from ..fields import Categorical, Field, MultiValued, Numeric
-from ..layout import FieldLayout, Inputs
-from .towers import Blueprint, Route, TowerFactory, run_tower
+from ...nn._common import Device
+from ..fields import Field
+from ..layout import FieldLayout, FieldModel, Inputs
+from . import archive, stored
+from .archive import File
+from .copying import Table
+from .towers import Blueprint, TowerFactory, route_batch, run_tower, run_towers
 
-File = str | os.PathLike[str] | IO[bytes]
-_FORMAT_KEY, _FORMAT = "gatekern_compact_multifs", 1
-_FIELDS = {kind.__name__: kind for kind in (Categorical, Numeric, MultiValued)}
+
+@_fx.leaf
+def _embed_one(
+    layout: FieldLayout,
+    inputs: Inputs,
+    scenario: Tensor | None,
+    own: int,
+    row_of: Tensor,
+    weight: Tensor,
+) -> Tensor:
+    lookup = layout.locate(inputs, weight)
+    rows = row_of[lookup.rows].long()
+    if scenario is not None:
+        checks.tensor("scenario", scenario, checks.INTEGERS, rows)
+        checks.shape("scenario", scenario, "[B]", rows.shape[0])
+        foreign = scenario.ne(own)
+        if (known := checks.readable(foreign)) is not None and known.any():
+            raise IndexError(
+                f"scenario holds {int(scenario[foreign][0])}, "
+                f"and this model holds only scenario {own}"
+            )
+        rows = rows.masked_fill(foreign.unsqueeze(1), weight.shape[0])  # fails the lookup
+    return layout.pool(lookup, F.embedding(rows, weight))
 
 
-class CompactMultiFS(nn.Module):
+@_fx.leaf
+def _rows(ids: Tensor, scenario: Tensor, row_of: Tensor, kept: Tensor) -> Tensor:
+    rows = row_of[ids].long()
+    return rows * kept[rows, scenario.unsqueeze(1)]
+
+
+class CompactMultiFS(FieldModel):
     """An inference model, from `MultiFS.compact` or `load`. It takes the original ids.
 
     `row_of [V]` leads from each id to its row of `weight`, whose row 0 is zeros and stands for all
@@ -37,102 +63,132 @@ class CompactMultiFS(nn.Module):
         torch.Size([11, 8])
     """
 
+    # These are in the state_dict but are not buffers, which averaging and casting would change.
     row_of: Tensor
     kept: Tensor
 
     def __init__(
         self,
         fields: Sequence[Field],
-        blueprint: Blueprint,
+        table: Table,
+        towers: nn.ModuleList,
         scenario: int | None,
-        state: Mapping[str, Tensor],
+        blueprint: Blueprint | None,
     ) -> None:
         super().__init__()
-        weight, self.scenario = state["weight"], scenario
-        self.layout = FieldLayout(fields, weight.shape[1], weight.device)
-        self.weight = nn.Parameter(weight)
-        self.register_buffer("row_of", state["row_of"])
-        if scenario is None:
-            self.register_buffer("kept", state["kept"])
-        count = self.kept.shape[1] if scenario is None else 1
-        factory = Factory(device=weight.device, dtype=weight.dtype)
-        # Building draws random numbers, which would change a run that compacts along the way.
-        with torch.random.fork_rng([weight.device] if weight.is_cuda else []):
-            self.towers = blueprint.build(count, len(fields), weight.shape[1], factory)
-        self._blueprint = list(blueprint) if isinstance(blueprint.tower, str) else None
-        self.load_state_dict(state, assign=True)
-        self.requires_grad_(False).eval()
+        self.scenario, self._blueprint = scenario, blueprint
+        self.layout = FieldLayout(fields, table.weight.shape[1])
+        self.weight, self.towers = nn.Parameter(table.weight, requires_grad=False), towers
+        for name in self._maps:
+            setattr(self, name, getattr(table, name))
+        self.eval()
+
+    @property
+    def _maps(self) -> tuple[str, ...]:
+        return ("row_of", "kept") if self.scenario is None else ("row_of",)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles hold the maps as buffers, and the blueprint as a list."""
+        super().__setstate__(state)
+        for name, t in list(self.named_buffers(recurse=False)):
+            if name in self._maps:
+                delattr(self, name)
+                setattr(self, name, t)
+        self._blueprint = self._blueprint and Blueprint(*self._blueprint)
 
     def forward(self, inputs: Inputs, scenario: Tensor | None = None) -> Tensor:
-        lookup = self.layout.locate(inputs)
         if self.scenario is not None:
-            rows = self._rows(lookup.rows)
-            if scenario is not None:
-                rows = self._only(self.scenario, rows, scenario)
-            x = self.layout.pool(lookup, F.embedding(rows, self.weight))
+            x = _embed_one(self.layout, inputs, scenario, self.scenario, self.row_of, self.weight)
             return run_tower(self.towers[0], x)
-        if scenario is None:
-            raise TypeError("scenario must be given, as this model holds every scenario")
-        route = Route(scenario, lookup.rows, len(self.towers))
-        lookup = lookup.reordered(route.order)
-        rows = self._rows(lookup.rows)
-        rows = rows * self.kept[rows, route.scenario.unsqueeze(1)]
-        return route.through(self.towers, self.layout.pool(lookup, F.embedding(rows, self.weight)))
+        route = route_batch(self.layout, inputs, scenario, len(self.towers), self.weight)
+        rows = _rows(route.rows, route.scenario, self.row_of, self.kept)
+        return route.restore(run_towers(self.towers, route.split(F.embedding(rows, self.weight))))
 
-    def _rows(self, ids: Tensor) -> Tensor:
-        return self.row_of[ids].long()
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for name in self._maps:
+            converted = fn(t := getattr(self, name))
+            setattr(self, name, converted if converted.dtype == t.dtype else t.to(converted.device))
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, unused-ignore]
 
-    def _only(self, own: int, rows: Tensor, scenario: Tensor) -> Tensor:
-        checks.tensor("scenario", scenario, checks.INTEGERS, rows)
-        checks.shape("scenario", scenario, "[B]", rows.shape[0])
-        foreign = scenario.ne(own)
-        if (known := checks.readable(foreign)) is not None and known.any():
-            raise IndexError(
-                f"scenario holds {int(scenario[foreign][0])}, "
-                f"and this model holds only scenario {own}"
-            )
-        return rows.masked_fill(foreign.unsqueeze(1), self.weight.shape[0])  # fails the lookup
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._maps:  # as copies, because some averagers write into a state_dict
+            t = getattr(self, name)
+            destination[prefix + name] = t if keep_vars else t.clone()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        _, _, missing_keys, _, error_msgs = others
+        found = {name: state_dict.pop(prefix + name, None) for name in self._maps}
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        for name, new in found.items():
+            old = getattr(self, name)
+            if new is None:
+                missing_keys.append(prefix + name)
+            elif (new.shape, new.dtype) != (old.shape, old.dtype):
+                error_msgs.append(
+                    f"{prefix}{name} must be {old.dtype} of shape {list(old.shape)}; "
+                    f"got {new.dtype} of shape {list(new.shape)}"
+                )
+            elif old.device == self.weight.device:
+                old.copy_(new)
+            else:
+                setattr(self, name, new.to(self.weight.device))
 
     def save(self, file: File) -> None:
-        """Writes the model with its fields and settings, as plain data for `torch.load`."""
+        """Writes the model with its fields and settings, as plain data for `torch.load`.
+
+        A file that is already at the path stays whole until the new one is.
+        """
+        towers, count, weight = self.towers, len(self.layout.fields), self.weight.detach()
+        if self._blueprint is not None:
+            towers = stored.as_built(towers, self._blueprint, count, weight)
+        state = towers.state_dict(prefix="towers.")
+        state["layout.bounds"] = self.layout.bounds
         contents = {
-            _FORMAT_KEY: _FORMAT,
-            "fields": [(type(field).__name__, asdict(field)) for field in self.layout.fields],
-            "tower": self._blueprint,
+            stored.FORMAT_KEY: stored.FORMAT,
+            "fields": [stored.describe(field) for field in self.layout.fields],
+            "tower": None if self._blueprint is None else list(self._blueprint),
             "scenario": self.scenario,
-            "state": self.state_dict(),
+            "answers": stored.fingerprint(towers, count, weight),
+            "state": state,
         }
-        torch.save(contents, file)
+        stored.check_plain(contents)
+        state.update(weight=weight, **{name: getattr(self, name) for name in self._maps})
+        archive.write(contents, file)
 
     @classmethod
     def load(
         cls, file: File, *, tower: TowerFactory | None = None, map_location: Device = "cpu"
     ) -> Self:
         """Reads what `save` wrote. With towers of your own, pass their function again."""
-        try:
-            contents: Any = torch.load(file, map_location=map_location, weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-            raise ValueError(f"{file} is not a readable compact model: {error}") from error
-        if not isinstance(contents, dict) or _FORMAT_KEY not in contents:
-            raise ValueError(f"{file} was not written by CompactMultiFS.save")
-        if contents[_FORMAT_KEY] > _FORMAT:
+        contents, name = archive.read(file, map_location), archive.name(file)
+        if not isinstance(contents, dict) or not isinstance(contents.get(stored.FORMAT_KEY), int):
+            raise ValueError(f"{name} was not written by CompactMultiFS.save")
+        if contents[stored.FORMAT_KEY] > stored.FORMAT:
             raise ValueError(
-                f"{file} has format {contents[_FORMAT_KEY]}, and this gatekern reads up to "
-                f"{_FORMAT}: upgrade gatekern"
+                f"{name} has format {contents[stored.FORMAT_KEY]}, and this gatekern reads up to "
+                f"{stored.FORMAT}: upgrade gatekern"
             )
-        if tower is None and contents["tower"] is None:
-            raise ValueError(f"{file} has towers of your own: pass their function as tower")
-        blueprint = Blueprint(*contents["tower"]) if tower is None else Blueprint(tower, (), 0.0)
-        fields = [_FIELDS[kind](**settings) for kind, settings in contents["fields"]]
-        return cls(fields, blueprint, contents["scenario"], contents["state"])
-
-
-def compact_table(weight: Tensor, kept: Tensor) -> dict[str, Tensor]:
-    """CompactMultiFS's `weight`, `row_of` and `kept`, from a whole table and its selection."""
-    used = kept.any(1)
-    index_type = torch.int32 if int(used.sum()) < 2**31 else torch.int64
-    return {
-        "weight": F.pad(weight[used], (0, 0, 1, 0)),
-        "row_of": used.cumsum(0, dtype=index_type) * used,
-        "kept": F.pad(kept[used], (0, 0, 1, 0)),
-    }
+        try:
+            state, scenario, recipe = contents["state"], contents["scenario"], contents["tower"]
+            fields = [stored.field_from(*field) for field in contents["fields"]]
+            table = Table(state["weight"], state["row_of"], state.get("kept"))
+            count = state["kept"].shape[1] if scenario is None else 1
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{name} is not a readable compact model: {error!r}") from error
+        if tower is None and recipe is None:
+            raise ValueError(f"{name} has towers of your own: pass their function as tower")
+        blueprint = Blueprint(*recipe) if tower is None else Blueprint(tower, (), 0.0)
+        towers = stored.build(blueprint, count, len(fields), table.weight)
+        model = cls(fields, table, towers, scenario, blueprint if tower is None else None)
+        try:
+            stored.apply_masks(state, towers.state_dict(prefix="towers."))
+            model.load_state_dict(state, assign=True)
+        except RuntimeError as error:
+            raise ValueError(f"{name} does not fit the model built for it: {error}") from error
+        if not stored.matches(towers, contents.get("answers"), len(fields), table.weight):
+            raise ValueError(
+                f"{name} was saved with towers that predict differently from these: pass a "
+                "function that builds them as they were, with any edits and hooks"
+            )
+        return model.requires_grad_(False)

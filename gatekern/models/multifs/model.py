@@ -1,10 +1,9 @@
 """The model, its loss and its life cycle."""
 
-import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,42 +13,25 @@ from ...dispatch import checks
 from ...nn._common import Device, Factory, check_not_negative, check_positive
 from ...nn.masked_embedding import MaskedEmbedding
 from ..fields import Field
-from ..layout import FieldLayout, Inputs
-from . import sharding
-from .compact import CompactMultiFS, compact_table
+from ..layout import FieldLayout, FieldModel, Inputs
+from . import loss, sharding
+from .compact import CompactMultiFS
+from .copying import compact_table, independent, refreshed
+from .loss import MultiFSLoss as MultiFSLoss
 from .selection import Selection, warn_if_degenerate
 from .snapshot import Snapshot
-from .towers import Blueprint, Route, TowerFactory, run_tower
+from .towers import Blueprint, TowerFactory, route_batch, run_towers
 
 _PHASES = ("search", "selected", "retrain")
 
 
-class MultiFSLoss(NamedTuple):
-    """The four terms with their weights applied, their sum `total`, and the batch's `logits`.
-
-    Example:
-        >>> from gatekern.models import Categorical, MultiFS
-        >>> model = MultiFS([Categorical("user", 100)], 8, num_scenarios=2, hidden_dims=[16])
-        >>> loss = model(torch.randint(100, (32, 1)), torch.randint(2, (32,)), torch.ones(32))
-        >>> bool(loss.total == loss.own + loss.shared + loss.l1 + loss.orthogonality)
-        True
-    """
-
-    total: Tensor
-    own: Tensor
-    shared: Tensor
-    l1: Tensor
-    orthogonality: Tensor
-    logits: Tensor
-
-
-class MultiFS(nn.Module):
+class MultiFS(FieldModel):
     """Learns which feature values each scenario needs. Each scenario has its own tower.
 
     `model(inputs, scenario)` gives logits, `[B]`, and `model(inputs, scenario, labels)` a
-    `MultiFSLoss`. Train while calling `anneal`, and take a `snapshot` early. Then `select`,
-    `rewind`, train again with a new optimizer, and `compact`. The `state_dict` holds the
-    temperature, the phase and the snapshot.
+    `MultiFSLoss`, in which `sample_weight [B]` multiplies each sample's loss. Train while calling
+    `anneal`, and take a `snapshot` early. Then `select`, `rewind`, train again with a new
+    optimizer, and `compact`. The `state_dict` holds the temperature, the phase and the snapshot.
 
     Args:
         fields: as in `FieldEmbedding`. Each value has its own gates, as has a numeric field.
@@ -64,7 +46,8 @@ class MultiFS(nn.Module):
             unscaled sigmoids over the whole table, so their useful range depends on the data.
         own_l1: the same for the scenarios' gates.
         orthogonality: the weight of the products of different scenarios' gates.
-        criterion: gives the mean loss of logits and labels. The default is binary cross-entropy.
+        criterion: gives the mean loss of logits and labels, or each sample's. The default is
+            binary cross-entropy.
         init_logit: as in `MaskedEmbedding`, and so are `init_threshold` and `sparse`.
 
     Example:
@@ -101,7 +84,7 @@ class MultiFS(nn.Module):
         self.shared_loss, self.shared_l1, self.own_l1 = shared_loss, shared_l1, own_l1
         self.orthogonality, self.criterion = orthogonality, criterion
         factory = Factory(device=device, dtype=dtype)
-        self.layout = FieldLayout(fields, embedding_dim, device)
+        self.layout = FieldLayout(fields, embedding_dim)
         self.embedding = MaskedEmbedding(
             self.layout.starts[-1],
             embedding_dim,
@@ -112,47 +95,43 @@ class MultiFS(nn.Module):
             sparse=sparse,
             **factory,
         )
-        self._blueprint = Blueprint(tower, [int(n) for n in hidden_dims], float(dropout))
-        self.towers = self._blueprint.build(num_scenarios, len(fields), embedding_dim, factory)
+        blueprint = Blueprint(tower, [int(n) for n in hidden_dims], float(dropout))
+        towers = blueprint.build(num_scenarios, len(fields), embedding_dim, factory)
+        self.towers = towers.to(**factory)
+        # A function is not kept: it may not pickle. A NumPy string would not load.
+        self._blueprint = None
+        if isinstance(tower, str):
+            self._blueprint = blueprint._replace(tower=str.__str__(tower))
         self._snapshot, self._phase = Snapshot(), "search"
 
-    def forward(self, inputs: Inputs, scenario: Tensor, labels: Tensor | None = None) -> Any:
-        lookup = self.layout.locate(inputs)
-        route = Route(scenario, lookup.rows, len(self.towers))
-        lookup = lookup.reordered(route.order)
-        if labels is None:
-            x = self.layout.pool(lookup, self.embedding(lookup.rows, route.scenario))
-            return route.through(self.towers, x)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles hold the towers' function."""
+        super().__setstate__(state)
+        if self._blueprint and not isinstance(self._blueprint.tower, str):
+            self._blueprint = None
 
-        checks.tensor("labels", labels, (*checks.FLOATS, *checks.INTEGERS, torch.bool), scenario)
-        checks.shape("labels", labels, "[B]", scenario.shape[0])
-        own_rows, shared_rows, *penalties = self.embedding(
-            lookup.rows, route.scenario, return_shared=True, return_penalties=self.phase == "search"
+    def forward(
+        self,
+        inputs: Inputs,
+        scenario: Tensor,
+        labels: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+    ) -> Any:
+        route = route_batch(self.layout, inputs, scenario, len(self.towers))
+        with_loss = loss.wanted(scenario, labels, sample_weight)
+        penalties = self.phase == "search" and with_loss
+        embedded = self.embedding(
+            route.rows, route.scenario, return_shared=with_loss, return_penalties=penalties
         )
-        own_x, shared_x = self.layout.pool(lookup, own_rows), self.layout.pool(lookup, shared_rows)
-        # One call per tower, so that BatchNorm never meets a scenario's single sample alone.
-        own_parts, shared_parts = [], []
-        for tower, x in zip(self.towers, own_x.split(route.counts), strict=True):
-            both = run_tower(tower, torch.cat([shared_x, x]))
-            for_all, for_own = both.split([shared_x.shape[0], x.shape[0]])
-            own_parts.append(for_own)
-            shared_parts.append(for_all)
+        outputs = run_towers(self.towers, loss.tower_inputs(route, embedded, with_loss))
+        criterion = loss.traceable(self.criterion, route)
+        weights = self.shared_loss, self.shared_l1, self.own_l1, self.orthogonality
+        return loss.result(route, outputs, embedded, labels, sample_weight, criterion, weights)
 
-        logits = route.restore(own_parts)
-        own = self._loss(logits, labels)
-        each = [self._loss(part, labels[route.order]) for part in shared_parts]
-        shared = self.shared_loss * torch.stack(each).mean()
-        l1 = orthogonality = own.new_zeros(())
-        if penalties:
-            norms, products = penalties
-            l1 = self.shared_l1 * norms[0] + self.own_l1 * norms[1:].sum()
-            orthogonality = self.orthogonality * products
-        total = own + shared + l1 + orthogonality
-        return MultiFSLoss(total, own, shared, l1, orthogonality, logits)
-
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        dtype = torch.promote_types(logits.dtype, torch.float32)
-        return self.criterion(logits.to(dtype), labels.to(dtype))
+    @property
+    def _table(self) -> MaskedEmbedding:
+        """`embedding`, inside any wrapper, which would swallow what is set on it."""
+        return next(m for m in self.embedding.modules() if isinstance(m, MaskedEmbedding))
 
     @property
     def phase(self) -> str:
@@ -160,7 +139,7 @@ class MultiFS(nn.Module):
         return self._phase
 
     def _enter(self, phase: str) -> None:
-        self._phase, self.embedding.hard = phase, phase != "search"
+        self._phase, self._table.hard = phase, phase != "search"
 
     def _require(self, call: str, *phases: str) -> None:
         if self.phase not in phases:
@@ -186,13 +165,19 @@ class MultiFS(nn.Module):
         gate_lr = lr if gate_lr is None else gate_lr
         threshold_lr = gate_lr / 100 if threshold_lr is None else threshold_lr
         check_not_negative(lr=lr, gate_lr=gate_lr, threshold_lr=threshold_lr)
-        table, undecayed = self.embedding, {"weight_decay": 0.0}
-        others = [p for name, p in self.named_parameters() if not name.startswith("embedding.")]
+        table, undecayed = self._table, {"weight_decay": 0.0}
+        gates, threshold = (
+            [t for t in table._tensors(role).values() if isinstance(t, nn.Parameter)]
+            for role in ("gates", "threshold")
+        )
+        gating, inside = {*gates, *threshold}, set(self.embedding.parameters())
+        rows = [p for p in self.embedding.parameters() if p not in gating]
+        others = [p for p in self.parameters() if p not in inside]
         return [
-            {"name": "table", "params": [table.weight], "lr": lr},
+            {"name": "table", "params": rows, "lr": lr},
             {"name": "towers", "params": others, "lr": lr},
-            {"name": "gates", "params": [table.gates], "lr": gate_lr, **undecayed},
-            {"name": "threshold", "params": [table.threshold], "lr": threshold_lr, **undecayed},
+            {"name": "gates", "params": gates, "lr": gate_lr, **undecayed},
+            {"name": "threshold", "params": threshold, "lr": threshold_lr, **undecayed},
         ]
 
     def anneal(self, progress: float, final_temperature: float = 100.0) -> None:
@@ -200,12 +185,21 @@ class MultiFS(nn.Module):
         if not 0 <= progress <= 1:
             raise ValueError(f"progress must be from 0 to 1; got {progress}")
         check_positive(final_temperature=final_temperature)
-        self.embedding.set_temperature(final_temperature**progress)
+        self._table.set_temperature(final_temperature**progress)
 
     def _weights(self) -> dict[str, Tensor]:
         sharding.reshard(self)
-        towers = chain(self.towers.named_parameters("towers"), self.towers.named_buffers("towers"))
-        return {"embedding.weight": self.embedding.weight, **dict(towers)}
+        gating = set(
+            self._table._tensors("gates", "threshold", "temperature", "_hardness").values()
+        )
+        parts = nn.ModuleDict({"embedding": self.embedding, "towers": self.towers})
+        tensors = chain(parts.named_parameters(), parts.named_buffers())
+        return {name: t for name, t in tensors if t not in gating}
+
+    def _logits(self) -> Tensor:
+        sharding.reshard(self)
+        stored = isinstance(self._table.gates, nn.Parameter)
+        return sharding.whole((self._table if stored else refreshed(self._table)).gates).detach()
 
     def snapshot(self) -> None:
         """Keeps a copy of the table and the towers, for `rewind`."""
@@ -213,8 +207,7 @@ class MultiFS(nn.Module):
 
     def selection(self) -> Selection:
         """What is kept. During the search, what `select` would keep."""
-        sharding.reshard(self)
-        on = sharding.whole(self.embedding.gates) > 0
+        on = self._logits() > 0
         names, spans = (f.name for f in self.layout.fields), pairwise(self.layout.starts)
         rows = {name: slice(*span) for name, span in zip(names, spans, strict=True)}
         return Selection(on[:, 0], on[:, 1:], rows)
@@ -227,7 +220,7 @@ class MultiFS(nn.Module):
                 as out-of-vocabulary rows. A numeric field's id is 0.
         """
         self._require("select", "search", "selected")
-        found, gates = self.selection(), sharding.whole(self.embedding.gates).detach().clone()
+        found, gates = self.selection(), self._logits().clone()
         if gates.isnan().any():
             raise RuntimeError("the gates hold NaN: the search has diverged")
         for name, values in protect.items():
@@ -238,7 +231,10 @@ class MultiFS(nn.Module):
                 checks.in_range(f"protect[{name!r}]", ids, len(shared))
                 shared[ids] = 1
         warn_if_degenerate(found)
-        sharding.assign(self.embedding.gates, gates)
+        if isinstance(self._table.gates, nn.Parameter):
+            sharding.assign(self._table.gates, gates)
+        elif not torch.equal(gates[:, 0] > 0, found.shared):
+            raise RuntimeError("protect cannot write to gates that are pruned or parametrised")
         self._enter("selected")
         return self.selection()
 
@@ -257,9 +253,8 @@ class MultiFS(nn.Module):
             scenario = operator.index(scenario)
             checks.in_range("scenario", torch.tensor(scenario, device="cpu"), len(towers))
             kept, towers = kept[:, scenario, None], nn.ModuleList([towers[scenario]])
-        state = compact_table(sharding.whole(self.embedding.weight).detach(), kept)
-        if scenario is not None:
-            del state["kept"]
-        rest = nn.ModuleDict({"layout": self.layout, "towers": towers})
-        state |= {name: copy.deepcopy(sharding.whole(t)) for name, t in rest.state_dict().items()}
-        return CompactMultiFS(self.layout.fields, self._blueprint, scenario, state)
+        scenarios = range(len(towers)) if scenario is None else [scenario]
+        table = compact_table(self.embedding, kept, scenarios, len(self.layout.fields))
+        return CompactMultiFS(
+            self.layout.fields, table, independent(towers), scenario, self._blueprint
+        )

@@ -22,9 +22,16 @@ class Snapshot(nn.Module):
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         if not self.tensors:
             raise RuntimeError("there is no snapshot: call snapshot() early in the search")
+        tensors = dict(tensors)
+        for name in self.tensors.keys() - tensors.keys():  # pruned since: the mask stays
+            if {f"{name}_orig", f"{name}_mask"} <= tensors.keys():
+                tensors[name], _ = tensors.pop(f"{name}_orig"), tensors.pop(f"{name}_mask")
         saved, live = ({(k, t.shape) for k, t in d.items()} for d in (self.tensors, tensors))
         if saved != live:
-            raise RuntimeError(f"the snapshot does not fit the model, at {min(saved ^ live)[0]}")
+            raise RuntimeError(
+                f"the snapshot does not fit the model, at {min(saved ^ live)[0]}: "
+                "add wrappers and parametrisations before snapshot()"
+            )
         for name, t in tensors.items():
             sharding.assign(t, self.tensors[name])
 

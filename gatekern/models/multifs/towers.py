@@ -1,14 +1,16 @@
 """One tower per scenario, and the routing of a mixed batch to them."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ... import _fx
 from ...dispatch import checks
 from ...nn._common import Factory, check_widths, relu_stack
 from ...reference.common import without_wrapping
+from ..layout import FieldLayout, Inputs
 
 TowerFactory = Callable[[int, int], nn.Module]  # takes F and D
 CROSS_LAYERS = 3
@@ -52,8 +54,9 @@ class DCN(DNN):
 
     def forward(self, x: Tensor) -> Tensor:
         first = crossed = x.flatten(1)
-        for layer, bias in zip(self.cross, self.cross_bias.unbind(), strict=True):
-            crossed = torch.addcmul(crossed + bias, first, layer(crossed))
+        biases = self.cross_bias.unbind()
+        for i, layer in enumerate(self.cross):
+            crossed = torch.addcmul(crossed + biases[i], first, layer(crossed))
         return super().forward(x) + self.cross_output(crossed)
 
 
@@ -68,6 +71,7 @@ class Blueprint(NamedTuple):
     dropout: float
 
     def build(self, count: int, fields: int, width: int, factory: Factory) -> nn.ModuleList:
+        """`factory` is for built-in towers: a function's may hold layers that others use."""
         if isinstance(self.tower, str):
             checks.option("tower", self.tower, list(_BUILT_IN))
             check_widths("hidden_dims", self.hidden_dims)
@@ -78,20 +82,33 @@ class Blueprint(NamedTuple):
                 f"tower must be one of {', '.join(_BUILT_IN)}, or a function that takes F and D "
                 f"and returns a new module; got {type(self.tower).__name__}"
             )
-        return nn.ModuleList(self.tower(fields, width) for _ in range(count)).to(**factory)
+        return nn.ModuleList(self.tower(fields, width) for _ in range(count))
 
 
 def run_tower(tower: nn.Module, x: Tensor) -> Tensor:
-    logits = tower(x)
+    return _flat(tower(x))
+
+
+@_fx.leaf
+def _flat(logits: Tensor) -> Tensor:
     if logits.shape[1:] not in ((), (1,)) or logits.dim() == 0:
         raise checks.wrong_shape("a tower's result", logits, "[B] or [B, 1]")
     return logits.squeeze(1) if logits.dim() == 2 else logits
 
 
 class Route:
-    """Sorts a batch by scenario. Reading the counts waits for the device, once."""
+    """A batch sorted by scenario. Reading the counts waits for the device, once."""
 
-    def __init__(self, scenario: Tensor, rows: Tensor, num_scenarios: int) -> None:
+    def __init__(
+        self,
+        layout: FieldLayout,
+        inputs: Inputs,
+        scenario: Tensor,
+        num_scenarios: int,
+        table: Tensor | None,
+    ) -> None:
+        lookup = layout.locate(inputs, table)
+        rows = lookup.rows
         checks.tensor("scenario", scenario, checks.INTEGERS, rows)
         checks.shape("scenario", scenario, "[B]", rows.shape[0])
         checks.in_range("scenario", scenario, num_scenarios)
@@ -99,15 +116,39 @@ class Route:
         every = torch.arange(num_scenarios, device=device)
         scenario = every[without_wrapping(scenario, num_scenarios)]  # fails if out of range
         # Distinct keys make the order repeatable. ONNX has no stable sort.
-        self.order = (scenario * batch + torch.arange(batch, device=device)).argsort()
-        self.scenario = scenario[self.order]
-        self.counts: list[int] = (scenario.unsqueeze(1) == every).sum(0).tolist()
+        order = (scenario * batch + torch.arange(batch, device=device)).argsort()
+        self.layout, self.lookup = layout, lookup.reordered(order)
+        self.rows, self.scenario, self.inverse = self.lookup.rows, scenario[order], order.argsort()
+        counts = (scenario.unsqueeze(1) == every).sum(0)
+        # jit.trace would keep Python numbers as constants.
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        self.counts: list[Any] = list(counts.unbind()) if tracing else counts.tolist()
+
+    def pool(self, vectors: Tensor) -> Tensor:
+        return self.layout.pool(self.lookup, vectors)
+
+    def split(self, vectors: Tensor) -> Sequence[Tensor]:
+        """Each tower's `[B, F, D]`, from the vectors of `rows`."""
+        return self.pool(vectors).split(self.counts)
 
     def restore(self, parts: Sequence[Tensor]) -> Tensor:
         """The towers' results, in the batch's own order."""
-        return torch.cat(list(parts))[self.order.argsort()]
+        return torch.cat(list(parts))[self.inverse]
 
-    def through(self, towers: nn.ModuleList, x: Tensor) -> Tensor:
-        """Every tower runs, on no rows if need be, so that sharded ranks stay in step."""
-        parts = zip(towers, x.split(self.counts), strict=True)
-        return self.restore([run_tower(tower, part) for tower, part in parts])
+
+@_fx.leaf
+def route_batch(
+    layout: FieldLayout,
+    inputs: Inputs,
+    scenario: Tensor | None,
+    count: int,
+    table: Tensor | None = None,
+) -> Route:
+    if scenario is None:
+        raise TypeError("scenario must be given, as this model holds every scenario")
+    return Route(layout, inputs, scenario, count, table)
+
+
+def run_towers(towers: nn.ModuleList, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Every tower runs, on no rows if need be, so that sharded ranks stay in step."""
+    return [run_tower(tower, parts[k]) for k, tower in enumerate(towers)]

@@ -1,0 +1,134 @@
+"""MultiFS's loss. Each function is one node under torch.fx, which cannot tell if labels come."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Proxy, Tracer
+
+from ... import _fx
+from ...dispatch import checks
+from .towers import Route
+
+Criterion = Callable[..., Tensor]
+_NUMBERS = *checks.FLOATS, *checks.INTEGERS, torch.bool
+
+
+class MultiFSLoss(NamedTuple):
+    """The four terms with their weights applied, their sum `total`, and the batch's `logits`.
+
+    Example:
+        >>> from gatekern.models import Categorical, MultiFS
+        >>> model = MultiFS([Categorical("user", 100)], 8, num_scenarios=2, hidden_dims=[16])
+        >>> loss = model(torch.randint(100, (32, 1)), torch.randint(2, (32,)), torch.ones(32))
+        >>> bool(loss.total == loss.own + loss.shared + loss.l1 + loss.orthogonality)
+        True
+    """
+
+    total: Tensor
+    own: Tensor
+    shared: Tensor
+    l1: Tensor
+    orthogonality: Tensor
+    logits: Tensor
+
+
+class _Held(nn.Module):
+    def __init__(self, function: Criterion) -> None:
+        super().__init__()
+        self.function = function
+
+
+def traceable(criterion: Criterion, beside: object) -> Criterion:
+    """An fx graph can refer to a module but not to a function, so that joins its constants."""
+    if not isinstance(beside, Proxy) or isinstance(criterion, nn.Module):
+        return criterion
+    tracer = cast(Tracer, beside.tracer)
+    tracer.root.add_module(tracer.get_fresh_qualname("_criterion"), held := _Held(criterion))
+    return held
+
+
+@_fx.leaf
+def wanted(scenario: Tensor, labels: Tensor | None, sample_weight: Tensor | None) -> bool:
+    """Whether the call asks for the loss."""
+    if labels is None and sample_weight is not None:
+        raise TypeError("sample_weight weighs the loss, so labels must be given too")
+    for name, t in (("labels", labels), ("sample_weight", sample_weight)):
+        if t is not None:
+            checks.tensor(name, t, _NUMBERS, scenario)
+            checks.shape(name, t, "[B]", scenario.shape[0])
+    return labels is not None
+
+
+@_fx.leaf
+def tower_inputs(route: Route, embedded: Any, with_loss: bool) -> Sequence[Tensor]:
+    if not with_loss:
+        return route.split(embedded)
+    # One call per tower, so that BatchNorm never meets a scenario's single sample alone.
+    shared = route.pool(embedded[1])
+    return [torch.cat([shared, own]) for own in route.split(embedded[0])]
+
+
+def _takes_reduction(function: Criterion) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    if function.__module__ == F.__name__:  # torch.compile cannot read these signatures
+        return True
+    return "reduction" in inspect.signature(function).parameters
+
+
+def _mean_loss(criterion: Criterion, logits: Tensor, labels: Tensor, weight: Any) -> Tensor:
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    logits, labels = logits.to(dtype), labels.to(dtype)
+    if weight is None:
+        loss = criterion(logits, labels)
+        return loss.mean() if loss.dim() else loss
+    if isinstance(criterion, nn.Module):
+        if getattr(criterion, "reduction", "none") == "none":
+            losses = criterion(logits, labels)
+        else:
+            losses = torch.vmap(criterion)(logits.unsqueeze(1), labels.unsqueeze(1))
+    elif _takes_reduction(criterion):
+        losses = criterion(logits, labels, reduction="none")
+    else:
+        losses = criterion(logits, labels)
+    if losses.shape != logits.shape:
+        raise ValueError(
+            "with sample_weight, criterion must have a reduction or give one loss per sample; "
+            f"it gave shape {list(losses.shape)}"
+        )
+    return (losses * weight.to(dtype)).mean()
+
+
+@_fx.leaf
+def result(
+    route: Route,
+    outputs: Sequence[Tensor],
+    embedded: Any,
+    labels: Tensor | None,
+    sample_weight: Tensor | None,
+    criterion: Criterion,
+    weights: Sequence[float],
+) -> Tensor | MultiFSLoss:
+    """The logits or the loss, from the towers' results on `tower_inputs`."""
+    if labels is None:
+        return route.restore(outputs)
+    criterion = criterion.function if isinstance(criterion, _Held) else criterion
+    shared_loss, shared_l1, own_l1, orthogonality = weights
+    batch = labels.shape[0]
+    parts = [both.split([batch, n]) for both, n in zip(outputs, route.counts, strict=True)]
+    logits = route.restore([for_own for _, for_own in parts])
+    own, *each = (
+        _mean_loss(criterion, t, labels, sample_weight)
+        for t in (logits, *(for_all[route.inverse] for for_all, _ in parts))
+    )
+    shared = shared_loss * torch.stack(each).mean()
+    l1 = overlap = own.new_zeros(())
+    if penalties := embedded[2:]:
+        norms, products = penalties
+        l1 = shared_l1 * norms[0] + own_l1 * norms[1:].sum()
+        overlap = orthogonality * products
+    return MultiFSLoss(own + shared + l1 + overlap, own, shared, l1, overlap, logits)

@@ -1,0 +1,154 @@
+"""A compact model's file: it loads as it was saved, or says why not."""
+
+import io
+import os
+import resource
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from model_cases import FIELDS, multifs, multifs_batch, scrambled, selected_multifs
+from support import ROOT
+from test_multifs_tools import EDITS, MIXED, cut
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.serialization import config
+
+from gatekern.models import Categorical, CompactMultiFS, MultiFS, MultiValued
+
+STORED = ROOT / "tests/stored"
+
+
+def reloaded(compact, **options):
+    compact.save(file := io.BytesIO())
+    file.seek(0)
+    return CompactMultiFS.load(file, **options)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    compact, path = selected_multifs().compact(), tmp_path / "model.pt"
+    path.write_bytes(b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            compact.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, b"old")]
+
+
+def test_saving_keeps_a_link_and_the_mode(tmp_path):
+    path, link = tmp_path / "model.pt", tmp_path / "link.pt"
+    path.touch(0o600)
+    link.symlink_to(path)
+    selected_multifs().compact(1).save(os.fspath(link))
+    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
+    assert CompactMultiFS.load(path).scenario == 1
+    with pytest.raises(FileNotFoundError):
+        CompactMultiFS.load(tmp_path / "none.pt")
+
+
+@pytest.mark.parametrize("sample", ["compact-1.bin", "compact-1-answers.bin"])
+def test_damage_is_named_or_harmless(sample, tmp_path):
+    whole, path = (STORED / sample).read_bytes(), tmp_path / "model.pt"
+    expected = torch.load(STORED / "checkpoint-1.bin", weights_only=True)
+    attributes = whole.rindex(b"PK\1\2", 0, whole.rindex(b"/data/0")) + 38
+    files = [whole, whole[:attributes] + b"\x10" + whole[attributes + 1 :]]
+    for i in range(0, len(whole), 301):
+        files += [whole[:i], whole[:i] + bytes(512) + whole[i + 512 :]]
+        files.append(whole[:i] + bytes([whole[i] ^ 16]) + whole[i + 1 :])
+    refusals = []
+    for contents in files:
+        path.write_bytes(contents)
+        try:
+            assert_close(CompactMultiFS.load(path)(*expected["inputs"]), expected["logits"])
+        except ValueError as error:
+            assert contents is not whole
+            refusals.append(str(error))
+    assert len(refusals) > len(files) * 2 / 3
+    assert all(message.startswith(f"{path} is not a readable") for message in refusals)
+
+
+def test_switching_checksums_off_neither_loses_a_file_nor_hides_damage(tmp_path):
+    compact, path = selected_multifs().compact(), tmp_path / "model.pt"
+    with config.patch({"save.compute_crc32": False}):
+        torch.save(torch.load(STORED / "compact-1.bin"), path)
+        assert len(CompactMultiFS.load(path).towers) == 3
+        compact.save(path)
+    path.write_bytes(path.read_bytes().replace(compact.weight[1].numpy().tobytes(), bytes(12)))
+    with pytest.raises(ValueError, match=r"data/\d+ is damaged"):
+        CompactMultiFS.load(path)
+
+
+@dataclass(frozen=True)
+class Described(Categorical):
+    meaning: str = ""
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_unusual_settings_come_back(dtype):
+    tags = MultiValued(np.str_("tags"), 4, pooling=np.str_("sum"), padding_idx=None)
+    model = MultiFS([tags, Described("a", 3)], np.int64(3), 2, np.str_("dcn"), np.array([4]))
+    scrambled(model).to(dtype).select({"tags": 3})
+    batch = {"tags": torch.tensor([[3, 3], [0, 1]]), "a": torch.arange(2)}, torch.arange(2)
+    assert_close(reloaded(model.compact())(*batch), model(*batch))
+
+
+def test_an_earlier_file_with_no_padding():
+    contents = torch.load(STORED / "compact-1.bin")
+    contents["fields"][2][1]["padding_idx"] = -1  # as it was written for None
+    torch.save(contents, file := io.BytesIO())
+    file.seek(0)
+    assert CompactMultiFS.load(file).layout.fields[2] == MultiValued("tags", 4, padding_idx=None)
+
+
+def test_what_would_not_load_is_not_saved():
+    model = MultiFS([Categorical(np.int64(0), 3)], 2, 2, hidden_dims=[2])
+    scrambled(model).select()
+    with pytest.raises(ValueError, match="would not load"):
+        model.compact().save(io.BytesIO())
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_model_loads_the_same_or_is_not_saved(edit, tmp_path):
+    model, batch = multifs(), multifs_batch(MIXED)[:2]
+    EDITS[edit](model)
+    model.select()
+    if edit in ("hooked tower", "edited tower"):
+        with pytest.raises(ValueError, match="the towers were edited"):
+            model.compact().save(tmp_path / "model.pt")
+        assert not any(tmp_path.iterdir())
+    else:
+        assert_close(reloaded(model.compact())(*batch), model(*batch))
+
+
+def test_own_towers_that_are_lazy_and_then_pruned():
+    def tower(*_):
+        return nn.Sequential(nn.Flatten(), nn.LazyLinear(1))
+
+    model, batch = MultiFS(FIELDS, 3, 3, tower), multifs_batch(MIXED)[:2]
+    model(*batch)
+    cut(scrambled(model).towers[1][1])
+    model.select()
+    loaded = reloaded(model.compact(), tower=tower)
+    assert_close(loaded(*batch), model(*batch))
+    assert not any(p.requires_grad for p in loaded.parameters())
+
+
+def test_loading_checks_the_towers_and_leaves_their_functions_layers_alone():
+    shared, batch = nn.Linear(12, 4), multifs_batch(MIXED)[:2]
+
+    def towers(activation):
+        return lambda *_: nn.Sequential(nn.Flatten(), shared, activation(), nn.Linear(4, 1))
+
+    model = multifs(towers(nn.ReLU))
+    model.select()
+    compact, weight = model.compact(), nn.init.ones_(shared.weight)
+    random_state = torch.get_rng_state()
+    assert_close(reloaded(compact, tower=towers(nn.ReLU))(*batch), compact(*batch))
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert (shared.weight is weight, weight.requires_grad, weight.min()) == (True, True, 1)
+    with pytest.raises(ValueError, match="towers that predict differently"):
+        reloaded(compact, tower=towers(nn.Tanh))
