@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "params.h"
+#include "record.h"
 
 namespace gatekern::GK_TARGET {
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .common import block, ceil_div, dot, load, span
+from ..backends.sums import ceil_div
+from ..ops.bilinear_interaction import Bilinear, BilinearBackwardInParts, BilinearForward
+from .common import Launch, Launches, block, dot, load, span
 
 SAMPLES = tl.constexpr(32)
 _VARYING = ["batch", "fields", "left"]
@@ -87,7 +88,7 @@ def _place(items: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def _forward(
+def bilinear_forward_kernel(
     out: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -116,7 +117,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def _backward_x(
+def bilinear_backward_x_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     dx: tl.tensor,
@@ -158,7 +159,7 @@ def _backward_x(
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "parts"])
-def _backward_weight(
+def bilinear_backward_weight_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     partials: tl.tensor,
@@ -197,36 +198,38 @@ def _backward_weight(
     tl.store(partials + at, total, (d < D)[:, None] & (e < D))
 
 
-def _inputs(x: Tensor, weight: Tensor, kind: str, left: int) -> tuple[Any, ...]:
-    """Blocks of columns, the kernels' last arguments, and options that give a thread 8 elements."""
-    batch, fields, width = x.shape
+def _inputs(c: Bilinear) -> tuple[int, dict[str, Any]]:
+    """The blocks of columns, and arguments that give a thread 8 elements."""
+    batch, fields, width = c.x.shape
     columns = block(width, 32, 16)
-    tensors = x, x.stride(0), weight, weight.stride(0)
-    options = {"num_warps": columns // 8, "num_stages": 1}
-    return ceil_div(width, columns), (*tensors, batch, fields, left, kind, width, columns), options
+    return ceil_div(width, columns), dict(
+        x=c.x,
+        x_stride=c.x.stride(0),
+        weight=c.weight,
+        weight_stride=c.weight.stride(0),
+        batch=batch,
+        fields=fields,
+        left=c.left,
+        KIND=c.kind,
+        D=width,
+        BLOCK=columns,
+        num_warps=columns // 8,
+        num_stages=1,
+    )
 
 
-def bilinear_interaction_forward(
-    x: Tensor, weight: Tensor, kind: str, left: int, out: Tensor
-) -> None:
-    blocks, inputs, options = _inputs(x, weight, kind, left)
-    _forward[(ceil_div(len(x), SAMPLES.value) * left * blocks,)](out, *inputs, **options)
+def bilinear_forward(p: BilinearForward) -> Launches:
+    blocks, inputs = _inputs(p.call)
+    programs = ceil_div(len(p.call.x), SAMPLES.value) * p.call.left * blocks
+    yield Launch(bilinear_forward_kernel, programs, out=p.out, **inputs)
 
 
-def bilinear_interaction_backward(
-    x: Tensor,
-    weight: Tensor,
-    kind: str,
-    left: int,
-    grad: Tensor,
-    dx: Tensor | None,
-    partials: Tensor | None,
-) -> None:
-    """The rows of `partials` add up to dweight, where "all" has a matrix per left field too."""
-    blocks, inputs, options = _inputs(x, weight, kind, left)
-    if dx is not None:
-        programs = ceil_div(len(x), SAMPLES.value) * x.shape[1] * blocks
-        _backward_x[(programs,)](grad, grad.stride(0), dx, *inputs, **options)
-    if partials is not None:
-        grid = partials.numel() // x.shape[2] ** 2 * blocks, blocks
-        _backward_weight[grid](grad, grad.stride(0), partials, len(partials), *inputs, **options)
+def bilinear_backward_in_parts(p: BilinearBackwardInParts) -> Launches:
+    (batch, fields, width), (blocks, inputs) = p.call.x.shape, _inputs(p.call)
+    inputs |= dict(grad=p.grad, grad_stride=p.grad.stride(0))
+    if p.dx is not None:
+        programs = ceil_div(batch, SAMPLES.value) * fields * blocks
+        yield Launch(bilinear_backward_x_kernel, programs, dx=p.dx, **inputs)
+    if p.partials is not None:
+        kernel, programs = bilinear_backward_weight_kernel, p.partials.numel() // width**2 * blocks
+        yield Launch(kernel, programs, blocks, partials=p.partials, parts=len(p.partials), **inputs)

@@ -1,11 +1,24 @@
 """Element-wise formulas and small helpers that the kernels share."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 # Triton drops device_assert without `debug`, and with it also checks every int32 sum for overflow.
 KEEP_ASSERTS = {"debug": True, "sanitize_overflow": False}
+
+
+class Launch:
+    """One launch, with the kernel's arguments and Triton's options by name."""
+
+    def __init__(self, kernel: Any, programs: int, across: int = 1, /, **arguments: Any) -> None:
+        self.kernel, self.grid, self.arguments = kernel, (programs, across, 1), arguments
+
+
+Launches = Iterator[Launch]
 
 
 def row_stride(t: Tensor | None) -> int:
@@ -17,10 +30,6 @@ def block(size: int, at_most: int, at_least: int = 1) -> int:
     return max(at_least, min(at_most, 1 << (size - 1).bit_length()))
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 @triton.jit
 def span(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The 64-bit positions in block number `index`."""
@@ -30,6 +39,13 @@ def span(index: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointer, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_or(pointer: tl.tensor, if_absent: tl.tensor) -> tl.tensor:
+    if pointer is not None:
+        if_absent = tl.load(pointer).to(tl.float32)
+    return if_absent
 
 
 @triton.jit

@@ -9,9 +9,25 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .common import KEEP_ASSERTS, activate, block, ceil_div, load, row_stride, sigmoid, span
+from ..backends.sums import ceil_div
+from ..ops.gate_multiply import (
+    GateMultiply,
+    GateMultiplyBackwardByGroup,
+    GateMultiplyBackwardBySample,
+    GateMultiplyForward,
+)
+from .common import (
+    KEEP_ASSERTS,
+    Launch,
+    Launches,
+    activate,
+    block,
+    load,
+    row_stride,
+    sigmoid,
+    span,
+)
 
 _TILE = 1024
 
@@ -51,7 +67,7 @@ def _tile(gates: tl.tensor, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr) -> tup
 
 
 @triton.jit(do_not_specialize=["batch", "z_rows"])
-def _forward(
+def gate_multiply_forward_kernel(
     out: tl.tensor,
     h: tl.tensor,
     h_stride: tl.tensor,
@@ -83,11 +99,11 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["batch", "z_rows"])
-def _backward(
+def gate_multiply_backward_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     dh: tl.tensor,
-    dz: tl.tensor,
+    z_terms: tl.tensor,
     h: tl.tensor,
     h_stride: tl.tensor,
     z: tl.tensor,
@@ -125,12 +141,12 @@ def _backward(
                 tl.store(dh + b * gates * shared + at, back, mask)
             sums += g * value
         total += tl.sum(sums, 2)
-    if dz is not None:
-        tl.store(dz + sample[:, None] * gates + j[None, :], total * slope, live)
+    if z_terms is not None:
+        tl.store(z_terms + sample[:, None] * gates + j[None, :], total * slope, live)
 
 
 @triton.jit(do_not_specialize=["batch", "z_rows", "parts"])
-def _backward_by_group(
+def gate_multiply_backward_by_group_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     dh: tl.tensor,
@@ -172,85 +188,70 @@ def _backward_by_group(
     tl.store(partials + at, tl.sum(sums, 1), (groups[:, None] < z_rows) & (j < gates))
 
 
-def _inputs(
-    h: Tensor, z: Tensor, group: Tensor | None, scale: float, activation: str
-) -> tuple[Any, ...]:
-    gates = math.prod(z.shape[1:])
-    return (
-        h,
-        h.stride(0),
-        z,
-        z.stride(0),
-        len(z),
-        group,
-        row_stride(group),
-        len(h),
-        gates,
-        scale,
-        activation,
+def _inputs(c: GateMultiply) -> dict[str, Any]:
+    return dict(
+        h=c.h,
+        h_stride=c.h.stride(0),
+        z=c.z,
+        z_stride=c.z.stride(0),
+        z_rows=len(c.z),
+        group=c.group,
+        group_stride=row_stride(c.group),
+        batch=len(c.h),
+        gates=math.prod(c.z.shape[1:]),
+        scale=c.scale,
+        ACTIVATION=c.activation,
+        **KEEP_ASSERTS,
     )
 
 
-def _tiling(h: Tensor, z: Tensor) -> tuple[tuple[int], tuple[int, ...]]:
-    gates = math.prod(z.shape[1:])
-    shared = math.prod(h.shape[1:]) // gates
-    if shared > 1 and z.shape[-1] == 1:
-        steps, block_s = (shared, 1), block(shared, 256)
+def _tiled(kernel: Any, c: GateMultiply, **arguments: Any) -> Launch:
+    gates = math.prod(c.z.shape[1:])
+    shared = math.prod(c.h.shape[1:]) // gates
+    if shared > 1 and c.z.shape[-1] == 1:
+        gate_step, shared_step, block_s = shared, 1, block(shared, 256)
         block_g = block(gates, min(8, _TILE // block_s))  # 39 fields waste little of blocks of 8
     else:
-        steps, block_g = (1, gates), block(gates, 256)
+        gate_step, shared_step, block_g = 1, gates, block(gates, 256)
         block_s = block(shared, 4)
     block_b = _TILE // (block_g * block_s)
-    grid = (ceil_div(len(h), block_b) * ceil_div(gates, block_g),)
-    return grid, (shared, *steps, block_b, block_g, block_s)
+    return Launch(
+        kernel,
+        ceil_div(len(c.h), block_b) * ceil_div(gates, block_g),
+        **arguments,
+        **_inputs(c),
+        shared=shared,
+        gate_step=gate_step,
+        shared_step=shared_step,
+        BLOCK_B=block_b,
+        BLOCK_G=block_g,
+        BLOCK_S=block_s,
+    )
 
 
-def gate_multiply_forward(
-    h: Tensor, z: Tensor, group: Tensor | None, scale: float, activation: str, out: Tensor
-) -> None:
-    grid, tiling = _tiling(h, z)
-    _forward[grid](out, *_inputs(h, z, group, scale, activation), *tiling, **KEEP_ASSERTS)
+def gate_multiply_forward(p: GateMultiplyForward) -> Launches:
+    yield _tiled(gate_multiply_forward_kernel, p.call, out=p.out)
 
 
-def gate_multiply_backward(
-    h: Tensor,
-    z: Tensor,
-    group: Tensor | None,
-    scale: float,
-    activation: str,
-    grad: Tensor,
-    dh: Tensor | None,
-    dz: Tensor | None,
-) -> None:
-    """dz has one row per sample, even where samples share a row of z."""
-    grid, tiling = _tiling(h, z)
-    inputs = _inputs(h, z, group, scale, activation)
-    _backward[grid](grad, grad.stride(0), dh, dz, *inputs, *tiling, **KEEP_ASSERTS)
+def gate_multiply_backward_by_sample(p: GateMultiplyBackwardBySample) -> Launches:
+    kernel, stride = gate_multiply_backward_kernel, p.grad.stride(0)
+    yield _tiled(kernel, p.call, grad=p.grad, grad_stride=stride, dh=p.dh, z_terms=p.z_terms)
 
 
-def gate_multiply_backward_by_group(
-    h: Tensor,
-    z: Tensor,
-    group: Tensor | None,
-    scale: float,
-    activation: str,
-    grad: Tensor,
-    dh: Tensor | None,
-    partials: Tensor,
-) -> None:
-    """For a few rows of z, each as wide as a sample. The rows of `partials` add up to dz."""
-    gates, parts = math.prod(z.shape[1:]), len(partials)
+def gate_multiply_backward_by_group(p: GateMultiplyBackwardByGroup) -> Launches:
+    c, parts = p.call, len(p.partials)
+    gates = math.prod(c.z.shape[1:])
     block_g = block(gates, 128)
-    inputs = _inputs(h, z, group, scale, activation)
-    _backward_by_group[(parts * ceil_div(gates, block_g),)](
-        grad,
-        grad.stride(0),
-        dh,
-        partials,
-        parts,
-        *inputs,
-        block(len(z), len(z) * 2),
-        2048 // h.element_size() // block_g,  # 16 bytes for each of 128 threads
-        block_g,
-        **KEEP_ASSERTS,
+    yield Launch(
+        gate_multiply_backward_by_group_kernel,
+        parts * ceil_div(gates, block_g),
+        grad=p.grad,
+        grad_stride=p.grad.stride(0),
+        dh=p.dh,
+        partials=p.partials,
+        parts=parts,
+        **_inputs(c),
+        GROUPS=block(len(c.z), len(c.z) * 2),
+        BLOCK_B=2048 // c.h.element_size() // block_g,  # 16 bytes for each of 128 threads
+        BLOCK_G=block_g,
     )

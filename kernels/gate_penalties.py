@@ -1,16 +1,19 @@
 """MultiFS's penalties. A program takes a block of the table's rows."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .common import block, ceil_div, load, sigmoid, span
+from ..backends.sums import ceil_div
+from ..ops.gate_penalties import GatePenalties, GatePenaltiesBackward, GatePenaltiesForwardInBlocks
+from .common import Launch, Launches, block, load, load_or, row_stride, sigmoid, span
 
 
 @triton.jit
 def _gates(
     gates: tl.tensor,
-    temperature: tl.tensor,
+    t: tl.tensor,
     rows: tl.tensor,
     STRIDE: tl.constexpr,
     C: tl.constexpr,
@@ -19,7 +22,7 @@ def _gates(
 ) -> tuple[tl.tensor, ...]:
     """The rows and columns, their sigmoids and slopes, and the sum of each own gate's partners."""
     i, c = span(tl.program_id(0), BLOCK_V)[:, None], tl.arange(0, BLOCK_C)[None, :]
-    inside, t = (i < rows) & (c < C), tl.load(temperature).to(tl.float32)
+    inside = (i < rows) & (c < C)
     g, slope = sigmoid(t * load(gates + i * STRIDE + c, inside))
     is_own = inside & (c > 0)
     own = tl.where(is_own, g, 0.0)
@@ -32,65 +35,85 @@ def _gates(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward(
+def gate_penalties_forward_kernel(
     partials: tl.tensor,
     gates: tl.tensor,
     temperature: tl.tensor,
+    fixed_temperature: tl.tensor,
+    scale: tl.tensor,
     rows: tl.int64,
     STRIDE: tl.constexpr,
     C: tl.constexpr,
     BLOCK_V: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    _, c, g, _, others = _gates(gates, temperature, rows, STRIDE, C, BLOCK_V, BLOCK_C)
+    t = load_or(temperature, fixed_temperature)
+    _, c, g, _, others = _gates(gates, t, rows, STRIDE, C, BLOCK_V, BLOCK_C)
     partials += tl.program_id(0).to(tl.int64) * (C + 1)
-    tl.store(partials + c, tl.sum(g, 0)[None, :], c < C)
+    tl.store(partials + c, tl.abs(scale) * tl.sum(g, 0)[None, :], c < C)
     products = tl.where((c > 0) & (C > 2), g * others, 0.0)
-    tl.store(partials + C, 0.5 * tl.sum(products))  # each pair came twice
+    tl.store(partials + C, 0.5 * scale * scale * tl.sum(products))  # each pair came twice
 
 
 @triton.jit(do_not_specialize=["rows", "grad_l1_stride"])
-def _backward(
+def gate_penalties_backward_kernel(
     grad_l1: tl.tensor,
     grad_l1_stride: tl.int64,
     grad_orthogonality: tl.tensor,
     dgates: tl.tensor,
-    scale: tl.tensor,
     gates: tl.tensor,
     temperature: tl.tensor,
+    fixed_temperature: tl.tensor,
+    scale: tl.tensor,
     rows: tl.int64,
     STRIDE: tl.constexpr,
     C: tl.constexpr,
     BLOCK_V: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    i, c, _, slope, others = _gates(gates, temperature, rows, STRIDE, C, BLOCK_V, BLOCK_C)
-    through_products = tl.where(c > 0, tl.load(grad_orthogonality) * scale * others, 0.0)
-    dg = load(grad_l1 + c * grad_l1_stride, c < C) + through_products
+    t, scale = load_or(temperature, fixed_temperature), tl.abs(scale)
+    i, c, _, slope, others = _gates(gates, t, rows, STRIDE, C, BLOCK_V, BLOCK_C)
+    dg = tl.where(c > 0, load_or(grad_orthogonality, 0.0) * scale * others, 0.0)
+    if grad_l1 is not None:
+        dg += load(grad_l1 + c * grad_l1_stride, c < C)
     tl.store(dgates + i * C + c, scale * slope * dg, (i < rows) & (c < C))
 
 
-def gate_penalties_forward(
-    gates: Tensor, temperature: Tensor, scale: float, block_v: int, partials: Tensor
-) -> None:
-    rows, columns = gates.shape
-    sizes = gates.stride(0), columns, block_v, block(columns, 256)
-    _forward[(len(partials),)](partials, gates, temperature, rows, *sizes, num_warps=8)
+def _inputs(c: GatePenalties) -> dict[str, Any]:
+    rows, columns = c.gates.shape
+    return dict(
+        gates=c.gates,
+        temperature=c.temperature,
+        fixed_temperature=c.fixed_temperature,
+        scale=c.scale,
+        rows=rows,
+        STRIDE=c.gates.stride(0),
+        C=columns,
+        BLOCK_C=block(columns, 256),
+    )
 
 
-def gate_penalties_backward(
-    gates: Tensor,
-    temperature: Tensor,
-    scale: float,
-    grad_l1: Tensor,
-    grad_orthogonality: Tensor,
-    dgates: Tensor,
-) -> None:
-    rows, columns = gates.shape
-    block_c = block(columns, 256)
-    block_v = 1024 // block_c
-    incoming = grad_l1, grad_l1.stride(0), grad_orthogonality
-    sizes = gates.stride(0), columns, block_v, block_c
-    _backward[(ceil_div(rows, block_v),)](
-        *incoming, dgates, abs(scale), gates, temperature, rows, *sizes
+def gate_penalties_forward_in_blocks(p: GatePenaltiesForwardInBlocks) -> Launches:
+    yield Launch(
+        gate_penalties_forward_kernel,
+        len(p.partials),
+        partials=p.partials,
+        **_inputs(p.call),
+        BLOCK_V=p.rows,
+        num_warps=8,
+    )
+
+
+def gate_penalties_backward(p: GatePenaltiesBackward) -> Launches:
+    rows, columns = p.call.gates.shape
+    block_v = 1024 // block(columns, 256)
+    yield Launch(
+        gate_penalties_backward_kernel,
+        ceil_div(rows, block_v),
+        grad_l1=p.grad_l1,
+        grad_l1_stride=row_stride(p.grad_l1),
+        grad_orthogonality=p.grad_orthogonality,
+        dgates=p.dgates,
+        **_inputs(p.call),
+        BLOCK_V=block_v,
     )

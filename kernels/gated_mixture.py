@@ -4,9 +4,9 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .common import block, load, row_stride, sigmoid
+from ..ops.gated_mixture import GatedMixture, GatedMixtureBackward, GatedMixtureForward
+from .common import Launch, Launches, block, load, row_stride, sigmoid
 
 _STRIDES = ["z_stride", "logits_stride"]
 
@@ -39,7 +39,7 @@ def _mixing(
 
 
 @triton.jit(do_not_specialize=_STRIDES)
-def _forward(
+def gated_mixture_forward_kernel(
     out: tl.tensor,
     experts: tl.tensor,
     experts_stride: tl.tensor,
@@ -67,13 +67,14 @@ def _forward(
         )
         tl.store(
             out + (b * T + t[:, None]) * H + h,
-            tl.sum(weights * x[None], 1),
+            # With the factors swapped, Triton 3.6 and 3.7 would make this a wrong TF32 dot.
+            tl.sum(x[None] * weights, 1),
             (t < T)[:, None] & (h < H),
         )
 
 
 @triton.jit(do_not_specialize=_STRIDES)
-def _backward(
+def gated_mixture_backward_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     dexperts: tl.tensor,
@@ -107,7 +108,7 @@ def _backward(
         if dz is not None or dlogits is not None:
             dweights += tl.sum(g * load(experts + b * experts_stride + at, mask)[None], 2)
         if dexperts is not None:
-            tl.store(dexperts + b * E * H + at, tl.sum(weights * g, 0), mask)
+            tl.store(dexperts + b * E * H + at, tl.sum(g * weights, 0), mask)
     dweights = tl.where(real, dweights, 0.0)
     if dz is not None:
         tl.store(dz + b * E + e, tl.sum(dweights * softmax, 0) * slope, e < E)
@@ -120,44 +121,44 @@ def _backward(
         tl.store(dlogits + (b * T + t[:, None]) * E + e, value, real)
 
 
-def _launch(
-    kernel: Any, experts: Tensor, z: Tensor, logits: Tensor | None, scale: float, *first: Any
-) -> None:
-    (batch, count, width), tasks = experts.shape, 1 if logits is None else logits.shape[1]
+def _launch(kernel: Any, c: GatedMixture, **arguments: Any) -> Launch:
+    batch, count, width = c.experts.shape
+    tasks = 1 if c.task_logits is None else c.task_logits.shape[1]
     block_t, block_e = block(tasks, 16), block(count, 64)
     weights = block_t * block_e
-    kernel[(batch,)](
-        *first,
-        experts,
-        experts.stride(0),
-        z,
-        z.stride(0),
-        logits,
-        row_stride(logits),
-        scale,
-        width,
-        tasks,
-        count,
-        block_t,
-        block_e,
-        block(width, min(128, max(8, 4096 // weights))),
+    return Launch(
+        kernel,
+        batch,
+        **arguments,
+        experts=c.experts,
+        experts_stride=c.experts.stride(0),
+        z=c.z,
+        z_stride=c.z.stride(0),
+        logits=c.task_logits,
+        logits_stride=row_stride(c.task_logits),
+        scale=c.scale,
+        H=width,
+        T=tasks,
+        E=count,
+        BLOCK_T=block_t,
+        BLOCK_E=block_e,
+        BLOCK_H=block(width, min(128, max(8, 4096 // weights))),
         num_warps=1 if weights <= 32 else 4,
         num_stages=1,
     )
 
 
-def gated_mixture_forward(
-    experts: Tensor, z: Tensor, logits: Tensor | None, scale: float, out: Tensor
-) -> None:
-    _launch(_forward, experts, z, logits, scale, out)
+def gated_mixture_forward(p: GatedMixtureForward) -> Launches:
+    yield _launch(gated_mixture_forward_kernel, p.call, out=p.out)
 
 
-def gated_mixture_backward(
-    experts: Tensor,
-    z: Tensor,
-    logits: Tensor | None,
-    scale: float,
-    grad: Tensor,
-    *gradients: Tensor | None,
-) -> None:
-    _launch(_backward, experts, z, logits, scale, grad, grad.stride(0), *gradients)
+def gated_mixture_backward(p: GatedMixtureBackward) -> Launches:
+    yield _launch(
+        gated_mixture_backward_kernel,
+        p.call,
+        grad=p.grad,
+        grad_stride=p.grad.stride(0),
+        dexperts=p.dexperts,
+        dz=p.dz,
+        dlogits=p.dtask_logits,
+    )

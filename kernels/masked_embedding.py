@@ -4,9 +4,15 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .common import KEEP_ASSERTS, block, ceil_div, load, row_stride, sigmoid, span
+from ..backends.sums import ceil_div
+from ..ops.masked_embedding import (
+    MaskedEmbedding,
+    MaskedEmbeddingBackwardByPosition,
+    MaskedEmbeddingForward,
+    positions_per_block,
+)
+from .common import KEEP_ASSERTS, Launch, Launches, block, load, load_or, row_stride, sigmoid, span
 
 _VARYING = ["positions", "rows", "padding", "per_sample", "ids_stride"]
 
@@ -42,7 +48,7 @@ def _masks(
     column: tl.tensor,
     live: tl.tensor,
     threshold: tl.tensor,
-    temperature: tl.tensor,
+    t: tl.tensor,
     scale: tl.tensor,
     HARD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
@@ -54,7 +60,7 @@ def _masks(
         zero = tl.zeros_like(s)
         q, passes, s_slope, o_slope = zero, zero > 0, zero, zero
     else:
-        t, limit = tl.load(temperature).to(tl.float32), tl.load(threshold).to(tl.float32)
+        limit = tl.load(threshold).to(tl.float32)
         s, s_slope = sigmoid(t * shared)
         o, o_slope = sigmoid(t * own)
         s, o, s_slope, o_slope = scale * s, scale * o, scale * t * s_slope, scale * t * o_slope
@@ -65,7 +71,7 @@ def _masks(
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def _forward(
+def masked_embedding_forward_kernel(
     out: tl.tensor,
     shared: tl.tensor,
     weight: tl.tensor,
@@ -78,6 +84,7 @@ def _forward(
     gates_stride: tl.tensor,
     threshold: tl.tensor,
     temperature: tl.tensor,
+    fixed_temperature: tl.tensor,
     scale: tl.tensor,
     positions: tl.int64,
     per_sample: tl.int64,
@@ -102,10 +109,10 @@ def _forward(
         COLUMNS,
         BLOCK_N,
     )
-    d = tl.arange(0, BLOCK_D)[None, :]
+    d, t = tl.arange(0, BLOCK_D)[None, :], load_or(temperature, fixed_temperature)
     row = sample * weight_stride + slot * D if LOOKED_UP else i * weight_stride
     w = load(weight + row[:, None] + d, live[:, None] & (d < D))
-    masks = _masks(gates + i * gates_stride, column, live, threshold, temperature, scale, HARD)
+    masks = _masks(gates + i * gates_stride, column, live, threshold, t, scale, HARD)
     to, inside = at[:, None] * D + d, (at < positions)[:, None] & (d < D)
     tl.store(out + to, masks[0][:, None] * w, inside)
     if shared is not None:
@@ -113,14 +120,17 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def _backward(
+def masked_embedding_backward_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     grad_shared: tl.tensor,
     grad_shared_stride: tl.tensor,
     drows: tl.tensor,
-    dgates: tl.tensor,
-    dthreshold: tl.tensor,
+    DROWS_STRIDE: tl.constexpr,
+    gate_terms: tl.tensor,
+    TERMS_STRIDE: tl.constexpr,
+    keys: tl.tensor,
+    threshold_partials: tl.tensor,
     weight: tl.tensor,
     weight_stride: tl.tensor,
     ids: tl.tensor,
@@ -131,6 +141,7 @@ def _backward(
     gates_stride: tl.tensor,
     threshold: tl.tensor,
     temperature: tl.tensor,
+    fixed_temperature: tl.tensor,
     scale: tl.tensor,
     positions: tl.int64,
     per_sample: tl.int64,
@@ -155,27 +166,29 @@ def _backward(
         COLUMNS,
         BLOCK_N,
     )
-    d = tl.arange(0, BLOCK_D)[None, :]
+    d, t = tl.arange(0, BLOCK_D)[None, :], load_or(temperature, fixed_temperature)
     inside, readable = at < positions, live[:, None] & (d < D)
     g = load(grad + (sample * grad_stride + slot * D)[:, None] + d, readable)
     if grad_shared is not None:
         gs = load(grad_shared + (sample * grad_shared_stride + slot * D)[:, None] + d, readable)
     m, s, q, passes, gap, s_slope, o_slope = _masks(
-        gates + i * gates_stride, column, live, threshold, temperature, scale, HARD
+        gates + i * gates_stride, column, live, threshold, t, scale, HARD
     )
+    if keys is not None:
+        tl.store(keys + at, tl.where(live, i, -1), inside)
     if drows is not None:
         value = m[:, None] * g
         if grad_shared is not None:
             value += s[:, None] * gs
-        tl.store(drows + at[:, None] * D + d, value, inside[:, None] & (d < D))
-    if dgates is not None or dthreshold is not None:
+        tl.store(drows + at[:, None] * DROWS_STRIDE + d, value, inside[:, None] & (d < D))
+    if gate_terms is not None or threshold_partials is not None:
         row = sample * weight_stride + slot * D if LOOKED_UP else i * weight_stride
         w = load(weight + row[:, None] + d, readable)
         dm = tl.sum(g * w, 1)
         through_step = tl.where(passes, dm * gap, 0.0)
-        if dthreshold is not None:
-            tl.store(dthreshold + at, -through_step, inside)
-        if dgates is not None:
+        if threshold_partials is not None:
+            tl.store(threshold_partials + tl.program_id(0), -tl.sum(through_step))
+        if gate_terms is not None:
             ds = dm * q + through_step
             if grad_shared is not None:
                 ds += tl.sum(gs * w, 1)
@@ -183,58 +196,63 @@ def _backward(
                 c = first + tl.arange(0, 4)[None, :]
                 own = tl.where(c == column[:, None], (dm * (1.0 - q) * o_slope)[:, None], 0.0)
                 both = tl.where(live[:, None], tl.where(c == 0, (ds * s_slope)[:, None], own), 0.0)
-                tl.store(dgates + at[:, None] * COLUMNS + c, both, inside[:, None] & (c < COLUMNS))
+                tl.store(
+                    gate_terms + at[:, None] * TERMS_STRIDE + c,
+                    both,
+                    inside[:, None] & (c < COLUMNS),
+                )
 
 
-def _plan(
-    weight: Tensor,
-    ids: Tensor,
-    scenario: Tensor,
-    gates: Tensor,
-    threshold: Tensor,
-    temperature: Tensor,
-    scale: float,
-    hard: bool,
-    padding: int,
-    looked_up: bool,
-) -> tuple[tuple[int], tuple[Any, ...]]:
-    rows, width, positions = len(gates), weight.shape[-1], ids.numel()
-    block_d = block(width, 1024)
-    block_n = min(128, 1024 // block_d)
-    return (ceil_div(positions, block_n),), (
-        weight,
-        weight.stride(0),
-        ids,
-        ids.stride(0),
-        scenario,
-        scenario.stride(0),
-        gates,
-        gates.stride(0),
-        threshold,
-        temperature,
-        scale,
-        positions,
-        positions // len(ids),
-        rows,
-        padding,
-        hard,
-        looked_up,
-        width,
-        gates.shape[1],
-        block_n,
-        block_d,
+def _launch(kernel: Any, c: MaskedEmbedding, block_n: int, **arguments: Any) -> Launch:
+    width, positions = c.weight.shape[-1], c.ids.numel()
+    return Launch(
+        kernel,
+        ceil_div(positions, block_n),
+        **arguments,
+        weight=c.weight,
+        weight_stride=c.weight.stride(0),
+        ids=c.ids,
+        ids_stride=c.ids.stride(0),
+        scenario=c.scenario,
+        scenario_stride=c.scenario.stride(0),
+        gates=c.gates,
+        gates_stride=c.gates.stride(0),
+        threshold=c.threshold,
+        temperature=c.temperature,
+        fixed_temperature=c.fixed_temperature,
+        scale=c.scale,
+        positions=positions,
+        per_sample=positions // len(c.ids),
+        rows=len(c.gates),
+        padding=c.padding,
+        HARD=c.hard,
+        LOOKED_UP=c.looked_up,
+        D=width,
+        COLUMNS=c.gates.shape[1],
+        BLOCK_N=block_n,
+        BLOCK_D=block(width, 1024),
+        **KEEP_ASSERTS,
     )
 
 
-def masked_embedding_forward(*arguments: Any) -> None:
-    *inputs, out, shared = arguments
-    grid, common = _plan(*inputs)
-    _forward[grid](out, shared, *common, **KEEP_ASSERTS)
+def masked_embedding_forward(p: MaskedEmbeddingForward) -> Launches:
+    block_n = positions_per_block(p.call.weight.shape[-1])
+    yield _launch(masked_embedding_forward_kernel, p.call, block_n, out=p.out, shared=p.shared)
 
 
-def masked_embedding_backward(*arguments: Any) -> None:
-    """Each gradient has one row per position. The caller adds them up."""
-    *inputs, grad, grad_shared, _, drows, dgates, dthreshold = arguments
-    grid, common = _plan(*inputs)
-    incoming = grad, grad.stride(0), grad_shared, row_stride(grad_shared)
-    _backward[grid](*incoming, drows, dgates, dthreshold, *common, **KEEP_ASSERTS)
+def masked_embedding_backward_by_position(p: MaskedEmbeddingBackwardByPosition) -> Launches:
+    yield _launch(
+        masked_embedding_backward_kernel,
+        p.call,
+        p.block,
+        grad=p.grad,
+        grad_stride=p.grad.stride(0),
+        grad_shared=p.grad_shared,
+        grad_shared_stride=row_stride(p.grad_shared),
+        drows=p.drows,
+        DROWS_STRIDE=row_stride(p.drows),
+        gate_terms=p.gate_terms,
+        TERMS_STRIDE=row_stride(p.gate_terms),
+        keys=p.keys,
+        threshold_partials=p.threshold_partials,
+    )

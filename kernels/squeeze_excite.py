@@ -8,9 +8,10 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .common import activate, block, ceil_div, dot, load, row_stride, span
+from ..backends.sums import ceil_div
+from ..ops.squeeze_excite import SqueezeExcite, SqueezeExciteBackwardInBlocks, SqueezeExciteForward
+from .common import Launch, Launches, activate, block, dot, load, row_stride, span
 
 SAMPLES = tl.constexpr(16)
 
@@ -58,7 +59,7 @@ def _squeeze(
 
 
 @triton.jit(do_not_specialize=["batch"])
-def _forward(
+def squeeze_excite_forward_kernel(
     out: tl.tensor,
     gates: tl.tensor,
     state: tl.tensor,
@@ -135,15 +136,16 @@ def _add_to(partial: tl.tensor, value: tl.tensor, mask: tl.tensor, started: tl.t
 
 
 @triton.jit(do_not_specialize=["batch"])
-def _backward(
+def squeeze_excite_backward_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     state: tl.tensor,
     dx: tl.tensor,
-    dw1: tl.tensor,
-    dw2: tl.tensor,
-    db1: tl.tensor,
-    db2: tl.tensor,
+    w1_partials: tl.tensor,
+    w2_partials: tl.tensor,
+    b1_partials: tl.tensor,
+    b2_partials: tl.tensor,
+    PARTIALS_STRIDE: tl.constexpr,
     x: tl.tensor,
     x_stride: tl.tensor,
     w1: tl.tensor,
@@ -161,6 +163,7 @@ def _backward(
     BLOCK_D: tl.constexpr,
 ) -> None:
     program, r = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_R)
+    own = program * PARTIALS_STRIDE
     for first in range(program * SAMPLES, batch, tl.num_programs(0) * SAMPLES):
         sample = first + tl.arange(0, SAMPLES).to(tl.int64)
         live, started = sample < batch, first != program * SAMPLES
@@ -177,22 +180,22 @@ def _backward(
                 da += tl.sum(load(grads + at, mask) * load(xs + at, mask), 2)
             dlogit = activate(load(states + R + f, live[:, None] & (f < F)), da, ACTIVATION)[1]
             dhidden += dot(dlogit, _matrix(w2, f, w2_stride, F, r, 1, R))
-            if dw2 is not None:
-                pointers = dw2 + program * (F * R) + f[:, None] * R + r
+            if w2_partials is not None:
+                pointers = w2_partials + own + f[:, None] * R + r
                 _add_to(
                     pointers, dot(tl.trans(dlogit), hidden), (f < F)[:, None] & (r < R), started
                 )
-            if db2 is not None:
-                _add_to(db2 + program * F + f, tl.sum(dlogit, 0), f < F, started)
+            if b2_partials is not None:
+                _add_to(b2_partials + own + f, tl.sum(dlogit, 0), f < F, started)
         dhidden = tl.where(hidden <= 0, 0.0, dhidden)
-        if db1 is not None:
-            _add_to(db1 + program * R + r, tl.sum(dhidden, 0), r < R, started)
+        if b1_partials is not None:
+            _add_to(b1_partials + own + r, tl.sum(dhidden, 0), r < R, started)
 
         for first_f in range(0, F, BLOCK_F):
             f = first_f + tl.arange(0, BLOCK_F)
             z = load(states + R + F + f, live[:, None] & (f < F))
-            if dw1 is not None:
-                pointers = dw1 + program * (F * R) + f[:, None] + r * F
+            if w1_partials is not None:
+                pointers = w1_partials + own + f[:, None] + r * F
                 _add_to(pointers, dot(tl.trans(z), dhidden), (f < F)[:, None] & (r < R), started)
             if dx is not None:
                 logit = load(states + R + f, live[:, None] & (f < F))
@@ -218,73 +221,63 @@ def _backward(
         tl.debug_barrier()  # the next tile reads the partial sums that this one wrote
 
 
-def _inputs(x: Tensor, w1: Tensor, w2: Tensor, squeeze: str, activation: str) -> tuple[Any, ...]:
-    (batch, fields, width), reduced = x.shape, len(w1)
-    tensors = x, x.stride(0), w1, w1.stride(0), w2, w2.stride(0)
-    return *tensors, batch, fields, reduced, width, squeeze, activation, block(reduced, 512, 16)
-
-
-def squeeze_excite_forward(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    squeeze: str,
-    activation: str,
-    out: Tensor,
-    gates: Tensor | None,
-    state: Tensor | None,
-) -> None:
-    block_f, block_d = block(x.shape[1], 512, 16), block(x.shape[2], 1024)
-    if block_f * block_d > 1024 or block_f * block(len(w1), 512, 16) > 2048:
-        block_f, block_d = 16, min(block_d, 32)
-    _forward[(ceil_div(len(x), SAMPLES.value),)](
-        out,
-        gates,
-        state,
-        b1,
-        row_stride(b1),
-        b2,
-        row_stride(b2),
-        *_inputs(x, w1, w2, squeeze, activation),
-        block_f,
-        block_d,
+def _inputs(c: SqueezeExcite) -> dict[str, Any]:
+    batch, fields, width = c.x.shape
+    return dict(
+        x=c.x,
+        x_stride=c.x.stride(0),
+        w1=c.w1,
+        w1_stride=c.w1.stride(0),
+        w2=c.w2,
+        w2_stride=c.w2.stride(0),
+        batch=batch,
+        F=fields,
+        R=len(c.w1),
+        D=width,
+        SQUEEZE=c.squeeze,
+        ACTIVATION=c.activation,
+        BLOCK_R=block(len(c.w1), 512, 16),
         num_warps=8,
         num_stages=1,
     )
 
 
-def squeeze_excite_backward(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    squeeze: str,
-    activation: str,
-    grad: Tensor,
-    state: Tensor,
-    dx: Tensor | None,
-    dw1: Tensor | None,
-    dw2: Tensor | None,
-    db1: Tensor | None,
-    db2: Tensor | None,
-    blocks: int,
-) -> None:
-    """The parameters' gradients have one row per block. The caller adds them up."""
-    _backward[(blocks,)](
-        grad,
-        grad.stride(0),
-        state,
-        dx,
-        dw1,
-        dw2,
-        db1,
-        db2,
-        *_inputs(x, w1, w2, squeeze, activation),
-        16,
-        block(x.shape[2], 16),
-        num_warps=8,
-        num_stages=1,
+def squeeze_excite_forward(p: SqueezeExciteForward) -> Launches:
+    c = p.call
+    block_f, block_d = block(c.x.shape[1], 512, 16), block(c.x.shape[2], 1024)
+    if block_f * block_d > 1024 or block_f * block(len(c.w1), 512, 16) > 2048:
+        block_f, block_d = 16, min(block_d, 32)
+    yield Launch(
+        squeeze_excite_forward_kernel,
+        ceil_div(len(c.x), SAMPLES.value),
+        out=p.out,
+        gates=p.gates,
+        state=p.state,
+        b1=c.b1,
+        b1_stride=row_stride(c.b1),
+        b2=c.b2,
+        b2_stride=row_stride(c.b2),
+        **_inputs(c),
+        BLOCK_F=block_f,
+        BLOCK_D=block_d,
+    )
+
+
+def squeeze_excite_backward_in_blocks(p: SqueezeExciteBackwardInBlocks) -> Launches:
+    partials = p.w1_partials, p.w2_partials, p.b1_partials, p.b2_partials
+    yield Launch(
+        squeeze_excite_backward_kernel,
+        p.blocks,
+        grad=p.grad,
+        grad_stride=p.grad.stride(0),
+        state=p.state,
+        dx=p.dx,
+        w1_partials=p.w1_partials,
+        w2_partials=p.w2_partials,
+        b1_partials=p.b1_partials,
+        b2_partials=p.b2_partials,
+        PARTIALS_STRIDE=max(map(row_stride, partials)),
+        **_inputs(p.call),
+        BLOCK_F=16,
+        BLOCK_D=block(p.call.x.shape[2], 16),
     )

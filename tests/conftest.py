@@ -24,11 +24,13 @@ from support import BACKENDS, FUSED, GPU, device_for  # noqa: E402
 
 import gatekern  # noqa: E402
 from gatekern.backends import selection  # noqa: E402
+from gatekern.backends.plans import Plan  # noqa: E402
+from gatekern.dispatch import plans  # noqa: E402
 
 if SANITIZED:
     emulated = selection.load("cuda")
     assert emulated.built_for == "the tests"
-    emulated.interpreted, emulated.device_and_stream = True, lambda _: (0, 0)
+    emulated.interpreted, emulated.current_stream = True, lambda _: 0
 
 
 # Every machine draws the same cases. A GPU machine with no network may lack Hypothesis.
@@ -96,6 +98,14 @@ def _poisoned(monkeypatch):
 
         return allocate_nan
 
+    def bind(plan, values, original=Plan.bind):
+        tensors = original(plan, values)
+        for t in tensors[sum(map(torch.is_tensor, values)) :]:
+            t.fill_(float("nan") if t.is_floating_point() else -7)
+        return tensors
+
+    plans.clear()  # a test may have changed a constant that they read
+    monkeypatch.setattr(Plan, "bind", bind)
     monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
 

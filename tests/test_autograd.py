@@ -65,13 +65,13 @@ def test_any_subset_of_gradients(fused_device, name):
 
 
 def test_unneeded_gradients_reach_the_kernel_as_none(monkeypatch):
-    calls, run = [], selection.DEFAULT_CPU.run
-    monkeypatch.setattr(selection.DEFAULT_CPU, "run", lambda *a: calls.append(a) or run(*a))
+    records, launch = [], selection.DEFAULT_CPU.launch
+    monkeypatch.setattr(selection.DEFAULT_CPU, "launch", lambda p: records.append(p) or launch(p))
     case = SMALL["masked_embedding-both"]()
     case.tensors["threshold"].requires_grad_()
     evaluate(case)
-    assert calls[-1][0] == "masked_embedding_backward"
-    assert [t is None for t in calls[-1][-4:]] == [True, True, True, False]
+    p = records[-1]
+    assert [t is None for t in (p.dweight, p.drows, p.dgates, p.dthreshold)] == [True] * 3 + [False]
 
 
 def test_a_sparse_gradient_is_like_nn_embeddings():

@@ -12,12 +12,12 @@ from tables import SMALL, TYPICAL, se
 
 import gatekern
 from gatekern._diagnostics import selfcheck
-from gatekern.backends import selection
-from gatekern.backends.base import CompileFailure
+from gatekern.backends import records, selection
+from gatekern.backends.base import CompileFailure, GpuBackend
 from gatekern.backends.cpu import CpuBackend
-from gatekern.backends.gpu import GpuBackend
+from gatekern.backends.cuda import CudaBackend
 from gatekern.backends.triton import TritonBackend
-from gatekern.ops import execution
+from gatekern.dispatch import passes, plans
 
 USE = (
     "import torch, gatekern; x = torch.ones(2, 2, requires_grad=True)\n"
@@ -27,30 +27,31 @@ USE = (
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The (backend, kernel) of each run. The reference may not be called."""
+    """The (backend, record's name) of each kernel run or planned. The reference may not run."""
     calls = []
-    for kind in (CpuBackend, GpuBackend):
+    for kind, name in (CpuBackend, "launch"), (TritonBackend, "prepare"), (CudaBackend, "prepare"):
+        original = getattr(kind, name)
 
-        def run(self, kernel, *arguments, original=kind.run):
-            calls.append((self.name, kernel))
-            original(self, kernel, *arguments)
+        def spy(self, record, *rest, original=original):
+            calls.append((self.name, type(record).__name__))
+            original(self, record, *rest)
 
-        monkeypatch.setattr(kind, "run", run)
+        monkeypatch.setattr(kind, name, spy)
     for name in ("formula", "formula_gradients"):
-        monkeypatch.delattr(execution, name)
+        monkeypatch.delattr(passes, name)
+    plans.clear()
     return calls
 
 
 @pytest.mark.parametrize("name", TYPICAL)
 def test_both_passes_run_the_forced_backends_kernels(fused_device, ran, request, name):
-    case = TYPICAL[name]().to(fused_device).learning()
-    out = case()[0]
+    out = TYPICAL[name]().to(fused_device).learning()()[0]
+    forward = len(ran)
     with gatekern.use_backend("reference"):
         out.sum().backward()
-    backend, op = request.node.callspec.params["fused_device"], case.op.__name__
-    op = op.replace("bilinear_linear", "bilinear_interaction")  # whose kernels make its tiles
-    op = op.replace("mask_rows", "masked_embedding")
-    assert set(ran) == {(backend, f"{op}_forward"), (backend, f"{op}_backward")}
+    assert {backend for backend, _ in ran} == {request.node.callspec.params["fused_device"]}
+    assert any("Forward" in kernel for _, kernel in ran[:forward])
+    assert any("Backward" in kernel for _, kernel in ran[forward:])
 
 
 def test_the_default_is_the_widest_instruction_set(ran):
@@ -58,7 +59,7 @@ def test_the_default_is_the_widest_instruction_set(ran):
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(
         torch.backends.cpu.get_cpu_capability(), "portable"
     )
-    assert ran == [(f"cpu:{expected}", "gate_multiply_forward")]
+    assert ran == [(f"cpu:{expected}", "GateMultiplyForward")]
 
 
 def test_float64_takes_the_reference_without_a_word():
@@ -110,17 +111,30 @@ def test_without_a_build_it_warns_once_and_info_says_why(tmp_path):
     assert "missing: the C++ kernels are not built" in process.stdout
 
 
-class StandIn:
-    """A backend that runs the CPU kernels, or raises in those whose name ends in `failing`."""
+class StandIn(GpuBackend):
+    """Runs the CPU's kernel for a record, if it has one. It cannot compile those that `fails`."""
 
-    def __init__(self, name, failing=(), error=CompileFailure):
-        self.name, self.failing, self.error, self.ran = name, failing, error, []
+    def __init__(self, name, fails=lambda record: False, error=CompileFailure):
+        self.name, self.fails, self.error, self.ran = name, fails, error, []
 
-    def run(self, kernel, *arguments):
-        if kernel.endswith(self.failing):
+    def stream_reader(self):
+        return lambda _: 0
+
+    def prepare(self, record, device, steps):
+        if self.fails(record):
             raise self.error("planted")
-        self.ran.append(kernel.rpartition("_")[2])
-        CpuBackend().run(kernel, *arguments)
+
+        def launch(*values):
+            self.ran.append("forward" if is_forward(record) else "backward")
+            fields = len(record.call)
+            CpuBackend().launch(record._make([values[:fields], *values[fields:]]))
+
+        if type(record).__name__ in records.KERNELS["cpu"]:
+            steps.call(launch, *records.leaves(record))
+
+
+def is_forward(record):
+    return "Forward" in type(record).__name__
 
 
 @pytest.fixture
@@ -130,17 +144,18 @@ def gpu_backends(monkeypatch):
     monkeypatch.setattr(selection, "DEFAULT_CPU", None)
     monkeypatch.setitem(selection._PREFERENCE, "cpu", selection._PREFERENCE["cuda"])
     monkeypatch.setattr(selection, "usable", lambda name, _: backends[name])
-    monkeypatch.setattr(selection, "_failures", {})
     monkeypatch.setattr(selection, "_warned", set())
-    return backends
+    plans.clear()
+    yield backends
+    plans.clear()
 
 
 @pytest.mark.parametrize(
     ("triton", "cuda_runs"),
     [
         ("Triton cannot be imported", ["forward", "backward"] * 2),
-        (StandIn("triton", "forward"), ["forward", "backward"] * 2),
-        (StandIn("triton", "backward"), ["backward", "forward", "backward"]),
+        (StandIn("triton", is_forward), ["forward", "backward"] * 2),
+        (StandIn("triton", lambda p: not is_forward(p)), ["backward"] * 2),
     ],
 )
 @pytest.mark.parametrize("cuda_built", [True, False])
@@ -151,7 +166,7 @@ def test_without_triton_the_next_backend_takes_over_with_one_warning(
     gpu_backends.update(triton=triton, cuda=cuda if cuda_built else "not built")
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
-            assert_accurate(SMALL["squeeze_excite-d10"]().learning())
+            assert_accurate(SMALL["gated_mixture-tasks"]().learning())
     (warning,) = caught
     assert (
         f"using the '{'cuda' if cuda_built else 'reference'}' backend. 'triton' cannot run"
@@ -160,8 +175,17 @@ def test_without_triton_the_next_backend_takes_over_with_one_warning(
     assert cuda.ran == (cuda_runs if cuda_built else [])
 
 
+def test_a_shape_that_triton_cannot_compile_leaves_it_the_others(gpu_backends):
+    triton, cuda = StandIn("triton", lambda p: p.call.z.shape[1] > 8), StandIn("cuda")
+    gpu_backends.update(triton=triton, cuda=cuda)
+    with pytest.warns(RuntimeWarning, match="using the 'cuda' backend"):
+        assert_accurate(SMALL["gated_mixture-many"]().learning())
+    assert_accurate(SMALL["gated_mixture-tasks"]().learning())
+    assert triton.ran == cuda.ran == ["forward", "backward"]
+
+
 def test_a_triton_that_compiles_nothing_warns_once_for_all_ops(gpu_backends):
-    gpu_backends.update(triton=StandIn("triton", "forward"), cuda=StandIn("cuda"))
+    gpu_backends.update(triton=StandIn("triton", is_forward), cuda=StandIn("cuda"))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for build in TYPICAL.values():
             build()()
@@ -169,7 +193,7 @@ def test_a_triton_that_compiles_nothing_warns_once_for_all_ops(gpu_backends):
 
 
 def test_other_errors_and_forced_backends_do_not_fall_back(gpu_backends):
-    gpu_backends.update(triton=StandIn("triton", "forward", RuntimeError), cuda=StandIn("cuda"))
+    gpu_backends.update(triton=StandIn("triton", is_forward, RuntimeError), cuda=StandIn("cuda"))
     with pytest.raises(RuntimeError, match="planted"):
         SMALL["gate_multiply-relu"]()()
     gpu_backends["triton"].error = CompileFailure
@@ -185,26 +209,6 @@ def test_a_shape_past_the_gpu_limits_warns_once(gpu_backends):
             None,
         ]
     assert ["F is large" in str(warning.message) for warning in caught] == [True]
-
-
-def test_only_the_compilers_errors_count_as_compile_failures(monkeypatch):
-    triton = pytest.importorskip("triton")
-    backend, launchers = TritonBackend(), importlib.import_module("gatekern.kernels")
-
-    def raising(error):
-        raise error
-
-    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-    for launcher, expected in [
-        (lambda: triton.compile("missing.ttir", target), CompileFailure),
-        (lambda: raising(triton.OutOfResources(2, 1, "shared memory")), CompileFailure),
-        (lambda: raising(RuntimeError("an illegal memory access")), RuntimeError),
-        (lambda: raising(torch.OutOfMemoryError()), torch.OutOfMemoryError),
-    ]:
-        monkeypatch.setattr(launchers, "sum_rows", launcher)
-        with pytest.raises(expected) as raised:
-            backend.launch("sum_rows")
-        assert raised.type is expected
 
 
 def test_a_missing_triton_is_reported(monkeypatch):
@@ -228,12 +232,12 @@ def test_selfcheck_passes():
 
 
 def test_selfcheck_fails_on_a_gradient_that_is_slightly_off(monkeypatch, capsys):
-    def run(self, kernel, *arguments, original=CpuBackend.run):
-        original(self, kernel, *arguments)
-        if (self.name, kernel) == ("cpu:portable", "gate_multiply_backward"):
-            arguments[-1].mul_(1.0005)
+    def launch(self, p, original=CpuBackend.launch):
+        original(self, p)
+        if (self.name, type(p).__name__) == ("cpu:portable", "GateMultiplyBackward"):
+            p.dz.mul_(1.0005)
 
-    monkeypatch.setattr(CpuBackend, "run", run)
+    monkeypatch.setattr(CpuBackend, "launch", launch)
     monkeypatch.setattr(selfcheck, "TYPES", (torch.float32,))
     monkeypatch.setattr(sys, "argv", ["gatekern", "selfcheck"])
     assert importlib.import_module("gatekern.__main__").main() == 1

@@ -15,7 +15,8 @@ from gatekern.ops import bilinear_linear
 @pytest.mark.parametrize("kind", ["all", "each", "interaction"])
 @pytest.mark.parametrize("elements", [1, 200, 10**6])
 def test_any_tiling(fused_device, monkeypatch, kind, elements):
-    monkeypatch.setitem(bilinear_linear._TILE, fused_device, elements)
+    monkeypatch.setattr(bilinear_linear, "CPU_TILE", elements)
+    monkeypatch.setattr(bilinear_linear, "GPU_TILE", elements)
     assert_accurate(pairs(5, 7, 4, 3, kind=kind)().to(fused_device).learning())
 
 

@@ -8,11 +8,13 @@ import pytest
 import torch
 from support import assert_accurate, assert_identical
 from tables import gate, masked, mixture, pairs, penalties, rows, se
+from torch.utils.checkpoint import checkpoint
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
 from gatekern.backends import selection
 from gatekern.backends.forcing import forced_backend
+from gatekern.ops.gate_multiply import GateMultiply, GateMultiplyForward
 
 pytestmark = pytest.mark.usefixtures("_threads")
 THREADED = {
@@ -55,7 +57,8 @@ def test_calls_from_several_threads(name):
 
 def test_kernels_release_the_gil():
     h = torch.randn(2048, 2048)
-    arguments = "gate_multiply_forward", h, h, None, 2.0, "gelu", torch.empty_like(h)
+    call = GateMultiply(h=h, z=h, group=None, scale=2.0, activation="gelu")
+    record = GateMultiplyForward(call=call, out=torch.empty_like(h))
     go, ran = threading.Event(), []
     other = threading.Thread(target=lambda: (go.wait(), ran.append(True)))
     interval = sys.getswitchinterval()
@@ -65,7 +68,7 @@ def test_kernels_release_the_gil():
         go.set()
         for _ in range(100):
             if not ran:
-                selection.DEFAULT_CPU.run(*arguments)
+                selection.DEFAULT_CPU.launch(record)
         assert ran
     finally:
         sys.setswitchinterval(interval)
@@ -93,9 +96,24 @@ def test_a_forced_backend_stays_in_its_thread():
         assert forced_backend() == "reference"
 
 
-def test_autograds_own_thread_sees_the_open_block():
-    seen, x = [], torch.ones(1, requires_grad=True)
-    x.register_hook(lambda _: seen.append(forced_backend()))
+def test_inside_a_block_backward_stays_in_the_blocks_thread():
+    with gatekern.use_backend("reference"):
+        assert not torch.autograd.is_multithreading_enabled()
+    assert torch.autograd.is_multithreading_enabled()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_another_threads_block_does_not_reach_checkpointing(reentrant):
+    seen, h = [], torch.randn(3, 4, requires_grad=True)
+
+    def gated(h):
+        seen.append(forced_backend())
+        return gatekern.gate_multiply(h, h)
+
+    def step():
+        checkpoint(gated, h, use_reentrant=reentrant).sum().backward()
+
     with gatekern.use_backend("reference"), ThreadPoolExecutor(1) as pool:
-        pool.submit(x.sum().backward).result()
-    assert seen == ["reference"]
+        pool.submit(step).result()
+    assert seen == [None, None]
+    torch.testing.assert_close(h.grad, torch.autograd.grad((2 * h.sigmoid() * h).sum(), h)[0])

@@ -3,11 +3,12 @@
 #pragma once
 
 #include "cpu/bilinear_tile.h"
+#include "params/bilinear_interaction.h"
 
 namespace gatekern::GK_TARGET {
 
 inline bool has_few_samples(const Bilinear& p) {
-  return p.sharing == Sharing::kInteraction && p.x.rows <= 32;
+  return p.kind == Sharing::kInteraction && p.x.rows <= 32;
 }
 
 inline Tasks tasks_by_pair(const Bilinear& p, int threads) {

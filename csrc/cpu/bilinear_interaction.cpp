@@ -2,9 +2,10 @@
 //
 // Field i's pairs lie side by side in the result, as their partners do in x. With a matrix per
 // pair, those matrices are laid side by side too, and one product fills whole vectors at any D.
+#include "params/bilinear_interaction.h"
 #include "cpu/bilinear_few.h"
 #include "cpu/bilinear_tile.h"
-#include "cpu/kernels.h"
+#include "cpu/entry.h"
 #include "cpu/row_sums.h"
 
 namespace gatekern::GK_TARGET {
@@ -19,7 +20,7 @@ class Layout {
     for (int64_t i = 0; i < fields(); ++i) starts_[i + 1] = starts_[i] + D_ * stride(i);
   }
 
-  bool by_pair() const { return p_.sharing == Sharing::kInteraction; }
+  bool by_pair() const { return p_.kind == Sharing::kInteraction; }
   int64_t matrices(int64_t i) const { return by_pair() ? p_.x.middle - 1 - i : 1; }
   int64_t size() const { return starts_.back(); }
   Rows of(float* all, int64_t i) const { return {all + starts_[fields() > 1 ? i : 0], stride(i)}; }
@@ -64,7 +65,7 @@ class Layout {
   }
 
  private:
-  int64_t fields() const { return p_.sharing == Sharing::kAll ? 1 : p_.left; }
+  int64_t fields() const { return p_.kind == Sharing::kAll ? 1 : p_.left; }
   int64_t stride(int64_t i) const { return padded(matrices(i) * D_); }
 
   const Bilinear& p_;
@@ -254,5 +255,5 @@ void launch(const BilinearBackward& p, int threads) {
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(BilinearForward, launch);
-GK_EXPORT_KERNEL(BilinearBackward, launch);
+GK_EXPORT_KERNEL(BilinearForward, launch)
+GK_EXPORT_KERNEL(BilinearBackward, launch)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/matmul.h"
+#include "params/bilinear_interaction.h"
 
 namespace gatekern::GK_TARGET {
 

@@ -1,9 +1,10 @@
 // scale * sigmoid(z) * activation(h). A gate that many elements share is computed once.
 #include <cmath>
 
+#include "cpu/entry.h"
 #include "cpu/indices.h"
-#include "cpu/kernels.h"
 #include "cpu/row_sums.h"
+#include "params/gate_multiply.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
@@ -237,5 +238,5 @@ void launch(const GateMultiplyBackward& p, int threads) {
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(GateMultiplyForward, launch);
-GK_EXPORT_KERNEL(GateMultiplyBackward, launch);
+GK_EXPORT_KERNEL(GateMultiplyForward, launch)
+GK_EXPORT_KERNEL(GateMultiplyBackward, launch)

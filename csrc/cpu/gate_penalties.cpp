@@ -3,8 +3,9 @@
 #include <array>
 #include <cmath>
 
-#include "cpu/kernels.h"
+#include "cpu/entry.h"
 #include "cpu/memory.h"
+#include "params/gate_penalties.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
@@ -100,7 +101,7 @@ std::vector<double> sum_tiles(const GatePenaltiesForward& p, Columns columns, in
                               int64_t end) {
   const int64_t C = columns;
   const Tensor gates = p.gates;
-  const float temperature = element(p.temperature, 0);
+  const float temperature = element_or(p.temperature, 0, p.fixed_temperature);
   auto logits = new_tile(columns), spare = logits;
   Floats staging(kRows * C);
   std::vector<V> sums(C + 1);
@@ -137,10 +138,10 @@ void write_gradient_tiles(const GatePenaltiesBackward& p, Columns columns, Resul
                           int64_t begin, int64_t end) {
   const int64_t C = columns;
   const Tensor gates = p.gates;
-  const float temperature = element(p.temperature, 0);
-  const float per_product = element(p.grad_orthogonality, 0) * p.scale * p.scale;
+  const float temperature = element_or(p.temperature, 0, p.fixed_temperature);
+  const float per_product = element_or(p.grad_orthogonality, 0, 0.f) * p.scale * p.scale;
   Floats per_gate(C), staging(kRows * C);
-  for (int64_t c = 0; c < C; ++c) per_gate[c] = element(p.grad_l1, c) * std::abs(p.scale);
+  for (int64_t c = 0; c < C; ++c) per_gate[c] = element_or(p.grad_l1, c, 0.f) * std::abs(p.scale);
   auto values = new_tile(columns), g = values, before = values;
   for (int64_t t = begin; t < end; ++t) {
     const int64_t n = std::min<int64_t>(kRows, gates.rows - t * kRows), at = t * kRows * C;
@@ -211,5 +212,5 @@ void launch(const GatePenaltiesBackward& p, int threads) {
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(GatePenaltiesForward, launch);
-GK_EXPORT_KERNEL(GatePenaltiesBackward, launch);
+GK_EXPORT_KERNEL(GatePenaltiesForward, launch)
+GK_EXPORT_KERNEL(GatePenaltiesBackward, launch)

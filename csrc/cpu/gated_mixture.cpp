@@ -1,5 +1,6 @@
 // out_t = the sum over e of gate_e * softmax(task_logits_t)_e * experts_e, a sample at a time.
-#include "cpu/kernels.h"
+#include "params/gated_mixture.h"
+#include "cpu/entry.h"
 #include "cpu/matmul.h"
 
 namespace gatekern::GK_TARGET {
@@ -196,5 +197,5 @@ void launch(const GatedMixtureBackward& p, int threads) {
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(GatedMixtureForward, launch);
-GK_EXPORT_KERNEL(GatedMixtureBackward, launch);
+GK_EXPORT_KERNEL(GatedMixtureForward, launch)
+GK_EXPORT_KERNEL(GatedMixtureBackward, launch)

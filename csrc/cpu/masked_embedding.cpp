@@ -2,9 +2,10 @@
 // into masks across lanes, then go along the rows.
 #include <numeric>
 
+#include "cpu/entry.h"
 #include "cpu/indices.h"
-#include "cpu/kernels.h"
 #include "cpu/scatter.h"
+#include "params/masked_embedding.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
@@ -12,7 +13,8 @@ namespace {
 constexpr int kBlock = 64;
 
 MaskRule mask_rule(const MaskedEmbedding& p) {
-  return {element(p.temperature, 0), p.scale, element(p.threshold, 0), p.hard};
+  return {element_or(p.temperature, 0, p.fixed_temperature), p.scale, element(p.threshold, 0),
+          p.hard};
 }
 
 // Entries past `size` are stale but valid, so they may be prefetched.
@@ -345,5 +347,5 @@ void launch(const MaskedEmbeddingBackward& p, int threads) {
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(MaskedEmbeddingForward, launch);
-GK_EXPORT_KERNEL(MaskedEmbeddingBackward, launch);
+GK_EXPORT_KERNEL(MaskedEmbeddingForward, launch)
+GK_EXPORT_KERNEL(MaskedEmbeddingBackward, launch)

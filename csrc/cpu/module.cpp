@@ -1,6 +1,7 @@
-// gatekern._cpu: each kernel is called as name(instruction_set, threads, arguments).
+// gatekern._cpu: each kernel is called as Kernel(instruction_set, threads, record).
 #include "bind.h"
-#include "cpu/kernels.h"
+#include "cpu/entry.h"
+#include "kernels.h"
 
 namespace gatekern {
 namespace {
@@ -21,14 +22,15 @@ py::list instruction_sets() {
 }
 
 template <class Params>
-void run([[maybe_unused]] int isa, int threads, const py::tuple& arguments) {
-  const Params params = unpack<Params>(arguments);
+void run([[maybe_unused]] int isa, int threads, py::handle record) {
+  Params params{};
+  Reader<false>::read(record, params);
   const py::gil_scoped_release release;
 #ifdef GK_X86
-  if (Isa(isa) == Isa::avx512) return CpuKernels<Isa::avx512>::run(params, threads);
-  if (Isa(isa) == Isa::avx2) return CpuKernels<Isa::avx2>::run(params, threads);
+  if (Isa(isa) == Isa::avx512) return run_on_cpu<Isa::avx512>(params, threads);
+  if (Isa(isa) == Isa::avx2) return run_on_cpu<Isa::avx2>(params, threads);
 #endif
-  CpuKernels<Isa::portable>::run(params, threads);
+  run_on_cpu<Isa::portable>(params, threads);
 }
 
 }  // namespace
@@ -44,18 +46,7 @@ PYBIND11_MODULE(_cpu, m) {
 #else
   m.attr("openmp") = false;
 #endif
-  m.def("squeeze_excite_forward", run<SqueezeExciteForward>);
-  m.def("squeeze_excite_backward", run<SqueezeExciteBackward>);
-  m.def("gate_multiply_forward", run<GateMultiplyForward>);
-  m.def("gate_multiply_backward", run<GateMultiplyBackward>);
-  m.def("masked_embedding_forward", run<MaskedEmbeddingForward>);
-  m.def("masked_embedding_backward", run<MaskedEmbeddingBackward>);
-  m.def("gate_penalties_forward", run<GatePenaltiesForward>);
-  m.def("gate_penalties_backward", run<GatePenaltiesBackward>);
-  m.def("bilinear_interaction_forward", run<BilinearForward>);
-  m.def("bilinear_interaction_backward", run<BilinearBackward>);
-  m.def("gated_mixture_forward", run<GatedMixtureForward>);
-  m.def("gated_mixture_backward", run<GatedMixtureBackward>);
+  for_each_kernel([&](auto r) { publish<decltype(r)>(m, run<decltype(r)>); }, [](auto) {});
 }
 
 }  // namespace gatekern

@@ -99,6 +99,10 @@ GK_INLINE float element(const Tensor& t, int64_t row, int64_t column = 0) {
   return decode(Shorts{t.row<Half>(row)[column].bits}, Half{})[0];
 }
 
+GK_INLINE float element_or(const Tensor& t, int64_t row, float if_absent) {
+  return t.present() ? element(t, row) : if_absent;
+}
+
 inline void load_row(const Tensor& t, int64_t row, float* to) {
   for_lanes(t.width(), [&](int64_t i, auto lanes)
                            GK_LAMBDA { store(to + i, load(t, row * t.stride + i, lanes), lanes); });

@@ -1,5 +1,6 @@
 // SENet, a few samples at a time: a tile of x is still in the cache when it is reweighted.
-#include "cpu/kernels.h"
+#include "params/squeeze_excite.h"
+#include "cpu/entry.h"
 #include "cpu/matmul.h"
 #include "cpu/row_sums.h"
 
@@ -226,5 +227,5 @@ void launch(const SqueezeExciteBackward& p, int threads) {
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(SqueezeExciteForward, launch);
-GK_EXPORT_KERNEL(SqueezeExciteBackward, launch);
+GK_EXPORT_KERNEL(SqueezeExciteForward, launch)
+GK_EXPORT_KERNEL(SqueezeExciteBackward, launch)

@@ -1,6 +1,7 @@
 // (x_i W) * x_j. A thread takes one pack of columns for a few samples, so that each weight that it
 // loads serves them all. Every gradient is gathered by the thread that owns it, without atomics.
 #include "cuda/threads.cuh"
+#include "params/bilinear_interaction.h"
 
 namespace gatekern::cuda {
 namespace {
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) bilinear_forward(BilinearForward p) 
 
 // One pack of the sum of grad * x_j over the pairs (i, j) for j in [begin, end).
 template <class T, int N>
-GK_DEVICE Floats<N> partner_terms(const BilinearBackward& p, int64_t sample, int64_t i,
+GK_DEVICE Floats<N> partner_terms(const BilinearBackwardInParts& p, int64_t sample, int64_t i,
                                   int64_t begin, int64_t end, int64_t column) {
   const int64_t D = p.x.inner;
   Floats<N> u{};
@@ -95,11 +96,11 @@ GK_DEVICE Floats<N> partner_terms(const BilinearBackward& p, int64_t sample, int
 // Field f is the right member of the pairs (i, f), and the left member of the pairs (f, j).
 // Without the second bound, ptxas spills to fit more blocks.
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads, 1) bilinear_backward_x(BilinearBackward p) {
+__global__ void __launch_bounds__(kThreads, 1) bilinear_backward_x(BilinearBackwardInParts p) {
   const int64_t F = p.x.middle, D = p.x.inner;
   const Place<N> at(p, F);
   if (at.first >= at.batch) return;
-  const int64_t f = at.item, run = p.sharing == Sharing::kInteraction ? 1 : F - 1 - f;
+  const int64_t f = at.item, run = p.kind == Sharing::kInteraction ? 1 : F - 1 - f;
   Tile<N> dx{};
   for (int64_t i = 0; i < f && i < p.left; ++i) {
     const Tile<N> t = project<T>(p, at, i, p.matrix(i, f));
@@ -132,18 +133,18 @@ __global__ void __launch_bounds__(kThreads, 1) bilinear_backward_x(BilinearBackw
 
 // Thread = (part of the batch, matrix, N x N block of it). The second bound prevents spills.
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads, 1) bilinear_backward_weight(BilinearBackward p) {
-  const int64_t D = p.x.inner, packs = D / N, blocks = p.dweight.width() / (N * N);
+__global__ void __launch_bounds__(kThreads, 1) bilinear_backward_weight(BilinearBackwardInParts p) {
+  const int64_t D = p.x.inner, packs = D / N, blocks = p.partials.width() / (N * N);
   const int64_t part = global_thread() / blocks, block = global_thread() - part * blocks;
-  if (part >= p.dweight.rows) return;
+  if (part >= p.partials.rows) return;
   const int64_t matrix = block / (packs * packs), d = block / packs % packs * N,
                 e = block % packs * N;
-  const bool by_pair = p.sharing == Sharing::kInteraction;
+  const bool by_pair = p.kind == Sharing::kInteraction;
   const int64_t i = by_pair ? left_of(p, matrix) : matrix;
   const int64_t begin = i + 1 + (by_pair ? matrix - p.first_pair(i) : 0),
                 end = by_pair ? begin + 1 : p.x.middle;
   Floats<N> sums[N] = {};
-  for (int64_t sample = part; sample < p.x.rows; sample += p.dweight.rows) {
+  for (int64_t sample = part; sample < p.x.rows; sample += p.partials.rows) {
     const Pack<T, N> x = load<N>(p.x.row<T>(sample) + i * D + d);
     const Floats<N> u = partner_terms<T, N>(p, sample, i, begin, end, e);
 #pragma unroll
@@ -152,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 1) bilinear_backward_weight(Bilinear
   }
 #pragma unroll
   for (int k = 0; k < N; ++k)
-    store(p.dweight.row<float>(part) + (matrix * D + d + k) * D + e, sums[k]);
+    store(p.partials.row<float>(part) + (matrix * D + d + k) * D + e, sums[k]);
 }
 
 Grid for_items(const Bilinear& p, int64_t items, int pack) {
@@ -161,6 +162,7 @@ Grid for_items(const Bilinear& p, int64_t items, int pack) {
 
 }  // namespace
 
+template <>
 void run(const BilinearForward& p, cudaStream_t stream) {
   with_pack(p.x.inner, {p.x, p.weight, p.out}, [&](auto type, auto n) {
     launch("bilinear_interaction", bilinear_forward<decltype(type), decltype(n)::value>,
@@ -168,15 +170,16 @@ void run(const BilinearForward& p, cudaStream_t stream) {
   });
 }
 
-void run(const BilinearBackward& p, cudaStream_t stream) {
-  with_pack(p.x.inner, {p.x, p.weight, p.grad, p.dx, p.dweight}, [&](auto type, auto n) {
+template <>
+void run(const BilinearBackwardInParts& p, cudaStream_t stream) {
+  with_pack(p.x.inner, {p.x, p.weight, p.grad, p.dx, p.partials}, [&](auto type, auto n) {
     using T = decltype(type);
     constexpr int N = decltype(n)::value;
     const char* name = "bilinear_interaction's backward";
     if (p.dx.present())
       launch(name, bilinear_backward_x<T, N>, for_items(p, p.x.middle, N), stream, p);
-    if (p.dweight.present())
-      launch(name, bilinear_backward_weight<T, N>, one_thread_each(p.dweight.numel() / (N * N)),
+    if (p.partials.present())
+      launch(name, bilinear_backward_weight<T, N>, one_thread_each(p.partials.numel() / (N * N)),
              stream, p);
   });
 }

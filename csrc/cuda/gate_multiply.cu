@@ -1,6 +1,7 @@
 // scale * sigmoid(z) * activation(h). A sample is `count` lines of `length` elements. Either each
 // line meets all of the sample's gates, or it has one gate of its own.
 #include "cuda/threads.cuh"
+#include "params/gate_multiply.h"
 
 namespace gatekern::cuda {
 namespace {
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) gate_columns_forward(GateMultiplyFor
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads) gate_columns_backward(GateMultiplyBackward p) {
+__global__ void __launch_bounds__(kThreads) gate_columns_backward(GateMultiplyBackwardBySample p) {
   const int64_t length = p.z.width(), sample = global_thread() * N / length;
   const int64_t column = global_thread() * N - sample * length, row = checked_z_row(p, sample);
   if (row < 0) return;
@@ -83,8 +84,9 @@ __global__ void __launch_bounds__(kThreads) gate_columns_backward(GateMultiplyBa
       sum.values[i] = next;
     }
   }
-  if (p.dz.present())
-    store(p.dz, sample * length + column, each<N>([&](int i) { return sum[i] * gates.slope[i]; }));
+  if (p.z_terms.present())
+    store(p.z_terms, sample * length + column,
+          each<N>([&](int i) { return sum[i] * gates.slope[i]; }));
 }
 
 // A team takes one line, which has one gate.
@@ -115,7 +117,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    gate_lines_backward(GateMultiplyBackward p, Team team, int64_t length) {
+    gate_lines_backward(GateMultiplyBackwardBySample p, Team team, int64_t length) {
   const Line line(p, team, length);
   const Gates<1> gate(p.scale, {line.z});
   float sum = 0.f;
@@ -128,8 +130,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < N; ++i) sum += terms[i];
   }
   sum = team.sum(sum);
-  if (p.dz.present() && line.row >= 0 && team.lane() == 0)
-    store(p.dz, line.index, Floats<1>{sum * gate.slope[0]});
+  if (p.z_terms.present() && line.row >= 0 && team.lane() == 0)
+    store(p.z_terms, line.index, Floats<1>{sum * gate.slope[0]});
 }
 
 // A team takes a strip of columns, and the block's teams take different samples. Each thread keeps
@@ -176,6 +178,7 @@ void join_rows(const GateMultiply& p, std::initializer_list<Tensor*> tensors) {
 
 }  // namespace
 
+template <>
 void run(const GateMultiplyForward& params, cudaStream_t stream) {
   GateMultiplyForward p = params;
   join_rows(p, {&p.h, &p.z, &p.out});
@@ -193,9 +196,10 @@ void run(const GateMultiplyForward& params, cudaStream_t stream) {
   });
 }
 
-void run(const GateMultiplyBackward& params, cudaStream_t stream) {
-  GateMultiplyBackward p = params;
-  join_rows(p, {&p.h, &p.z, &p.grad, &p.dh, &p.dz});
+template <>
+void run(const GateMultiplyBackwardBySample& params, cudaStream_t stream) {
+  GateMultiplyBackwardBySample p = params;
+  join_rows(p, {&p.h, &p.z, &p.grad, &p.dh, &p.z_terms});
   const int64_t gates = p.h.rows * p.z.width(), length = p.h.width() / p.z.width();
   if (p.spread() == Spread::kOverInner) {
     return with_pack(length, {p.h, p.grad, p.dh}, [&](auto type, auto n) {
@@ -204,12 +208,13 @@ void run(const GateMultiplyBackward& params, cudaStream_t stream) {
              one_thread_each(gates * team.size()), stream, p, team, length);
     });
   }
-  with_pack(p.z.width(), {p.h, p.z, p.grad, p.dh, p.dz}, [&](auto type, auto n) {
+  with_pack(p.z.width(), {p.h, p.z, p.grad, p.dh, p.z_terms}, [&](auto type, auto n) {
     launch("gate_multiply's backward", gate_columns_backward<decltype(type), decltype(n)::value>,
            one_thread_each(gates / n), stream, p);
   });
 }
 
+template <>
 void run(const GateMultiplyBackwardByGroup& p, cudaStream_t stream) {
   with_pack(p.z.width(), {p.h, p.z, p.grad, p.dh, p.partials}, [&](auto type, auto n) {
     const int64_t packs = p.z.width() / n, bytes_each = p.z.rows * n * int64_t(sizeof(float));

@@ -1,5 +1,6 @@
 // out_t = the sum over e of gate_e * softmax(task_logits_t)_e * experts_e. A warp takes a sample.
 #include "cuda/threads.cuh"
+#include "params/gated_mixture.h"
 
 namespace gatekern::cuda {
 namespace {
@@ -140,6 +141,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4) mixture_backward(GatedMixtureB
 
 }  // namespace
 
+template <>
 void run(const GatedMixtureForward& p, cudaStream_t stream) {
   with_pack(p.experts.inner, {p.experts, p.out}, [&](auto type, auto n) {
     launch("gated_mixture", mixture_forward<decltype(type), decltype(n)::value>, Mixing::grid(p),
@@ -147,6 +149,7 @@ void run(const GatedMixtureForward& p, cudaStream_t stream) {
   });
 }
 
+template <>
 void run(const GatedMixtureBackward& p, cudaStream_t stream) {
   with_pack(p.experts.inner, {p.experts, p.grad, p.dexperts}, [&](auto type, auto n) {
     launch("gated_mixture's backward", mixture_backward<decltype(type), decltype(n)::value>,

@@ -1,17 +1,25 @@
-// gatekern._cuda: each kernel is called as name(device, stream, arguments). The CUDA runtime is
-// linked statically and looks for the driver on first use, so importing needs neither.
+// gatekern._cuda: Kernel(device, record) prepares a launch, which is then called with the stream,
+// the addresses and the floats. The CUDA runtime is linked statically and looks for the driver on
+// first use, so importing needs neither.
 #include "bind.h"
-#include "cuda/kernels.h"
+#include "cuda/entry.h"
+#include "kernels.h"
 
 namespace gatekern {
 namespace {
 
 template <class Params>
-void run(int device, uintptr_t stream, const py::tuple& arguments) {
-  const Params params = unpack<Params>(arguments);
-  const py::gil_scoped_release release;
-  cuda::check(cudaSetDevice(device), "cudaSetDevice");
-  cuda::run(params, reinterpret_cast<cudaStream_t>(stream));
+py::cpp_function prepare(int device, py::handle record) {
+  Params planned{};
+  Reader<true>::read(record, planned);
+  return py::cpp_function([device, planned](uintptr_t stream, const py::args& values) {
+    Params params = planned;
+    size_t next = 0;
+    supply(params, values, next);
+    const py::gil_scoped_release release;
+    cuda::check(cudaSetDevice(device), "cudaSetDevice");
+    cuda::run(params, reinterpret_cast<cudaStream_t>(stream));
+  });
 }
 
 std::string driver_problem() {
@@ -26,20 +34,7 @@ PYBIND11_MODULE(_cuda, m) {
   names();
   m.attr("built_for") = GK_BUILT_FOR;
   m.def("driver_problem", driver_problem);
-  m.def("squeeze_excite_forward", run<SqueezeExciteForward>);
-  m.def("squeeze_excite_backward", run<SqueezeExciteBackwardInBlocks>);
-  m.def("gate_multiply_forward", run<GateMultiplyForward>);
-  m.def("gate_multiply_backward", run<GateMultiplyBackward>);
-  m.def("gate_multiply_backward_by_group", run<GateMultiplyBackwardByGroup>);
-  m.def("masked_embedding_forward", run<MaskedEmbeddingForward>);
-  m.def("masked_embedding_backward", run<MaskedEmbeddingBackward>);
-  m.def("gate_penalties_forward", run<GatePenaltiesInBlocks>);
-  m.def("gate_penalties_backward", run<GatePenaltiesBackward>);
-  m.def("bilinear_interaction_forward", run<BilinearForward>);
-  m.def("bilinear_interaction_backward", run<BilinearBackward>);
-  m.def("gated_mixture_forward", run<GatedMixtureForward>);
-  m.def("gated_mixture_backward", run<GatedMixtureBackward>);
-  m.def("sum_rows", run<SumRows>);
+  for_each_kernel([](auto) {}, [&](auto r) { publish<decltype(r)>(m, prepare<decltype(r)>); });
 }
 
 }  // namespace gatekern

@@ -8,7 +8,7 @@
 #include <initializer_list>
 #include <type_traits>
 
-#include "cuda/kernels.h"
+#include "cuda/entry.h"
 
 #define GK_DEVICE __device__ __forceinline__
 #define GK_TARGET cuda
@@ -117,6 +117,10 @@ GK_DEVICE float element(const Tensor& t, int64_t row, int64_t column = 0) {
   return load<1>(t, row, column)[0];
 }
 
+GK_DEVICE float element_or(const Tensor& t, int64_t row, float if_absent) {
+  return t.present() ? element(t, row) : if_absent;
+}
+
 template <class A, class B, int N>
 GK_DEVICE float add_products(float sum, const Pack<A, N>& a, const Pack<B, N>& b) {
 #pragma unroll
@@ -131,7 +135,8 @@ void with_pack_of(int64_t length, std::initializer_list<Tensor> tensors, F&& f) 
   const auto allows = [&](int n) {
     for (const Tensor& t : tensors) {
       const int bytes = n * t.item_size() < 16 ? n * t.item_size() : 16;
-      if (reinterpret_cast<uintptr_t>(t.data) % bytes || t.stride % n) return false;
+      if (reinterpret_cast<uintptr_t>(t.data) % bytes || t.stride * t.item_size() % bytes)
+        return false;
     }
     return length % n == 0;
   };

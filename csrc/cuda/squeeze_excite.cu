@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/threads.cuh"
+#include "params/squeeze_excite.h"
 
 namespace gatekern::cuda {
 namespace {
@@ -74,7 +75,6 @@ GK_DEVICE float dot(const float* v, int n, const Tensor& w, int64_t at, int64_t 
   return dot(v, n, static_cast<Half*>(w.data) + at, step);
 }
 
-GK_DEVICE float bias(const Tensor& b, int i) { return b.present() ? element(b, i) : 0.f; }
 GK_DEVICE float larger(float a, float b) { return a > b || a != a ? a : b; }  // keeps NaN
 
 // One field of one sample. A team past the tile's end gets an empty one, and still reduces.
@@ -128,14 +128,14 @@ __global__ void __launch_bounds__(kThreads)
 
   for (int i = threadIdx.x; i < n * R; i += kThreads) {
     const int s = i / R, r = i - s * R;
-    hidden[i] = relu(dot(z + s * F, F, w1, r * w1.stride, 1) + bias(p.b1, r));
+    hidden[i] = relu(dot(z + s * F, F, w1, r * w1.stride, 1) + element_or(p.b1, r, 0.f));
     if (p.state.present()) p.state.row<float>(first + s)[r] = hidden[i];
   }
   __syncthreads();
 
   for (int i = threadIdx.x; i < n * F; i += kThreads) {
     const int s = i / F, f = i - s * F;
-    const float logit = dot(hidden + s * R, R, w2, f * w2.stride, 1) + bias(p.b2, f);
+    const float logit = dot(hidden + s * R, R, w2, f * w2.stride, 1) + element_or(p.b2, f, 0.f);
     gates[i] = activate(p.activation, logit).value;
     if (p.gates.present()) p.gates.row<T>(first + s)[f] = encode(gates[i], T{});
     if (!p.state.present()) continue;
@@ -183,7 +183,7 @@ struct BlockSum {
 };
 
 template <class T, int N>
-GK_DEVICE void write_dx(const SqueezeExciteBackward& p, const Plan& plan, const T* tile,
+GK_DEVICE void write_dx(const SqueezeExciteBackwardInBlocks& p, const Plan& plan, const T* tile,
                         int64_t first, const Field<N>& field, const float* gates, const float* z,
                         const float* dz) {
   const int64_t sample = first + field.sample;
@@ -212,12 +212,12 @@ GK_DEVICE void write_dx(const SqueezeExciteBackward& p, const Plan& plan, const 
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    squeeze_excite_backward(SqueezeExciteBackward p, Plan plan) {
+    squeeze_excite_backward(SqueezeExciteBackwardInBlocks p, Plan plan) {
   const int F = plan.F, R = plan.R;
   Shared<T> shared(plan);
   const Tensor w1 = shared.stage(plan, p.w1), w2 = shared.stage(plan, p.w2);
-  const BlockSum dw1(plan, shared, p.dw1), dw2(plan, shared, p.dw2);
-  const BlockSum db1(plan, shared, p.db1), db2(plan, shared, p.db2);
+  const BlockSum dw1(plan, shared, p.w1_partials), dw2(plan, shared, p.w2_partials);
+  const BlockSum db1(plan, shared, p.b1_partials), db2(plan, shared, p.b2_partials);
   float *z = shared.take(plan.samples * F), *gates = shared.take(plan.samples * F);
   float *dlogits = shared.take(plan.samples * F), *dz = shared.take(plan.samples * F);
   float* dhidden = shared.take(plan.samples * R);
@@ -270,6 +270,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+template <>
 void run(const SqueezeExciteForward& p, cudaStream_t stream) {
   with_pack(p.x.inner, {p.x, p.out}, [&](auto type, auto n) {
     const Plan plan(p, n, 2, 2);
@@ -279,12 +280,12 @@ void run(const SqueezeExciteForward& p, cudaStream_t stream) {
   });
 }
 
+template <>
 void run(const SqueezeExciteBackwardInBlocks& p, cudaStream_t stream) {
   with_pack(p.x.inner, {p.x, p.grad, p.dx}, [&](auto type, auto n) {
     const Plan plan(p, n, 4, 4);
     launch("squeeze_excite's backward", squeeze_excite_backward<decltype(type), decltype(n)::value>,
-           {p.blocks, kThreads, plan.bytes}, stream, static_cast<const SqueezeExciteBackward&>(p),
-           plan);
+           {p.blocks, kThreads, plan.bytes}, stream, p, plan);
   });
 }
 

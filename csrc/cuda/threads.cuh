@@ -63,4 +63,14 @@ struct Team {
   }
 };
 
+// The sum over the block, for its first thread. It needs a float of shared memory for each warp.
+GK_DEVICE float block_sum(float value) {
+  float* sums = reinterpret_cast<float*>(shared_memory);
+  value = Team{5}.sum(value);
+  if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = value;
+  __syncthreads();
+  for (unsigned warp = 1; warp < blockDim.x / 32 && threadIdx.x == 0; ++warp) value += sums[warp];
+  return value;
+}
+
 }  // namespace gatekern::cuda

@@ -1,20 +1,25 @@
 """The `cpu` backend: gatekern._cpu, held to one instruction set."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import get_num_threads
 
-from . import native
-from .base import Unavailable
+from . import native, records
+from .base import Unavailable, empty
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # in the order of csrc/cpu/kernels.h
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # in the order of csrc/cpu/entry.h
 
 
 class CpuBackend:
+    on_gpu = False
+    empty = staticmethod(empty)
+
     def __init__(self, instruction_set: str | None = None) -> None:
         module = native.load(
             "_cpu", "the C++ kernels are not built for this Python; run `pip install .`"
         )
+        records.attach("cpu", module)
         supported = module.instruction_sets()
         instruction_set = instruction_set or supported[-1]
         if instruction_set not in supported:
@@ -24,6 +29,9 @@ class CpuBackend:
         self._isa = INSTRUCTION_SETS.index(instruction_set)
         self._kernels = vars(module)
 
-    def run(self, kernel: str, *arguments: Any) -> None:
+    def launch(self, record: records.Record) -> None:
         # The count is read on every call: a cached one would hang forked DataLoader workers.
-        self._kernels[kernel](self._isa, get_num_threads(), arguments)
+        self._kernels[type(record).__name__](self._isa, get_num_threads(), record)
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        function(*arguments)

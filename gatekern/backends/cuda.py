@@ -1,13 +1,14 @@
 """The `cuda` backend: gatekern._cuda."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from . import native
-from .base import Unavailable
-from .gpu import GpuBackend
+from .. import _private
+from . import native, records
+from .base import STREAM, GpuBackend, Steps, Unavailable
+from .plans import Float
 
 
 def _why_not_built() -> str:
@@ -27,13 +28,17 @@ class CudaBackend(GpuBackend):
         if torch.version.hip is not None:
             raise Unavailable("this PyTorch is built for AMD GPUs")
         self._module = native.load("_cuda", _why_not_built())
+        records.attach("gpu", self._module)
+        self.current_stream = _private.stream_reader()
         self.built_for: str = self._module.built_for
         # PyTorch may have a GPU whose driver is too old for the toolkit that built these kernels.
         if torch.cuda.is_available() and (problem := self._module.driver_problem()):
             raise Unavailable(f"it was built by {self.built_for}, and CUDA says: {problem}")
 
-    def device_and_stream(self, t: Tensor) -> tuple[int, int]:
-        return t.device.index, torch.cuda.current_stream(t.device).cuda_stream
+    def stream_reader(self) -> Callable[[int], int]:
+        return self.current_stream
 
-    def launch(self, kernel: str, *arguments: Any) -> None:
-        getattr(self._module, kernel)(*self.device_and_stream(arguments[0]), arguments)
+    def prepare(self, record: records.Record, device: int, steps: Steps) -> None:
+        launch = getattr(self._module, type(record).__name__)(device, record)
+        varying = [v for v in records.leaves(record) if isinstance(v, (Tensor, Float, float))]
+        steps.add_launch(launch, STREAM, *varying)

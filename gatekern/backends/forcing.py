@@ -5,7 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import _modes
+import torch
+
 from .cpu import INSTRUCTION_SETS
 
 NAMES = ("triton", "cuda", "cpu", *(f"cpu:{isa}" for isa in INSTRUCTION_SETS), "reference")
@@ -24,11 +25,10 @@ if _default is not None:
 
 class _Block(threading.local):
     def __init__(self) -> None:
-        self.name: str | None = None
+        self.name: str | None = _default
 
 
 _own = _Block()
-_open: list[str] = []  # the blocks of all threads, oldest first
 
 
 @contextmanager
@@ -45,19 +45,13 @@ def use_backend(name: str) -> Iterator[None]:
         ...     out = gatekern.gate_multiply(torch.randn(4, 8), torch.randn(4, 8))
     """
     outer, _own.name = _own.name, _checked("backend", name)
-    _open.append(name)
     try:
-        yield
+        # On a GPU, checkpointing would recompute in autograd's own thread, which has no block.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
-        _open.remove(name)
         _own.name = outer
 
 
 def forced_backend() -> str | None:
-    if _own.name is not None:
-        return _own.name
-    # On a GPU, checkpointing recomputes in autograd's thread, which has no block of its own.
-    if _modes.in_backward():
-        for name in _open[-1:]:
-            return name
-    return _default
+    return _own.name

@@ -1,23 +1,28 @@
 """The library products inside bilinear_linear."""
 
 import platform
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .. import _private
 
 _CPU = torch.cpu.get_capabilities()
 _HAS_BFLOAT16 = any(_CPU.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 # PyTorch sends float32 products to MKL, the faster on Intel's processors and the slower on
 # AMD's. oneDNN is in its x86 wheels too. `torch.backends.mkldnn.enabled = False` keeps to MKL.
-_HAS_ONEDNN = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_ON_X86 = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_onednn_linear: Any = _private.onednn_linear() if _ON_X86 else None
+_HAS_ONEDNN = _onednn_linear is not None
 _PREFERS_ONEDNN = _HAS_ONEDNN and "Intel" not in _CPU["cpu_name"]
 _SMALLEST_SIDE = 64  # under it, repacking the factors costs more than oneDNN saves
 
 
-def product_type(a: Tensor, b: Tensor) -> torch.dtype:
+def product_type(a: Tensor, b: Tensor, on_gpu: bool = False) -> torch.dtype:
     """Half-precision factors stay so where the hardware multiplies them. It sums in float32."""
-    fast = a.is_cuda or (a.dtype == torch.bfloat16 and _HAS_BFLOAT16)
+    fast = on_gpu or (a.dtype == torch.bfloat16 and _HAS_BFLOAT16)
     return a.dtype if fast and a.dtype == b.dtype else torch.float32
 
 
@@ -53,4 +58,4 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     # With a gap between a factor's rows, oneDNN falls to a scalar kernel.
     if not b.is_contiguous():
         b = b.t().contiguous().t() if b.stride(0) == 1 else b.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.t(), None, "none", [], "")
+    return _onednn_linear(a.contiguous(), b.t(), None, "none", [], "")

@@ -2,16 +2,17 @@
 
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
-from .base import Backend, Unavailable
+from .base import GpuBackend, Unavailable
 from .cpu import INSTRUCTION_SETS, CpuBackend
 from .cuda import CudaBackend
-from .gpu import GpuBackend
 from .triton import TritonBackend
 
-_LOADERS: dict[str, Callable[[], Backend]] = {
+Loaded = CpuBackend | GpuBackend
+
+_LOADERS: dict[str, Callable[[], Loaded]] = {
     "triton": TritonBackend,
     "cuda": CudaBackend,
     "cpu": CpuBackend,
@@ -19,12 +20,11 @@ _LOADERS: dict[str, Callable[[], Backend]] = {
 }
 _PREFERENCE = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
-_failures: dict[tuple[str, str], str] = {}  # (backend, op): why it did not compile
 _warned: set[str] = set()
 
 
 @cache
-def load(name: str) -> Backend | str:
+def load(name: str) -> Loaded | str:
     """The backend, or why it is missing."""
     try:
         return _LOADERS[name]()
@@ -32,7 +32,7 @@ def load(name: str) -> Backend | str:
         return str(error)
 
 
-def usable(name: str, device: str) -> Backend | str:
+def usable(name: str, device: str) -> Loaded | str:
     """The backend, or why it cannot run tensors on this type of device."""
     backend = load(name)
     if isinstance(backend, str):
@@ -52,8 +52,13 @@ def _warn_once(topic: str, message: str) -> None:
         warnings.warn(f"gatekern: {message}", RuntimeWarning, stacklevel=2)
 
 
-def choose(op: str, device: str, forced: str | None, obstacle: str | None) -> Backend | None:
-    """The backend for an op, or None for the reference. `obstacle` rules out every kernel."""
+def choose(
+    op: str, device: str, forced: str | None, obstacle: str | None, failed: Mapping[str, str] = {}
+) -> Loaded | None:
+    """The backend for a call, or None for the reference.
+
+    `obstacle` rules out every kernel. `failed` says why some backends cannot compile this call's.
+    """
     if forced == "reference":
         return None
     if forced is not None:
@@ -67,7 +72,7 @@ def choose(op: str, device: str, forced: str | None, obstacle: str | None) -> Ba
 
     chosen, causes = None, []
     for name in _PREFERENCE.get(device, ()):
-        backend = _failures.get((name, op)) or usable(name, device)
+        backend = failed.get(name) or usable(name, device)
         if not isinstance(backend, str):
             chosen = backend
             break
@@ -78,13 +83,8 @@ def choose(op: str, device: str, forced: str | None, obstacle: str | None) -> Ba
     return chosen
 
 
-def retire(backend: Backend, op: str, cause: Exception) -> None:
-    """Stops choosing a backend for an op whose kernel it could not compile."""
-    _failures.setdefault((backend.name, op), str(cause))
-
-
 _cpu = load("cpu")
-DEFAULT_CPU = None if isinstance(_cpu, str) else _cpu
+DEFAULT_CPU = _cpu if isinstance(_cpu, CpuBackend) else None
 
 # A constant, because torch.compile must know this without importing anything.
 HAS_KERNELS = {

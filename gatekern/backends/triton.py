@@ -1,14 +1,41 @@
 """The `triton` backend. Triton is imported when the backend is first needed."""
 
 import importlib
-import traceback
-from typing import Any
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
-from .base import CompileFailure, Unavailable
-from .gpu import GpuBackend
+import torch
+from torch import Tensor
 
-# An error that passed through one of these came from compiling a kernel or its launcher.
-_COMPILER_FRAMES = {("triton.compiler.compiler", "compile"), ("triton.runtime.build", "_build")}
+from .base import STREAM, CompileFailure, GpuBackend, Steps, Unavailable
+from .plans import Float
+from .records import Record
+
+if TYPE_CHECKING:
+    from ..kernels.common import Launch
+
+# A compiled kernel's own entry point is no public interface. Other versions go through the JIT.
+TESTED_VERSIONS = ("3.6", "3.7", "3.8")
+
+
+class _Pointer:
+    """All that the compiler may know of a tensor."""
+
+    def __init__(self, dtype: torch.dtype, misalignment: int) -> None:
+        self.dtype, self.data_ptr = dtype, lambda: 16 + misalignment
+
+
+def _through_the_jit(launch: "Launch", *values: Any) -> None:
+    launch.kernel[launch.grid](**dict(zip(launch.arguments, values, strict=True)))
+
+
+@cache
+def launcher_of(record: type) -> Callable[[Any], Any]:
+    """kernels/<op>.py has a function named for each record of that op."""
+    module = importlib.import_module(f"gatekern.kernels.{record.__module__.rpartition('.')[2]}")
+    return getattr(module, re.sub(r"(?<!^)(?=[A-Z])", "_", record.__name__).lower())
 
 
 class TritonBackend(GpuBackend):
@@ -17,20 +44,50 @@ class TritonBackend(GpuBackend):
     def __init__(self) -> None:
         try:
             triton = importlib.import_module("triton")
-        except ImportError as error:
-            raise Unavailable(f"Triton cannot be imported: {error}") from error
-        self.interpreted = triton.knobs.runtime.interpret
-        self._out_of_resources = triton.OutOfResources
-        self._launchers = importlib.import_module("gatekern.kernels")
-
-    def launch(self, kernel: str, *arguments: Any) -> None:
-        try:
-            getattr(self._launchers, kernel)(*arguments)
         except Exception as error:
-            frames = {
-                (frame.f_globals.get("__name__"), frame.f_code.co_name)
-                for frame, _ in traceback.walk_tb(error.__traceback__)
-            }
-            if isinstance(error, self._out_of_resources) or frames & _COMPILER_FRAMES:
-                raise CompileFailure(f"Triton could not compile {kernel}: {error}") from error
-            raise
+            raise Unavailable(f"Triton cannot be imported: {error}") from error
+        self._triton = triton
+        self.interpreted = self._interpreter = triton.knobs.runtime.interpret
+        self.tested = ".".join(triton.__version__.split(".")[:2]) in TESTED_VERSIONS
+        self._started = False
+        self._failures: dict[object, str] = {}  # or each new batch size would compile it again
+
+    def stream_reader(self) -> Callable[[int], int]:
+        if self._interpreter or not self._started:
+            return lambda _: 0  # no launch will read it
+        return self._triton.runtime.driver.active.get_current_stream
+
+    def _compile(self, launch: "Launch", device: int, steps: Steps) -> Any:
+        arguments, variant = dict(launch.arguments), [launch.kernel, device]
+        for name, value in arguments.items():
+            if isinstance(value, Tensor):
+                arguments[name] = _Pointer(value.dtype, steps.misalignment(value))
+                variant.append((value.dtype, steps.misalignment(value)))
+            elif isinstance(value, Float):
+                arguments[name] = 0.0
+            elif name.isupper() or value is None:
+                variant.append((name, value))
+        if (failure := self._failures.get(tuple(variant))) is not None:
+            raise CompileFailure(failure)
+        try:  # This starts the driver, writes to the cache and loads the kernel. It runs nothing.
+            compiled = launch.kernel.warmup(grid=launch.grid, **arguments)
+            compiled[launch.grid]
+        except Exception as error:
+            failure = f"Triton could not compile or load {launch.kernel.__name__}: {error}"
+            self._failures[tuple(variant)] = failure
+            raise CompileFailure(failure) from error
+        self._started = True
+        return compiled
+
+    def prepare(self, record: Record, device: int, steps: Steps) -> None:
+        for launch in launcher_of(type(record))(record):
+            kernel, grid, arguments = launch.kernel, launch.grid, launch.arguments
+            compiled = None if self._interpreter else self._compile(launch, device, steps)
+            if compiled is None or not self.tested:
+                steps.call(partial(_through_the_jit, launch), *arguments.values())
+                continue
+            steps.add_launch(
+                partial(compiled.run, *grid),
+                *(STREAM, compiled.function, compiled.packed_metadata, None, None, None),
+                *[arguments[name] for name in kernel.arg_names],
+            )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _modes
+from .layout import in_memory
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32)
@@ -59,7 +60,7 @@ def one_element(name: str, t: Tensor) -> None:
 
 
 def option(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
 
 
@@ -76,7 +77,7 @@ def readable(t: Tensor) -> Tensor | None:
     if not t.is_cpu or is_dynamo_compiling() or _modes.recording():
         return None
     t = torch.func.debug_unwrap(t)
-    return t if _modes.has_memory(t) else None
+    return t if in_memory([t]) else None
 
 
 def in_range(name: str, index: Tensor | None, limit: int) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _modes
+from .. import _private
 from ..backends.forcing import use_backend
 from ._layers import PROBE_SHAPE, RECIPES, Recipe
 
@@ -50,7 +50,7 @@ def _blank(original: type) -> object:
 
 def _watched() -> bool:
     """Tracers and exporters get the library's own code, as do hooks on every module."""
-    if _modes.has_global_hooks() or torch.compiler.is_exporting():
+    if _private.has_global_hooks() or torch.compiler.is_exporting():
         return True
     return torch.jit.is_tracing()  # type: ignore[attr-defined, unused-ignore]
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _modes
+from .. import _private
 from .._fx import leaf
 from ..nn._common import Device, Factory, check_widths, relu_stack
 from ..nn._inner import is_plain
@@ -41,7 +41,7 @@ class _Halves(_Matrices):
 def _first_layer(
     x: Tensor, reweighted: Tensor, bilinear: Any, dense: Any, bias: Tensor, kind: str, columns: int
 ) -> Tensor:
-    weights = bilinear() if _modes.has_hooks(bilinear) else bilinear
+    weights = bilinear() if _private.has_hooks(bilinear) else bilinear
     if isinstance(dense, nn.ParameterList) and len(dense) == 0:
         dense = [x.new_ones(1, columns)] * 2
     elif not (type(dense) is nn.ParameterList or is_plain(dense, _Halves)):

@@ -23,7 +23,7 @@ _BOUNDS: dict[tuple[tuple[int, ...], torch.device], Tensor] = {}
 
 
 def _bounds_on(device: torch.device, starts: tuple[int, ...]) -> Tensor:
-    if torch.compiler.is_compiling() or not _modes.kernels_may_run(()):
+    if torch.compiler.is_compiling() or _modes.observed():
         return torch.tensor(starts, device=device)  # a constant of the traced program
     if (starts, device) not in _BOUNDS:
         return _BOUNDS.setdefault((starts, device), torch.tensor(starts, device=device))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .. import _modes
+from .. import _private
 
 
 def is_plain(module: nn.Module, *kinds: type) -> bool:
@@ -11,7 +11,7 @@ def is_plain(module: nn.Module, *kinds: type) -> bool:
     return (
         type(module) in kinds
         and "forward" not in module.__dict__
-        and not (_modes.has_hooks(module) or _modes.has_global_hooks())
+        and not (_private.has_hooks(module) or _private.has_global_hooks())
     )
 
 

@@ -1,18 +1,73 @@
 """FiBiNET's bilinear interaction of every pair of fields."""
 
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _fx
-from ..backends.base import Backend
+from ..backends import sums
+from ..backends.base import Allocator, Backend
+from ..backends.records import kernel
 from ..dispatch import checks
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.layout import packed
+from ..dispatch.op import Op
 from ..reference import bilinear_interaction as reference
-from .dispatch import Dispatcher
-from .layout import empty, packed
-from .op import Op, Values
 
 KINDS = ("all", "each", "interaction")
+
+
+class BilinearInteraction(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    kind: str
+
+
+class _Forward(NamedTuple):
+    call: BilinearInteraction
+    out: Tensor
+
+
+class _Backward(NamedTuple):
+    call: BilinearInteraction
+    grad: Tensor
+    dx: Tensor | None
+    dweight: Tensor | None
+
+
+class Bilinear(NamedTuple):
+    """What the kernels take: the pairs (i, j) whose i is under `left`."""
+
+    x: Tensor
+    weight: Tensor  # [matrices, D, D] for every kind
+    kind: str
+    left: int
+
+
+@kernel("cpu", "gpu")
+class BilinearForward(NamedTuple):
+    call: Bilinear
+    out: Tensor
+
+
+@kernel("cpu")
+class BilinearBackward(NamedTuple):
+    call: Bilinear
+    grad: Tensor
+    dx: Tensor | None
+    dweight: Tensor | None
+
+
+@kernel("gpu")
+class BilinearBackwardInParts(NamedTuple):
+    """Each part of the batch leaves a float32 row of `partials`, with a matrix for each pair, or
+    for each left field if pairs share matrices."""
+
+    call: Bilinear
+    grad: Tensor
+    dx: Tensor | None
+    partials: Tensor | None
 
 
 def count_pairs(fields: int) -> int:
@@ -38,63 +93,54 @@ def check_pairs(x: Tensor, weight: Tensor, kind: str) -> None:
         )
 
 
-def as_matrices(weight: Tensor) -> Tensor:
-    """Kernels take [matrices, D, D] for every kind."""
-    return packed(weight.unsqueeze(0)) if weight.dim() == 2 else weight
+def all_pairs(backend: Backend, x: Tensor, weight: Tensor, kind: str) -> Bilinear:
+    matrices = packed(backend, weight.unsqueeze(0)) if kind == "all" else weight
+    return Bilinear(x=x, weight=matrices, kind=kind, left=x.shape[1] - 1)
 
 
-class BilinearInteraction(Op):
-    name = "bilinear_interaction"
-    tensors = "Tensor x, Tensor weight"
-    options = "str kind"
-    returns = "Tensor"
-    reference = staticmethod(reference.bilinear_interaction)
-
-    def check(self, tensors: Values, options: Values) -> None:
-        check_pairs(tensors[0], tensors[1], options[0])
-
-    def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
-        batch, fields, width = tensors[0].shape
-        return (empty(tensors[0], batch, count_pairs(fields), width),)
-
-    def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
-        x, weight = tensors
-        backend.run(
-            "bilinear_interaction_forward",
-            x,
-            as_matrices(weight),
-            *options,
-            x.shape[1] - 1,
-            *outputs,
-        )
-
-    def backward(
-        self,
-        backend: Backend,
-        tensors: Values,
-        options: Values,
-        incoming: Values,
-        gradients: Values,
-    ) -> None:
-        (x, weight), (dx, dweight), left = tensors, gradients, tensors[0].shape[1] - 1
-        if dweight is not None:
-            dweight = as_matrices(dweight)
-            if options[0] == "each":
-                dweight[left:].zero_()
-                dweight = dweight[:left]
-        backend.run(
-            "bilinear_interaction_backward",
-            x,
-            as_matrices(weight),
-            *options,
-            left,
-            *incoming,
-            dx,
-            dweight,
-        )
+def used_matrices(backend: Backend, c: Bilinear, dweight: Tensor | None) -> Tensor | None:
+    """The part of dweight that kernels write. A spare last matrix is zeroed."""
+    if dweight is None or c.kind == "interaction":
+        return dweight
+    if c.kind == "all":
+        return dweight.unsqueeze(0)
+    if len(dweight) > c.left:
+        backend.call(Tensor.zero_, dweight[c.left :])
+    return dweight[: c.left]
 
 
-_op = Dispatcher(BilinearInteraction())
+def weight_partials(backend: Backend, c: Bilinear, dweight: Tensor) -> Tensor:
+    size = dweight.numel() * (c.left if c.kind == "all" else 1)
+    return backend.empty(dweight, (sums.count_blocks(len(c.x), 64, size), size), torch.float32)
+
+
+class _Op(Op[BilinearInteraction, _Forward, _Backward]):
+    def check(self, c: BilinearInteraction) -> None:
+        check_pairs(c.x, c.weight, c.kind)
+
+    def formula(self, c: BilinearInteraction) -> tuple[Tensor]:
+        return reference.bilinear_interaction(c.x, c.weight, c.kind)
+
+    def allocate(self, c: BilinearInteraction, empty: Allocator, training: bool) -> _Forward:
+        batch, fields, width = c.x.shape
+        return _Forward(call=c, out=empty(c.x, (batch, count_pairs(fields), width)))
+
+    def forward(self, backend: Backend, p: _Forward) -> None:
+        c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
+        backend.launch(BilinearForward(call=c, out=p.out))
+
+    def backward(self, backend: Backend, p: _Backward) -> None:
+        c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
+        dweight = used_matrices(backend, c, p.dweight)
+        if not backend.on_gpu:
+            return backend.launch(BilinearBackward(call=c, grad=p.grad, dx=p.dx, dweight=dweight))
+        partials = None if dweight is None else weight_partials(backend, c, dweight)
+        backend.launch(BilinearBackwardInParts(call=c, grad=p.grad, dx=p.dx, partials=partials))
+        if dweight is not None and partials is not None:
+            backend.launch(sums.AddUp(partials=partials.view(-1, dweight.numel()), first=dweight))
+
+
+_op = Dispatcher(_Op("bilinear_interaction", BilinearInteraction, _Forward, _Backward))
 
 
 @_fx.leaf
@@ -111,5 +157,4 @@ def bilinear_interaction(x: Tensor, weight: Tensor, *, kind: str = "interaction"
         >>> gatekern.bilinear_interaction(torch.randn(32, 5, 16), torch.randn(10, 16, 16)).shape
         torch.Size([32, 10, 16])
     """
-    _op.op.check((x, weight), (kind,))
-    return _op.call((x, weight), (kind,))[0]
+    return _op.run(BilinearInteraction(x=x, weight=weight, kind=kind))[0]

@@ -1,18 +1,66 @@
 """POSO's gate: scale * sigmoid(z) * activation(h) in one pass."""
 
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _fx
-from ..backends.base import Backend
+from ..backends import sums
+from ..backends.base import Allocator, Backend
+from ..backends.records import kernel
 from ..dispatch import checks
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.layout import cast, copy, reshaped
+from ..dispatch.op import Op
 from ..reference import gate_multiply as reference
-from .dispatch import Dispatcher
-from .layout import empty_like, packed
-from .op import Op, Values
 
 ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh", "gelu", "silu")
+FEW_GROUPS = 16  # up to here, a GPU block keeps a sum for each group
+
+
+class GateMultiply(NamedTuple):
+    """For the kernels, h and z both have two or three dimensions."""
+
+    h: Tensor
+    z: Tensor
+    group: Tensor | None
+    scale: float
+    activation: str
+
+
+@kernel("cpu", "gpu")
+class GateMultiplyForward(NamedTuple):
+    call: GateMultiply
+    out: Tensor
+
+
+@kernel("cpu")
+class GateMultiplyBackward(NamedTuple):
+    call: GateMultiply
+    grad: Tensor
+    dh: Tensor | None
+    dz: Tensor | None
+
+
+@kernel("gpu")
+class GateMultiplyBackwardBySample(NamedTuple):
+    """`z_terms` has each sample's share of dz, even where samples share a row of z."""
+
+    call: GateMultiply
+    grad: Tensor
+    dh: Tensor | None
+    z_terms: Tensor | None
+
+
+@kernel("gpu")
+class GateMultiplyBackwardByGroup(NamedTuple):
+    """For a few rows of z, each as wide as a sample. The rows of `partials` add up to dz."""
+
+    call: GateMultiply
+    grad: Tensor
+    dh: Tensor | None
+    partials: Tensor
 
 
 def _aligned(h: Tensor, z: Tensor) -> tuple[int, ...]:
@@ -41,27 +89,46 @@ def _folded(h: Tensor, z: Tensor, grouped: bool) -> tuple[tuple[int, ...], tuple
     return h_shape, z_shape
 
 
-def _for_kernels(h: Tensor, z: Tensor, grouped: bool) -> tuple[Tensor, Tensor]:
-    """h and z with two or three dimensions each. A pattern that does not fold has z expanded."""
-    shapes = _folded(h, z, grouped)
+def _for_kernels(backend: Backend, c: GateMultiply) -> GateMultiply:
+    """A pattern that does not fold has z expanded."""
+    h, z = c.h, c.z
+    shapes = _folded(h, z, c.group is not None)
     if shapes is None:
-        z = z.float().expand(_aligned(h, z)[0], *h.shape[1:])
-        return h.flatten(1), packed(z.flatten(1))
-    return packed(h.reshape(shapes[0])), packed(z.reshape(shapes[1]))
+        z = copy(backend, z.expand(_aligned(h, z)[0], *h.shape[1:]), torch.float32)
+        return c._replace(h=h.flatten(1), z=z.flatten(1))
+    return c._replace(h=reshaped(backend, h, shapes[0]), z=reshaped(backend, z, shapes[1]))
 
 
-class GateMultiply(Op):
-    name = "gate_multiply"
-    tensors = "Tensor h, Tensor z, Tensor? group"
-    options = "float scale, str activation"
-    returns = "Tensor"
-    reference = staticmethod(reference.gate_multiply)
+def _sum_into(total: Tensor, terms: Tensor) -> None:
+    total.copy_(terms.sum_to_size(total.shape))
 
-    def check(self, tensors: Values, options: Values) -> None:
-        h, z, group = tensors
+
+def _backward_on_gpu(backend: Backend, p: GateMultiplyBackward) -> None:
+    c, dz = p.call, p.dz
+    batch, rows = len(c.h), len(c.z)
+    if dz is None or (c.group is None and rows == batch):
+        backend.launch(GateMultiplyBackwardBySample(call=c, grad=p.grad, dh=p.dh, z_terms=dz))
+    elif rows <= FEW_GROUPS and c.z.shape[1:] == c.h.shape[1:]:
+        shape = sums.count_blocks(batch, 64, dz.numel()), dz.numel()
+        partials = backend.empty(dz, shape, torch.float32)
+        backend.launch(GateMultiplyBackwardByGroup(call=c, grad=p.grad, dh=p.dh, partials=partials))
+        backend.launch(sums.AddUp(partials=partials, first=dz))
+    else:
+        terms = backend.empty(dz, (batch, *dz.shape[1:]), torch.float32)
+        backend.launch(GateMultiplyBackwardBySample(call=c, grad=p.grad, dh=p.dh, z_terms=terms))
+        if c.group is None:
+            backend.call(_sum_into, dz, terms)
+        else:
+            keys = cast(backend, c.group, sums.key_type(dz))
+            sums.sum_rows(backend, terms.flatten(1), keys, [dz.flatten(1)])
+
+
+class _Op(Op[GateMultiply, GateMultiplyForward, GateMultiplyBackward]):
+    def check(self, c: GateMultiply) -> None:
+        h, z, group = c.h, c.z, c.group
         checks.tensor("h", h, checks.FLOATS)
         checks.tensor("z", z, checks.FLOATS, h)
-        checks.option("activation", options[1], ACTIVATIONS)
+        checks.option("activation", c.activation, ACTIVATIONS)
         h_shape, z_shape = h.shape, z.shape
         if group is not None:
             checks.tensor("group", group, checks.INTEGERS, h)
@@ -82,45 +149,42 @@ class GateMultiply(Op):
                 f"z must broadcast to h's shape {list(h.shape)}{rows}; got {list(z.shape)}"
             )
 
-    def indices(self, tensors: Values) -> list[tuple[str, Tensor | None, int]]:
-        _, z, group = tensors
-        return [] if group is None else [("group", group, z.shape[0])]
+    def indices(self, c: GateMultiply) -> list[tuple[str, Tensor, int]]:
+        return [] if c.group is None else [("group", c.group, c.z.shape[0])]
 
-    def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
-        return (empty_like(tensors[0]),)
+    def formula(self, c: GateMultiply) -> tuple[Tensor]:
+        return reference.gate_multiply(c.h, c.z, c.group, c.scale, c.activation)
 
-    def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
-        (h, z, group), (out,) = tensors, outputs
-        if not 2 <= h.dim() == z.dim() <= 3:
-            h, z = _for_kernels(h, z, group is not None)
-            out = out.view(h.shape)
-        backend.run("gate_multiply_forward", h, z, group, *options, out)
+    def allocate(self, c: GateMultiply, empty: Allocator, training: bool) -> GateMultiplyForward:
+        return GateMultiplyForward(call=c, out=empty(c.h))
 
-    def backward(
-        self,
-        backend: Backend,
-        tensors: Values,
-        options: Values,
-        incoming: Values,
-        gradients: Values,
-    ) -> None:
-        (h, z, group), (grad,), (dh, dz, _) = tensors, incoming, gradients
-        if 2 <= h.dim() == z.dim() <= 3:
-            backend.run("gate_multiply_backward", h, z, group, *options, grad, dh, dz)
-            return
-        flat_h, flat_z = _for_kernels(h, z, group is not None)
-        expanded = dz is not None and flat_z.numel() != z.numel()
-        flat_dh = None if dh is None else dh.view(flat_h.shape)
-        flat_dz = empty_like(flat_z) if expanded else None if dz is None else dz.view(flat_z.shape)
-        grad = packed(grad.reshape(flat_h.shape))
-        backend.run(
-            "gate_multiply_backward", flat_h, flat_z, group, *options, grad, flat_dh, flat_dz
-        )
-        if expanded and flat_dz is not None:
-            dz.copy_(flat_dz.view(-1, *h.shape[1:]).sum_to_size(z.shape))
+    def forward(self, backend: Backend, p: GateMultiplyForward) -> None:
+        if not 2 <= p.call.h.dim() == p.call.z.dim() <= 3:
+            c = _for_kernels(backend, p.call)
+            p = GateMultiplyForward(call=c, out=p.out.view(c.h.shape))
+        backend.launch(p)
+
+    def backward(self, backend: Backend, p: GateMultiplyBackward) -> None:
+        h, dz, expanded = p.call.h, p.dz, None
+        if not 2 <= h.dim() == p.call.z.dim() <= 3:
+            c = _for_kernels(backend, p.call)
+            if dz is not None and dz.numel() != c.z.numel():
+                expanded = backend.empty(c.z)
+            p = GateMultiplyBackward(
+                call=c,
+                grad=reshaped(backend, p.grad, c.h.shape),
+                dh=None if p.dh is None else p.dh.view(c.h.shape),
+                dz=expanded if dz is None or expanded is not None else dz.view(c.z.shape),
+            )
+        if backend.on_gpu:
+            _backward_on_gpu(backend, p)
+        else:
+            backend.launch(p)
+        if expanded is not None:
+            backend.call(_sum_into, dz, expanded.view(-1, *h.shape[1:]))
 
 
-_op = Dispatcher(GateMultiply())
+_op = Dispatcher(_Op("gate_multiply", GateMultiply, GateMultiplyForward, GateMultiplyBackward))
 
 
 @_fx.leaf
@@ -148,6 +212,5 @@ def gate_multiply(
         >>> gatekern.gate_multiply(h, z, group=is_new_user, activation="relu").shape
         torch.Size([32, 64])
     """
-    tensors, options = (h, z, group), (checks.number("scale", scale), activation)
-    _op.op.check(tensors, options)
-    return _op.call(tensors, options)[0]
+    scale = checks.number("scale", scale)
+    return _op.run(GateMultiply(h=h, z=z, group=group, scale=scale, activation=activation))[0]

@@ -1,61 +1,89 @@
 """MultiFS's two penalties, in one pass over the table of gates."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _fx
-from ..backends.base import Backend
+from ..backends import sums
+from ..backends.base import Allocator, Backend
+from ..backends.records import kernel
 from ..dispatch import checks
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.op import Op
 from ..reference import gate_penalties as reference
-from .dispatch import Dispatcher
-from .layout import empty
-from .op import Op, Values
-from .temperature import temperature_tensor
+from .temperature import check_temperature, split_temperature
+
+GPU_TILE = 4096  # gates in a block of forward
 
 
-class GatePenalties(Op):
-    name = "gate_penalties"
-    tensors = "Tensor gates, Tensor temperature"
-    options = "float scale"
-    returns = "Tensor l1, Tensor orthogonality"
-    results = differentiable = 2
-    skips_unused_results = False
-    reference = staticmethod(reference.gate_penalties)
-
-    def check(self, tensors: Values, options: Values) -> None:
-        gates, temperature = tensors
-        checks.gates(gates)
-        checks.tensor("temperature", temperature, checks.FLOATS, gates)
-        checks.one_element("temperature", temperature)
-
-    def past_gpu_limits(self, tensors: Values) -> str | None:
-        return "the GPU kernels take K up to 255" if tensors[0].shape[1] > 256 else None
-
-    def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
-        gates = tensors[0]
-        return empty(gates, gates.shape[1], dtype=torch.float32), empty(gates, dtype=torch.float32)
-
-    def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
-        if len(tensors[0]):
-            return super().forward(backend, tensors, options, outputs)
-        for output in outputs:
-            output.zero_()
-
-    def backward(
-        self,
-        backend: Backend,
-        tensors: Values,
-        options: Values,
-        incoming: Values,
-        gradients: Values,
-    ) -> None:
-        if len(tensors[0]):
-            backend.run("gate_penalties_backward", *tensors, *options, *incoming, gradients[0])
+class GatePenalties(NamedTuple):
+    gates: Tensor
+    temperature: Tensor | None
+    fixed_temperature: float  # where `temperature` is None
+    scale: float
 
 
-_op = Dispatcher(GatePenalties())
+@kernel("cpu")
+class GatePenaltiesForward(NamedTuple):
+    call: GatePenalties
+    l1: Tensor
+    orthogonality: Tensor
+
+
+@kernel("gpu")
+class GatePenaltiesForwardInBlocks(NamedTuple):
+    """Each block takes `rows` rows, and leaves its share of l1 and then of the orthogonality."""
+
+    call: GatePenalties
+    rows: int
+    partials: Tensor
+
+
+@kernel("cpu", "gpu")
+class GatePenaltiesBackward(NamedTuple):
+    call: GatePenalties
+    grad_l1: Tensor | None
+    grad_orthogonality: Tensor | None
+    dgates: Tensor
+
+
+class _Op(Op[GatePenalties, GatePenaltiesForward, GatePenaltiesBackward]):
+    def check(self, c: GatePenalties) -> None:
+        checks.gates(c.gates)
+        check_temperature(c.temperature, c.gates)
+
+    def past_gpu_limits(self, c: GatePenalties) -> str | None:
+        return "the GPU kernels take K up to 255" if c.gates.shape[1] > 256 else None
+
+    def formula(self, c: GatePenalties) -> tuple[Tensor, Tensor]:
+        temperature = c.fixed_temperature if c.temperature is None else c.temperature
+        return reference.gate_penalties(c.gates, temperature, c.scale)
+
+    def allocate(self, c: GatePenalties, empty: Allocator, training: bool) -> GatePenaltiesForward:
+        l1 = empty(c.gates, (c.gates.shape[1],), torch.float32)
+        return GatePenaltiesForward(call=c, l1=l1, orthogonality=empty(l1, ()))
+
+    def forward(self, backend: Backend, p: GatePenaltiesForward) -> None:
+        count, columns = p.call.gates.shape
+        if count == 0:
+            backend.call(Tensor.zero_, p.l1)
+            backend.call(Tensor.zero_, p.orthogonality)
+        elif backend.on_gpu:
+            rows = GPU_TILE >> (columns - 1).bit_length()
+            partials = backend.empty(p.l1, (sums.ceil_div(count, rows), columns + 1))
+            backend.launch(GatePenaltiesForwardInBlocks(call=p.call, rows=rows, partials=partials))
+            backend.launch(sums.AddUp(partials=partials, first=p.l1, second=p.orthogonality))
+        else:
+            backend.launch(p)
+
+    def backward(self, backend: Backend, p: GatePenaltiesBackward) -> None:
+        if p.dgates.numel():
+            backend.launch(p)
+
+
+_op = Dispatcher(_Op("gate_penalties", GatePenalties, GatePenaltiesForward, GatePenaltiesBackward))
 
 
 @_fx.leaf
@@ -76,8 +104,8 @@ def gate_penalties(
         >>> gatekern.gate_penalties(torch.zeros(10, 3))
         (tensor([5., 5., 5.]), tensor(2.5000))
     """
-    checks.gates(gates)
-    tensors = gates, temperature_tensor(temperature, gates)
-    _op.op.check(tensors, ())
-    l1, orthogonality = _op.call(tensors, (checks.number("scale", scale),))
+    held, fixed = split_temperature(temperature, "gates", gates)
+    scale = checks.number("scale", scale)
+    call = GatePenalties(gates=gates, temperature=held, fixed_temperature=fixed, scale=scale)
+    l1, orthogonality = _op.run(call)
     return l1, orthogonality

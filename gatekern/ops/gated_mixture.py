@@ -1,27 +1,43 @@
 """POSO's mixture of experts, with one gate per expert that the tasks share."""
 
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .. import _fx
-from ..backends.base import Backend
+from ..backends.base import Allocator
+from ..backends.records import kernel
 from ..dispatch import checks
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.op import Op
 from ..reference import gated_mixture as reference
-from .dispatch import Dispatcher
-from .layout import empty
-from .op import Op, Values
 
 
-class GatedMixture(Op):
-    name = "gated_mixture"
-    tensors = "Tensor experts, Tensor z, Tensor? task_logits"
-    options = "float scale"
-    returns = "Tensor"
-    reference = staticmethod(reference.gated_mixture)
+class GatedMixture(NamedTuple):
+    experts: Tensor
+    z: Tensor
+    task_logits: Tensor | None
+    scale: float
 
-    def check(self, tensors: Values, options: Values) -> None:
-        experts, z, task_logits = tensors
+
+@kernel("cpu", "gpu")
+class GatedMixtureForward(NamedTuple):
+    call: GatedMixture
+    out: Tensor
+
+
+@kernel("cpu", "gpu")
+class GatedMixtureBackward(NamedTuple):
+    call: GatedMixture
+    grad: Tensor
+    dexperts: Tensor | None
+    dz: Tensor | None
+    dtask_logits: Tensor | None
+
+
+class _Op(Op[GatedMixture, GatedMixtureForward, GatedMixtureBackward]):
+    def check(self, c: GatedMixture) -> None:
+        experts, z, task_logits = c.experts, c.z, c.task_logits
         checks.tensor("experts", experts, checks.FLOATS)
         checks.tensor("z", z, checks.FLOATS, experts)
         if experts.dim() != 3 or experts.shape[1] == 0:
@@ -35,29 +51,21 @@ class GatedMixture(Op):
                     "task_logits", task_logits, f"[B, T, E] = [{batch}, T, {count}]"
                 )
 
-    def past_gpu_limits(self, tensors: Values) -> str | None:
-        experts, _, task_logits = tensors
-        if experts.shape[1] > 64 or (task_logits is not None and task_logits.shape[1] > 16):
+    def past_gpu_limits(self, c: GatedMixture) -> str | None:
+        if c.experts.shape[1] > 64 or (c.task_logits is not None and c.task_logits.shape[1] > 16):
             return "the GPU kernels take E up to 64 and T up to 16"
         return None
 
-    def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
-        experts, _, task_logits = tensors
-        tasks = () if task_logits is None else (task_logits.shape[1],)
-        return (empty(experts, experts.shape[0], *tasks, experts.shape[2]),)
+    def formula(self, c: GatedMixture) -> tuple[Tensor]:
+        return reference.gated_mixture(c.experts, c.z, c.task_logits, c.scale)
 
-    def backward(
-        self,
-        backend: Backend,
-        tensors: Values,
-        options: Values,
-        incoming: Values,
-        gradients: Values,
-    ) -> None:
-        backend.run("gated_mixture_backward", *tensors, *options, *incoming, *gradients)
+    def allocate(self, c: GatedMixture, empty: Allocator, training: bool) -> GatedMixtureForward:
+        batch, _, width = c.experts.shape
+        tasks = () if c.task_logits is None else (c.task_logits.shape[1],)
+        return GatedMixtureForward(call=c, out=empty(c.experts, (batch, *tasks, width)))
 
 
-_op = Dispatcher(GatedMixture())
+_op = Dispatcher(_Op("gated_mixture", GatedMixture, GatedMixtureForward, GatedMixtureBackward))
 
 
 @_fx.leaf
@@ -78,6 +86,5 @@ def gated_mixture(
         >>> gatekern.gated_mixture(experts, z, torch.randn(32, 3, 8)).shape
         torch.Size([32, 3, 64])
     """
-    tensors, options = (experts, z, task_logits), (checks.number("scale", scale),)
-    _op.op.check(tensors, options)
-    return _op.call(tensors, options)[0]
+    scale = checks.number("scale", scale)
+    return _op.run(GatedMixture(experts=experts, z=z, task_logits=task_logits, scale=scale))[0]

@@ -5,19 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import _fx
-from ..dispatch import checks
-from ..reference import mask_rows as reference
-from .dispatch import Dispatcher
-from .masked_embedding import MaskedEmbedding, call_masked
+from ..dispatch.dispatcher import Dispatcher
+from .masked_embedding import MaskingOp, run_masked
 
-
-class MaskRows(MaskedEmbedding):
-    name = "mask_rows"
-    reference = staticmethod(reference.mask_rows)  # type: ignore[assignment]
-    looked_up = True
-
-
-_op = Dispatcher(MaskRows())
+_op = Dispatcher(MaskingOp("mask_rows"))
 
 
 @_fx.leaf
@@ -44,6 +35,6 @@ def mask_rows(
         >>> gatekern.mask_rows(rows, ids, scenario, gates, torch.tensor([0.5])).shape
         torch.Size([32, 39, 16])
     """
-    checks.tensor("rows", rows, checks.FLOATS)
     tensors = rows, ids, scenario, gates, threshold
-    return call_masked(_op, tensors, temperature, scale, hard, padding_idx, False, return_shared)
+    options = temperature, scale, hard, padding_idx, return_shared
+    return run_masked(_op, *tensors, *options, looked_up=True)

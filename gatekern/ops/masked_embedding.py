@@ -1,53 +1,136 @@
 """MultiFS's embedding lookup, masked per scenario by straight-through gates."""
 
 import operator
-from typing import Any, Literal, overload
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .. import _fx
-from ..backends.base import Backend
+from ..backends import sums
+from ..backends.base import Allocator, Backend
+from ..backends.records import kernel
 from ..dispatch import checks
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.op import Op
 from ..reference import masked_embedding as reference
-from .dispatch import Dispatcher
-from .layout import empty
-from .op import Op, Values
-from .temperature import temperature_tensor
-
-_PADDING, _SPARSE, _RETURN_SHARED = 2, 3, 4  # places in the options
+from ..reference.mask_rows import mask_rows
+from .temperature import check_temperature, split_temperature
 
 
-def _empty_rows(weight: Tensor, ids: Tensor) -> Tensor:
-    return empty(weight, *ids.shape, weight.shape[-1])
+class MaskedEmbedding(NamedTuple):
+    weight: Tensor
+    ids: Tensor
+    scenario: Tensor
+    gates: Tensor
+    threshold: Tensor
+    temperature: Tensor | None
+    fixed_temperature: float  # where `temperature` is None
+    scale: float
+    hard: bool
+    padding: int  # -1 for none
+    sparse: bool
+    return_shared: bool
+    looked_up: bool  # for mask_rows: `weight` is [B, ..., D], with a row per position of ids
 
 
-class MaskedEmbedding(Op):
-    name = "masked_embedding"
-    tensors = (
-        "Tensor weight, Tensor ids, Tensor scenario, "
-        "Tensor gates, Tensor threshold, Tensor temperature"
+@kernel("cpu", "gpu")
+class MaskedEmbeddingForward(NamedTuple):
+    call: MaskedEmbedding
+    out: Tensor
+    shared: Tensor | None
+
+
+class _Backward(NamedTuple):
+    call: MaskedEmbedding
+    grad: Tensor | None
+    grad_shared: Tensor | None
+    dweight: Tensor | None  # of a sparse gradient, the values
+    dgates: Tensor | None
+    dthreshold: Tensor | None
+
+
+@kernel("cpu")
+class MaskedEmbeddingBackward(NamedTuple):
+    """The table's gradient comes either dense, or as `drows`: one row per position of ids."""
+
+    call: MaskedEmbedding
+    grad: Tensor
+    grad_shared: Tensor | None
+    dweight: Tensor | None
+    drows: Tensor | None
+    dgates: Tensor | None
+    dthreshold: Tensor | None
+
+
+@kernel("gpu")
+class MaskedEmbeddingBackwardByPosition(NamedTuple):
+    """`drows`, `gate_terms` and `keys` have a row per position. The key is the id, or -1 where
+    there is nothing to add. Each `block` positions, a power of two, leave one threshold partial."""
+
+    call: MaskedEmbedding
+    grad: Tensor
+    grad_shared: Tensor | None
+    drows: Tensor | None
+    gate_terms: Tensor | None
+    keys: Tensor | None
+    threshold_partials: Tensor | None
+    block: int
+
+
+def positions_per_block(width: int) -> int:
+    return min(128, 1024 >> (width - 1).bit_length())
+
+
+def _backward_on_gpu(backend: Backend, p: MaskedEmbeddingBackward) -> None:
+    c, positions, width = p.call, p.call.ids.numel(), p.call.weight.shape[-1]
+    tables = [t for t in (p.dweight, p.dgates) if t is not None]
+    widths = [0 if t is None else t.shape[1] for t in (p.dweight, p.dgates)]
+    terms, (row_terms, gate_terms) = sums.side_by_side(backend, c.gates, positions, widths)
+    keys = backend.empty(c.ids, (positions,), sums.key_type(c.gates)) if tables else None
+    block, partials = positions_per_block(width), None
+    if p.dthreshold is not None:
+        partials = backend.empty(terms, (sums.ceil_div(positions, block), 1))
+    backend.launch(
+        MaskedEmbeddingBackwardByPosition(
+            call=c,
+            grad=p.grad,
+            grad_shared=p.grad_shared,
+            drows=row_terms if p.drows is None else p.drows.view(positions, width),
+            gate_terms=gate_terms,
+            keys=keys,
+            threshold_partials=partials,
+            block=block,
+        )
     )
-    options = "float scale, bool hard, SymInt padding, bool sparse, bool return_shared"
-    returns = "Tensor out, Tensor? shared"
-    results = differentiable = 2
-    reference = staticmethod(reference.masked_embedding)
-    looked_up = False  # whether the first tensor has a row per position of ids, not per id
+    if keys is not None:
+        sums.sum_rows(backend, terms, keys, tables)
+    if partials is not None:
+        backend.launch(sums.AddUp(partials=partials, first=p.dthreshold))
 
-    def check(self, tensors: Values, options: Values) -> None:
-        weight, ids, scenario, gates, threshold, temperature = tensors
-        name = "rows" if self.looked_up else "weight"
+
+def _empty_rows(c: MaskedEmbedding, empty: Allocator) -> Tensor:
+    return empty(c.weight, (*c.ids.shape, c.weight.shape[-1]))
+
+
+class MaskingOp(Op[MaskedEmbedding, MaskedEmbeddingForward, _Backward]):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, MaskedEmbedding, MaskedEmbeddingForward, _Backward)
+
+    def check(self, c: MaskedEmbedding) -> None:
+        weight, ids, scenario, gates, threshold = c.weight, c.ids, c.scenario, c.gates, c.threshold
+        name = "rows" if c.looked_up else "weight"
         checks.tensor(name, weight, checks.FLOATS)
         checks.tensor("ids", ids, checks.INTEGERS, weight)
         checks.tensor("scenario", scenario, checks.INTEGERS, weight)
         checks.gates(gates, weight)
         checks.tensor("threshold", threshold, checks.FLOATS, weight)
-        checks.tensor("temperature", temperature, checks.FLOATS, weight)
         if ids.dim() == 0:
             raise checks.wrong_shape("ids", ids, "[B, ...]")
         checks.shape("scenario", scenario, "[B]", ids.shape[0])
-        if self.looked_up:
+        if c.looked_up:
             if weight.shape[:-1] != ids.shape:
                 raise checks.wrong_shape(name, weight, f"that of ids, {list(ids.shape)}, then D")
         elif weight.dim() != 2:
@@ -55,70 +138,67 @@ class MaskedEmbedding(Op):
         elif gates.shape[0] != weight.shape[0]:
             raise checks.wrong_shape("gates", gates, f"[V, 1+K] with V = {weight.shape[0]}")
         checks.one_element("threshold", threshold)
-        checks.one_element("temperature", temperature)
+        check_temperature(c.temperature, weight)
 
-    def indices(self, tensors: Values) -> list[tuple[str, Tensor | None, int]]:
-        _, ids, scenario, gates = tensors[:4]
-        return [("ids", ids, gates.shape[0]), ("scenario", scenario, gates.shape[1] - 1)]
+    def indices(self, c: MaskedEmbedding) -> list[tuple[str, Tensor, int]]:
+        rows, columns = c.gates.shape
+        return [("ids", c.ids, rows), ("scenario", c.scenario, columns - 1)]
 
-    def past_gpu_limits(self, tensors: Values) -> str | None:
-        return "the GPU kernels take D up to 1024" if tensors[0].shape[-1] > 1024 else None
+    def past_gpu_limits(self, c: MaskedEmbedding) -> str | None:
+        return "the GPU kernels take D up to 1024" if c.weight.shape[-1] > 1024 else None
 
-    def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
-        weight, ids = tensors[:2]
-        shared = _empty_rows(weight, ids) if options[_RETURN_SHARED] else None
-        return _empty_rows(weight, ids), shared
+    def formula(self, c: MaskedEmbedding) -> tuple[Tensor, Tensor | None]:
+        temperature = c.fixed_temperature if c.temperature is None else c.temperature
+        inputs = c.weight, c.ids, c.scenario, c.gates, c.threshold, temperature
+        options = c.scale, c.hard, c.padding, c.return_shared
+        if c.looked_up:
+            return mask_rows(*inputs, *options)
+        return reference.masked_embedding(*inputs, *options, sparse=c.sparse)
 
-    def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
-        backend.run(
-            "masked_embedding_forward", *tensors, *options[:_SPARSE], self.looked_up, *outputs
+    def allocate(
+        self, c: MaskedEmbedding, empty: Allocator, training: bool
+    ) -> MaskedEmbeddingForward:
+        shared = _empty_rows(c, empty) if c.return_shared else None
+        return MaskedEmbeddingForward(call=c, out=_empty_rows(c, empty), shared=shared)
+
+    def allocate_gradient(self, c: MaskedEmbedding, name: str, empty: Allocator) -> Tensor:
+        return _empty_rows(c, empty) if c.sparse and name == "weight" else empty(getattr(c, name))
+
+    def backward(self, backend: Backend, p: _Backward) -> None:
+        c, grad, by_position = p.call, p.grad, p.call.sparse or p.call.looked_up
+        if grad is None:
+            zeros = backend.empty(c.weight, (1, *c.ids.shape[1:], c.weight.shape[-1]))
+            backend.call(Tensor.zero_, zeros)
+            grad = zeros.expand(len(c.ids), *zeros.shape[1:])
+        record = MaskedEmbeddingBackward(
+            call=c,
+            grad=grad,
+            grad_shared=p.grad_shared,
+            dweight=None if by_position else p.dweight,
+            drows=p.dweight if by_position else None,
+            dgates=p.dgates,
+            dthreshold=p.dthreshold,
         )
+        if backend.on_gpu:
+            _backward_on_gpu(backend, record)
+        else:
+            backend.launch(record)
 
-    def allocate_gradients(self, tensors: Values, options: Values, needs: Values) -> list[Any]:
-        sparse = options[_SPARSE] and needs[0]
-        gradients = super().allocate_gradients(
-            tensors, options, [needs[0] and not sparse, *needs[1:]]
-        )
-        if sparse:
-            gradients[0] = _empty_rows(*tensors[:2])
-        return gradients
-
-    def backward(
-        self,
-        backend: Backend,
-        tensors: Values,
-        options: Values,
-        incoming: Values,
-        gradients: Values,
-    ) -> None:
-        dweight, _, _, dgates, dthreshold, _ = gradients
-        dense_or_rows = (None, dweight) if options[_SPARSE] or self.looked_up else (dweight, None)
-        backend.run(
-            "masked_embedding_backward",
-            *tensors,
-            *options[:_SPARSE],
-            self.looked_up,
-            *incoming,
-            *dense_or_rows,
-            dgates,
-            dthreshold,
-        )
-
-    def finish_gradients(self, tensors: Values, options: Values, gradients: list[Any]) -> None:
-        if not options[_SPARSE] or gradients[0] is None:
-            return
-        weight, ids = tensors[:2]
-        index, values = ids.reshape(-1).to(torch.int64, copy=True), gradients[0].flatten(0, -2)
+    def finish_gradients(self, c: MaskedEmbedding, gradients: Sequence[Any]) -> Sequence[Any]:
+        if not c.sparse or gradients[0] is None:
+            return gradients
+        index, values = c.ids.reshape(-1).to(torch.int64, copy=True), gradients[0].flatten(0, -2)
         # On a GPU the padding's rows of zeros stay: counting them would wait for the device.
-        if options[_PADDING] >= 0 and index.is_cpu:
-            kept = index != options[_PADDING]
+        if c.padding >= 0 and index.is_cpu:
+            kept = index != c.padding
             index, values = index[kept], values[kept]
-        gradients[0] = torch.sparse_coo_tensor(
-            index[None], values, weight.shape, check_invariants=False
+        sparse = torch.sparse_coo_tensor(
+            index[None], values, c.weight.shape, check_invariants=False
         )
+        return sparse, *gradients[1:]
 
 
-_op = Dispatcher(MaskedEmbedding())
+_op = Dispatcher(MaskingOp("masked_embedding"))
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int:
@@ -132,29 +212,51 @@ def padding_row(padding_idx: int | None, rows: int) -> int:
     return operator.index(padding_idx) % rows
 
 
-def call_masked(
-    op: Dispatcher,
-    tensors: Values,
+def run_masked(
+    op: Dispatcher[MaskedEmbedding],
+    weight: Tensor,
+    ids: Tensor,
+    scenario: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
     temperature: float | Tensor,
     scale: float,
     hard: bool,
     padding_idx: int | None,
-    sparse: bool,
     return_shared: bool,
+    *,
+    sparse: bool = False,
+    looked_up: bool = False,
 ) -> Any:
     """The body of masked_embedding and of mask_rows."""
-    weight, ids, scenario, gates, threshold = tensors
-    temperature = temperature_tensor(temperature, weight)
-    op.op.check((*tensors, temperature), ())
+    held, fixed = split_temperature(temperature, "rows" if looked_up else "weight", weight)
+    padding = -1
+    if hard or padding_idx is not None:
+        checks.gates(gates)
+        padding = padding_row(padding_idx, gates.shape[0])
     if hard:
+        checks.tensor("threshold", threshold, checks.FLOATS)
         gates, threshold = gates.detach(), threshold.detach()
-    sparse = bool(sparse) and weight.requires_grad and torch.is_grad_enabled()
-    padding = padding_row(padding_idx, gates.shape[0])
-    options = (checks.number("scale", scale), bool(hard), padding, sparse, bool(return_shared))
-    call = op.call
+    sparse = bool(sparse) and getattr(weight, "requires_grad", False) and torch.is_grad_enabled()
+    call = MaskedEmbedding(
+        weight=weight,
+        ids=ids,
+        scenario=scenario,
+        gates=gates,
+        threshold=threshold,
+        temperature=held,
+        fixed_temperature=fixed,
+        scale=checks.number("scale", scale),
+        hard=bool(hard),
+        padding=padding,
+        sparse=sparse,
+        return_shared=bool(return_shared),
+        looked_up=looked_up,
+    )
+    run = op.run
     if sparse and is_dynamo_compiling() and not is_exporting():
-        call = torch.compiler.disable(call)  # a compiled graph cannot return a sparse gradient
-    results = call((weight, ids, scenario, gates, threshold, temperature), options)
+        run = torch.compiler.disable(run)  # a compiled graph cannot return a sparse gradient
+    results = run(call)
     return (results[0], results[1]) if return_shared else results[0]
 
 
@@ -228,6 +330,6 @@ def masked_embedding(
         >>> gatekern.masked_embedding(ids, scenario, weight, gates, torch.tensor([0.5])).shape
         torch.Size([32, 39, 16])
     """
-    checks.tensor("weight", weight, checks.FLOATS)
     tensors = weight, ids, scenario, gates, threshold
-    return call_masked(_op, tensors, temperature, scale, hard, padding_idx, sparse, return_shared)
+    options = temperature, scale, hard, padding_idx, return_shared
+    return run_masked(_op, *tensors, *options, sparse=sparse)

@@ -1,77 +1,134 @@
 """FiBiNET's SENet: squeeze, excite and reweight in one pass."""
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from .. import _fx
-from ..backends.base import Backend
+from ..backends import sums
+from ..backends.base import Allocator, Backend
+from ..backends.records import kernel
 from ..dispatch import checks
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.op import Op
 from ..reference import squeeze_excite as reference
-from .dispatch import Dispatcher
-from .layout import empty, empty_like
-from .op import Op, Values
 
 SQUEEZES = ("mean", "sum", "max")
 ACTIVATIONS = ("relu", "sigmoid", "identity")
 
 
-class SqueezeExcite(Op):
-    name = "squeeze_excite"
-    tensors = "Tensor x, Tensor w1, Tensor w2, Tensor? b1, Tensor? b2"
-    options = "str squeeze, str activation, bool return_gates"
-    returns = "Tensor out, Tensor? gates, Tensor state"
-    results = 2
-    reference = staticmethod(reference.squeeze_excite)
+class SqueezeExcite(NamedTuple):
+    x: Tensor
+    w1: Tensor
+    w2: Tensor
+    b1: Tensor | None
+    b2: Tensor | None
+    squeeze: str
+    activation: str
+    return_gates: bool
 
-    def check(self, tensors: Values, options: Values) -> None:
-        x, w1, w2, b1, b2 = tensors
+
+@kernel("cpu", "gpu")
+class SqueezeExciteForward(NamedTuple):
+    call: SqueezeExcite
+    out: Tensor
+    gates: Tensor | None
+    # float32 [B, R+2F]: the hidden layer, the gates' logits and the squeezed fields. Backward reads
+    # them and does not recompute them, so both passes take the same side of each ReLU.
+    state: Tensor | None
+
+
+@kernel("cpu")
+class SqueezeExciteBackward(NamedTuple):
+    call: SqueezeExcite
+    grad: Tensor
+    state: Tensor
+    dx: Tensor | None
+    dw1: Tensor | None
+    dw2: Tensor | None
+    db1: Tensor | None
+    db2: Tensor | None
+
+
+@kernel("gpu")
+class SqueezeExciteBackwardInBlocks(NamedTuple):
+    """Each block leaves a float32 row of each parameter's partial sums."""
+
+    call: SqueezeExcite
+    grad: Tensor
+    state: Tensor
+    dx: Tensor | None
+    w1_partials: Tensor | None
+    w2_partials: Tensor | None
+    b1_partials: Tensor | None
+    b2_partials: Tensor | None
+    blocks: int
+
+
+class _Op(Op[SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward]):
+    def check(self, c: SqueezeExcite) -> None:
+        x, w1 = c.x, c.w1
         checks.fields("x", x)
         checks.tensor("w1", w1, checks.FLOATS, x)
-        checks.tensor("w2", w2, checks.FLOATS, x)
+        checks.tensor("w2", c.w2, checks.FLOATS, x)
         fields = x.shape[1]
         if w1.dim() != 2 or w1.shape[0] == 0 or w1.shape[1] != fields:
             raise checks.wrong_shape("w1", w1, f"[R, F] with R at least 1 and F = {fields}")
         reduced = w1.shape[0]
-        checks.shape("w2", w2, "[F, R]", fields, reduced)
-        if b1 is not None:
-            checks.tensor("b1", b1, checks.FLOATS, x)
-            checks.shape("b1", b1, "[R]", reduced)
-        if b2 is not None:
-            checks.tensor("b2", b2, checks.FLOATS, x)
-            checks.shape("b2", b2, "[F]", fields)
-        checks.option("squeeze", options[0], SQUEEZES)
-        checks.option("activation", options[1], ACTIVATIONS)
+        checks.shape("w2", c.w2, "[F, R]", fields, reduced)
+        if c.b1 is not None:
+            checks.tensor("b1", c.b1, checks.FLOATS, x)
+            checks.shape("b1", c.b1, "[R]", reduced)
+        if c.b2 is not None:
+            checks.tensor("b2", c.b2, checks.FLOATS, x)
+            checks.shape("b2", c.b2, "[F]", fields)
+        checks.option("squeeze", c.squeeze, SQUEEZES)
+        checks.option("activation", c.activation, ACTIVATIONS)
 
-    def past_gpu_limits(self, tensors: Values) -> str | None:
-        x, w1 = tensors[:2]
-        if x.shape[1] > 512 or w1.shape[0] > 512 or x.shape[2] > 1024:
+    def past_gpu_limits(self, c: SqueezeExcite) -> str | None:
+        if c.x.shape[1] > 512 or c.w1.shape[0] > 512 or c.x.shape[2] > 1024:
             return "the GPU kernels take F and R up to 512 and D up to 1024"
         return None
 
-    def allocate(self, tensors: Values, options: Values, training: bool) -> tuple[Any, ...]:
-        x, w1 = tensors[:2]
-        batch, fields, _ = x.shape
-        gates = empty(x, batch, fields) if options[2] else None
-        state = empty(x, batch, w1.shape[0] + 2 * fields, dtype=torch.float32) if training else None
-        return empty_like(x), gates, state
+    def formula(self, c: SqueezeExcite) -> tuple[Tensor, Tensor | None]:
+        return reference.squeeze_excite(
+            c.x, c.w1, c.w2, c.b1, c.b2, c.squeeze, c.activation, c.return_gates
+        )
 
-    def forward(self, backend: Backend, tensors: Values, options: Values, outputs: Values) -> None:
-        backend.run("squeeze_excite_forward", *tensors, *options[:2], *outputs)
+    def allocate(self, c: SqueezeExcite, empty: Allocator, training: bool) -> SqueezeExciteForward:
+        batch, fields, _ = c.x.shape
+        gates = empty(c.x, (batch, fields)) if c.return_gates else None
+        state = empty(c.x, (batch, c.w1.shape[0] + 2 * fields), torch.float32) if training else None
+        return SqueezeExciteForward(call=c, out=empty(c.x), gates=gates, state=state)
 
-    def backward(
-        self,
-        backend: Backend,
-        tensors: Values,
-        options: Values,
-        incoming: Values,
-        gradients: Values,
-    ) -> None:
-        backend.run("squeeze_excite_backward", *tensors, *options[:2], *incoming, *gradients)
+    def backward(self, backend: Backend, p: SqueezeExciteBackward) -> None:
+        if not backend.on_gpu:
+            return backend.launch(p)
+        c = p.call
+        blocks = sums.count_blocks(len(c.x), 16, 2 * c.w1.numel())
+        widths = [0 if t is None else t.numel() for t in (p.dw1, p.dw2, p.db1, p.db2)]
+        partials, (w1, w2, b1, b2) = sums.side_by_side(backend, c.x, blocks, widths)
+        backend.launch(
+            SqueezeExciteBackwardInBlocks(
+                call=c,
+                grad=p.grad,
+                state=p.state,
+                dx=p.dx,
+                w1_partials=w1,
+                w2_partials=w2,
+                b1_partials=b1,
+                b2_partials=b2,
+                blocks=blocks,
+            )
+        )
+        if any(widths):
+            backend.launch(
+                sums.AddUp(partials=partials, first=p.dw1, second=p.dw2, third=p.db1, fourth=p.db2)
+            )
 
 
-_op = Dispatcher(SqueezeExcite())
+_op = Dispatcher(_Op("squeeze_excite", SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward))
 
 
 @overload
@@ -129,7 +186,15 @@ def squeeze_excite(
         >>> gatekern.squeeze_excite(x, w1, w2).shape
         torch.Size([32, 39, 16])
     """
-    tensors, options = (x, w1, w2, b1, b2), (squeeze, activation, bool(return_gates))
-    _op.op.check(tensors, options)
-    results = _op.call(tensors, options)
+    call = SqueezeExcite(
+        x=x,
+        w1=w1,
+        w2=w2,
+        b1=b1,
+        b2=b2,
+        squeeze=squeeze,
+        activation=activation,
+        return_gates=bool(return_gates),
+    )
+    results = _op.run(call)
     return (results[0], results[1]) if return_gates else results[0]

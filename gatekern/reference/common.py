@@ -14,6 +14,10 @@ def compute_type(*tensors: Tensor | None) -> torch.dtype:
     return torch.float64 if double else torch.float32
 
 
+def scalar(value: Tensor | float, dtype: torch.dtype) -> Tensor | float:
+    return value.to(dtype).reshape(()) if isinstance(value, Tensor) else value
+
+
 def autocast_type(like: Tensor) -> torch.dtype | None:
     """The type that autocast gives products on this tensor's device, if it is on."""
     device = like.device.type

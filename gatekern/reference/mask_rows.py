@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from .common import compute_type, look_up, sigmoid, without_wrapping
+from .common import compute_type, look_up, scalar, sigmoid, without_wrapping
 
 
 def straight_through_step(u: Tensor) -> Tensor:
@@ -15,11 +15,10 @@ def mask_rows(
     scenario: Tensor,
     gates: Tensor,
     threshold: Tensor,
-    temperature: Tensor,
+    temperature: Tensor | float,
     scale: float,
     hard: bool,
     padding: int,
-    sparse: bool,
     return_shared: bool,
 ) -> tuple[Tensor, Tensor | None]:
     dtype = compute_type(rows, gates, threshold)
@@ -37,7 +36,7 @@ def mask_rows(
         s, o = scale * (shared_logit > 0).to(dtype), scale * (own_logit > 0).to(dtype)
         mask = torch.maximum(s, o)
     else:
-        t = temperature.to(dtype).reshape(())
+        t = scalar(temperature, dtype)
         s, o = scale * sigmoid(t * shared_logit), scale * sigmoid(t * own_logit)
         q = straight_through_step(torch.relu(s - threshold.to(dtype).reshape(())))
         mask = q * s + (1 - q) * o

@@ -1,6 +1,9 @@
-// Sums rows by sorted key, without atomics. The thread at the start of a run of equal keys writes
-// it. It reads the run's rows within its own chunk, and one carry for each later chunk.
+// Sums without atomics. In sum_rows, the thread at the start of a run of equal keys writes it. It
+// reads the run's rows within its own chunk, and one carry for each later chunk.
+#include <numeric>
+
 #include "cuda/threads.cuh"
+#include "params/sums.h"
 
 namespace gatekern::cuda {
 namespace {
@@ -48,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) sum_rows_runs(SumRows p) {
   const int64_t at = global_thread() / packs, column = global_thread() % packs * N;
   if (at >= p.keys.rows) return;
   const int64_t key = p.keys.index(at);
-  if (key < 0 || key >= p.table.rows || (at > 0 && p.keys.index(at - 1) == key)) return;
+  if (key < 0 || key >= p.first.rows || (at > 0 && p.keys.index(at - 1) == key)) return;
   const int64_t end = run_end(p.keys, at, p.keys.rows), limit = chunk_end(p, at);
   const Floats<N> own = sum_sorted<N>(p, at, end < limit ? end : limit, column);
 
@@ -60,18 +63,56 @@ __global__ void __launch_bounds__(kThreads) sum_rows_runs(SumRows p) {
 #pragma unroll
     for (int i = 0; i < N; ++i) carried[i] += carry[i];
   }
-  store(p.table, key * p.table.stride + column,
-        each<N>([&](int i) { return own[i] + float(carried[i]); }));
+  const Floats<N> sum = each<N>([&](int i) { return own[i] + float(carried[i]); });
+  if (column < p.first.width()) return store(p.first, key * p.first.stride + column, sum);
+  store(p.second, key * p.second.stride + column - p.first.width(), sum);
+}
+
+// Stores the sum if `column` is one of this total's, and moves on to the next total's columns.
+GK_DEVICE void offer(const Tensor& total, int64_t& column, float sum) {
+  if (column >= 0 && column < total.numel()) store(total, column, Floats<1>{sum});
+  column -= total.numel();
+}
+
+// A team takes a strip of columns, and the block's teams take different rows.
+__global__ void __launch_bounds__(kThreads) add_up(AddUp p, Team team) {
+  double* sums = reinterpret_cast<double*>(shared_memory);
+  int64_t column = int64_t(blockIdx.x) * team.size() + team.lane();
+  double sum = 0;
+  if (column < p.partials.width()) {
+#pragma unroll 4
+    for (int64_t row = threadIdx.x >> team.shift; row < p.partials.rows;
+         row += kThreads >> team.shift)
+      sum += p.partials.row<float>(row)[column];
+  }
+  for (int half = kThreads / 2; half >= team.size(); half /= 2) {
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (int(threadIdx.x) < half) sum += sums[threadIdx.x + half];
+    __syncthreads();
+  }
+  if (int(threadIdx.x) >= team.size()) return;
+  offer(p.first, column, float(sum)), offer(p.second, column, float(sum));
+  offer(p.third, column, float(sum)), offer(p.fourth, column, float(sum));
 }
 
 }  // namespace
 
+template <>
 void run(const SumRows& p, cudaStream_t stream) {
-  with_pack_of<float>(p.values.width(), {p.values, p.carries, p.table}, [&](auto, auto n) {
+  const int64_t length = std::gcd(p.first.width(), p.second.width());
+  with_pack_of<float>(length, {p.values, p.carries, p.first, p.second}, [&](auto, auto n) {
     constexpr int N = decltype(n)::value;
     launch("sum_rows", sum_rows_carries<N>, one_thread_each(p.carries.numel() / N), stream, p);
     launch("sum_rows", sum_rows_runs<N>, one_thread_each(p.values.numel() / N), stream, p);
   });
+}
+
+template <>
+void run(const AddUp& p, cudaStream_t stream) {
+  const Team team = Team::for_packs(p.partials.width());
+  const Grid grid{ceil_div(p.partials.width(), team.size()), kThreads, kThreads * sizeof(double)};
+  launch("add_up", add_up, grid, stream, p, team);
 }
 
 }  // namespace gatekern::cuda

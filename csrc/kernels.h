@@ -1,0 +1,36 @@
+// Every kernel, by its record. Only the two module.cpp include this.
+#pragma once
+
+#include "params/bilinear_interaction.h"
+#include "params/gate_multiply.h"
+#include "params/gate_penalties.h"
+#include "params/gated_mixture.h"
+#include "params/masked_embedding.h"
+#include "params/squeeze_excite.h"
+#include "params/sums.h"
+
+namespace gatekern {
+
+// Calls cpu(record) for each kernel that the CPU has, and gpu(record) for each that CUDA has.
+template <class Cpu, class Gpu>
+void for_each_kernel(Cpu cpu, Gpu gpu) {
+  const auto both = [&](auto record) { cpu(record), gpu(record); };
+
+  both(BilinearForward{}), cpu(BilinearBackward{}), gpu(BilinearBackwardInParts{});
+
+  both(GateMultiplyForward{}), cpu(GateMultiplyBackward{});
+  gpu(GateMultiplyBackwardBySample{}), gpu(GateMultiplyBackwardByGroup{});
+
+  cpu(GatePenaltiesForward{}), gpu(GatePenaltiesForwardInBlocks{}), both(GatePenaltiesBackward{});
+
+  both(GatedMixtureForward{}), both(GatedMixtureBackward{});
+
+  both(MaskedEmbeddingForward{}), cpu(MaskedEmbeddingBackward{});
+  gpu(MaskedEmbeddingBackwardByPosition{});
+
+  both(SqueezeExciteForward{}), cpu(SqueezeExciteBackward{}), gpu(SqueezeExciteBackwardInBlocks{});
+
+  gpu(AddUp{}), gpu(SumRows{});
+}
+
+}  // namespace gatekern

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "record.h"
+
+namespace gatekern {
+
+enum class Sharing { kAll, kEach, kInteraction };
+inline auto choices(Sharing) { return std::array{"all", "each", "interaction"}; }
+
+struct Bilinear {
+  Tensor x, weight;
+  Sharing kind;
+  int64_t left;
+  GK_RECORD(Bilinear, x, weight, kind, left)
+
+  GK_INLINE int64_t first_pair(int64_t i) const { return i * (2 * x.middle - i - 1) / 2; }
+  GK_INLINE int64_t pair(int64_t i, int64_t j) const { return first_pair(i) + j - i - 1; }
+  GK_INLINE int64_t matrix(int64_t i, int64_t j) const {
+    return kind == Sharing::kInteraction ? pair(i, j) : kind == Sharing::kEach ? i : 0;
+  }
+};
+
+struct BilinearForward : Bilinear {
+  Tensor out;
+  GK_RECORD_WITH(Bilinear, BilinearForward, out)
+};
+
+struct BilinearBackward : Bilinear {
+  Tensor grad, dx, dweight;
+  GK_RECORD_WITH(Bilinear, BilinearBackward, grad, dx, dweight)
+};
+
+struct BilinearBackwardInParts : Bilinear {
+  Tensor grad, dx, partials;
+  GK_RECORD_WITH(Bilinear, BilinearBackwardInParts, grad, dx, partials)
+};
+
+}  // namespace gatekern

@@ -1,0 +1,83 @@
+"""Every private PyTorch name that gatekern uses. Where one is missing, a slower way stands in."""
+
+import warnings
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.nn import Module
+
+_NO_KERNELS = "every op uses the slower 'reference' backend"
+
+
+def _find(path: str, fallback: Any, cost: str) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        message = f"gatekern: torch {torch.__version__} has no torch.{path}, so {cost}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return fallback
+
+
+def _maybe(*_: object) -> bool:
+    """Without the answer, a call must be taken as traced."""
+    return True
+
+
+transforms_active = _find("_C._are_functorch_transforms_active", _maybe, _NO_KERNELS)
+dispatch_modes = _find("_C._len_torch_dispatch_stack", _maybe, _NO_KERNELS)
+jit_tracing = _find("_C._is_tracing", _maybe, _NO_KERNELS)
+function_modes = _find("_C._is_torch_function_mode_enabled", _maybe, "each call takes longer")
+key_included = _find("_C._dispatch_tls_is_dispatch_key_included", _maybe, _NO_KERNELS)
+PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch", None, _NO_KERNELS)
+if PRE_DISPATCH is None:
+    key_included = _maybe
+has_global_hooks = _find(
+    "nn.modules.module._has_any_global_hook", _maybe, "layers call their inner layers one by one"
+)
+_HAS_LEVELS = _find("autograd.forward_ad._current_level", None, _NO_KERNELS) is not None
+
+
+def in_forward_mode() -> bool:
+    return not _HAS_LEVELS or forward_ad._current_level >= 0
+
+
+def has_hooks(module: Module) -> bool:
+    names = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, name, True) for name in names)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Function.apply without its Python wrapper, which only serves torch.func."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def stream_reader() -> Callable[[int], int]:
+    """A function from a CUDA device's index to its current stream."""
+
+    def public(index: int) -> int:
+        return torch.cuda.current_stream(index).cuda_stream
+
+    if not torch.backends.cuda.is_built():
+        return public
+    return _find("_C._cuda_getCurrentRawStream", public, "each launch takes longer")
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """(shape, strides, dtype) to an empty tensor, three times as fast as `torch.empty`.
+
+    A GPU must be the current device.
+    """
+
+    def public(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    path = f"_C._dynamo.guards._empty_strided_{device.type}"
+    return _find(path, public, "each call takes longer")
+
+
+def onednn_linear() -> Any:
+    """oneDNN's `a @ b.T`, with a bias and an activation that we leave out, or None."""
+    return _find("ops.mkldnn._linear_pointwise", None, "bilinear_linear's products use MKL")

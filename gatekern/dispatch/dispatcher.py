@@ -1,0 +1,44 @@
+"""Sends each call through one of three doors: the registered op, the reference or eager kernels."""
+
+from typing import Any, Generic
+
+from torch import is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .. import _modes
+from ..backends.forcing import forced_backend
+from . import eager, passes, registered
+from .op import Call, Op
+from .runners import Runners
+
+OPS: dict[str, "Dispatcher[Any]"] = {}
+
+
+class Dispatcher(Generic[Call]):
+    def __init__(self, op: Op[Call, Any, Any]) -> None:
+        self.op, self.runners = op, Runners(op)
+        self.operator = registered.register(op, self.runners)
+        self.apply = eager.autograd_function(op)
+        OPS[op.name] = self
+
+    def run(self, call: Call) -> Any:
+        """Checks the arguments, and gives the op's results, possibly followed by its state."""
+        op, forced = self.op, forced_backend()
+        if is_dynamo_compiling():
+            op.check(call)
+            if registered.has_kernels(op, call, forced):
+                outputs = self.operator(*call, forced)
+                return outputs if isinstance(outputs, tuple) else (outputs,)
+        elif _modes.observed():
+            op.check(call)
+        elif runner := self.runners.for_call(call, forced):
+            tensors, training = call[: op.tensors], False
+            for t in tensors if is_grad_enabled() else ():
+                if t is not None and t.requires_grad:
+                    training = True
+                    break
+            if runner.prepare(call, training):
+                if training:
+                    return self.apply((runner, call), *tensors)
+                return runner.forward(call, False)
+        return passes.formula(op, call)
