@@ -65,9 +65,9 @@ def test_model_learns_and_fused_training_follows_the_reference(source, name, com
     assert fused == pytest.approx(losses("reference"), rel=1e-3)
 
     saved, real = tmp_path / "figures.json", folder == REAL
-    options = [] if real else ["--batch-size", 128, "--epochs", 2]
-    if real and name in ("fibinet", "multifs"):  # the slowest, and their first epoch is their best
-        options = ["--epochs", 1]
+    options = ["--epochs", 1] if real else ["--batch-size", 128, "--epochs", 2]
+    if real and name in ("senet", "poso-mmoe"):  # these need more, so they train until they stop
+        options = []
     printed = command(train_kuairand, "--data", folder, "--model", name, "--json", saved, *options)
     figures = json.loads(saved.read_text())
     assert figures["test_auc"] >= (0.69 if name == "two-tower" and not real else 0.71)
