@@ -2,6 +2,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from zlib import crc32
 
 # Workers that each spin threads of their own would starve one another. Tests of threads set theirs.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -56,23 +57,46 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "integrations" and not config.getoption("integrations")) or None
 
 
+def _parameters(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def _backend(item):
+    return _parameters(item).get("device") or _parameters(item).get("fused_device") or ""
+
+
+def _triton_sample(items, slow):
+    """Each case, dtype and layout compiles anew. So the executor runs each case of the matrix in
+    plain float32, and with --slow in one other dtype and layout, and every other test."""
+    sample, others = set(), {}
+    for item in sorted(items, key=lambda item: crc32(item.name.encode())):
+        parameters = _parameters(item)
+        if item.originalname != "test_small":
+            if slow or item.path.name == "test_by_hand.py":
+                sample.add(item)
+        elif (parameters["types"], parameters["layout"]) == ("float32", "contiguous"):
+            sample.add(item)
+        elif slow and parameters["types"] != "float32":
+            others[parameters["name"]] = item
+    return sample | set(others.values())
+
+
 def pytest_collection_modifyitems(config, items):
-    def is_sample(item):
-        """Compiling is slow, so without --slow it runs the cases in one type and layout."""
-        parameters = item.callspec.params
-        plain = (parameters.get("types"), parameters.get("layout")) == ("float32", "contiguous")
-        return plain or item.path.name == "test_by_hand.py"
+    on_triton = {item for item in items if _backend(item) == "triton"}
+    if not GPU and os.environ.get("GATEKERN_FULL_MATRIX") != "1":
+        on_triton = _triton_sample(on_triton, config.getoption("slow"))
 
     def wanted(item):
         if item.get_closest_marker("slow") and not config.getoption("slow"):
             return False
         if item.get_closest_marker("integration") and not config.getoption("integrations"):
             return False
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        backend = parameters.get("device") or parameters.get("fused_device") or ""
+        backend = _backend(item)
         if backend == "cuda" and not (SANITIZED or GPU):
             return False  # test_sanitizers.py runs these on the emulator
-        if backend == "triton" and not (GPU or config.getoption("slow") or is_sample(item)):
+        if backend == "triton" and item not in on_triton:
+            return False
+        if config.getoption("markexpr") == "every_triton" and backend not in ("", "triton"):
             return False
         return backend.startswith(config.getoption("on_backend"))
 

@@ -19,6 +19,7 @@ GPU = torch.cuda.is_available()
 CPU_BACKENDS = ["cpu:portable", "cpu:avx2", "cpu:avx512"]
 FUSED = [*CPU_BACKENDS, "triton", "cuda"]
 BACKENDS = [*FUSED, "reference"]
+on_gpu_backends = pytest.mark.parametrize("fused_device", ["triton", "cuda"], indirect=True)
 
 
 def device_for(backend):

@@ -134,6 +134,36 @@ SMALL = {
     "gate_penalties-empty": penalties(0, 3),
 }
 
+# Both sides of 16 in every blocked dimension. From 16 on, Triton may use tensor cores.
+EDGES = {
+    "bilinear_interaction-15": pairs(15, 3, 15),
+    "bilinear_interaction-16": pairs(17, 17, 16, kind="each"),
+    "bilinear_interaction-17": pairs(33, 3, 17, kind="all"),
+    "gated_mixture-12-tasks": mixture(4, 4, 64, 12),
+    "gated_mixture-9-tasks": mixture(4, 8, 15, 9),
+    "gated_mixture-8-tasks": mixture(2, 17, 17, 8),
+    "gated_mixture-16": mixture(3, 16, 16, 16),
+    "gated_mixture-narrow": mixture(2, 33, 8, 15),
+    "gated_mixture-no-tasks": mixture(2, 15, 33),
+    "squeeze_excite-15": se(15, 15, 15, 15, bias=True),
+    "squeeze_excite-17": se(17, 17, 17, 17, squeeze="max", activation="sigmoid"),
+    "squeeze_excite-8": se(16, 16, 8, 8, squeeze="sum"),
+    "gate_multiply-17": gate((17, 17), (17, 17), activation="gelu"),
+    "gate_multiply-15-keys": gate((17, 15, 17), (17, 1, 17)),
+    "gate_multiply-17-keys": gate((15, 17, 8), (15, 1, 8)),
+    "gate_multiply-15-fields": gate((17, 15, 17), (17, 15, 1)),
+    "gate_multiply-17-fields": gate((15, 17, 8), (15, 17, 1)),
+    "gate_multiply-8-groups": gate((15, 17), (8, 17), grouped=True),
+    "gate_multiply-16-groups": gate((33, 15), (16, 15), grouped=True),
+    "gate_multiply-17-groups": gate((33, 17), (17, 17), grouped=True),
+    "masked_embedding-8": masked((15,), 15, 8, 7),
+    "masked_embedding-17": masked((17, 3), 17, 17, 16, return_shared=True),
+    "mask_rows-16": rows((16,), 16, 16, 15),
+    "gate_penalties-8": penalties(15, 7),
+    "gate_penalties-16": penalties(17, 15),
+    "gate_penalties-17": penalties(16, 16),
+}
+
 # The largest sizes that every backend promises to take.
 LARGEST = {
     "bilinear_interaction-largest": pairs(2, 3, 256),
@@ -181,7 +211,7 @@ BENCH = {
     "masked_embedding-bench": masked((64, 39), 1000, 16, 3, return_shared=True),
 }
 
-ALL = SMALL | LARGEST | LARGE | BENCH
+ALL = SMALL | EDGES | LARGEST | LARGE | BENCH
 
 # One case for each way through the machinery, for the tests of the promises.
 TYPICAL = {

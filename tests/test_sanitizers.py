@@ -18,6 +18,7 @@ FILES = [
     f"tests/test_{name}.py"
     for name in ("matrix", "by_hand", "numerics", "autograd", "bad_input", "backends", "properties")
 ]
+GPU_FILES = [f"tests/test_{name}.py" for name in ("blocks", "gpu_modules")]
 
 
 def shell(*command):
@@ -70,7 +71,7 @@ def passed(process):
 
 
 def test_the_cuda_kernels_pass_the_suite(sanitized):
-    assert passed(sanitized.pytest("cuda", *FILES)) > 1000
+    assert passed(sanitized.pytest("cuda", *FILES, *GPU_FILES)) > 1000
 
 
 def test_the_cpu_kernels_pass_the_suite(sanitized):

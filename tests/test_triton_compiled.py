@@ -1,24 +1,33 @@
-"""What Triton's compiler makes of the kernels. The interpreter accepts code that it rejects."""
+"""What Triton's compiler makes of the kernels, for each GPU."""
 
-import json
 import re
-from functools import cache
+from functools import partial
 
 import pytest
-from support import ROOT, output_of, python
-from tables import BENCH, LARGEST, SMALL
+import torch
+from support import GPU, ROOT, with_batch
+from tables import ALL, BENCH, EDGES, LARGEST, SMALL, TYPES
 
-pytest.importorskip("triton")
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("triton compiler")]
+import gatekern
+from gatekern._diagnostics.accuracy import evaluate
 
-# What a block may have: A100, H100, MI300.
-SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+triton = pytest.importorskip("triton")
+import ptx  # noqa: E402
+import triton.language as tl  # noqa: E402
+from compile_triton import (  # noqa: E402
+    SHARED_BYTES,
+    kernels_of,
+    moves_16_bytes,
+    uses_atomics,
+    uses_plain_tf32,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(GPU, reason="it stands in for the driver")]
+
 KERNELS = {
-    f"{path.stem}.{function}"
+    name
     for path in (ROOT / "kernels").glob("*.py")
-    for function in re.findall(
-        r"@triton\.jit\(\s*do_not_specialize[^@]*?def (\w+)", path.read_text()
-    )
+    for name in re.findall(r"def (\w+_kernel)\(", path.read_text())
 }
 # Between them they take every branch that is resolved at compile time.
 BRANCHES = [
@@ -45,68 +54,101 @@ BRANCHES = [
 ]
 
 
-@cache
-def compiled(target, types, *names):
-    process = python(ROOT / "tests/compile_triton.py", target, types, *names, TRITON_INTERPRET=None)
-    return json.loads(output_of(process))
+def compiled(target, types, names, batch=None):
+    def step():
+        for name in names:
+            case = ALL[name](types=TYPES[types])
+            evaluate((with_batch(case, batch) if batch else case).learning())
+
+    with gatekern.use_backend("triton"):
+        return kernels_of(step, target)
 
 
-def flat(report):
-    return [kernel for kernels in report.values() for kernel in kernels]
-
-
-@pytest.mark.parametrize("target", SHARED_BYTES)
-def test_every_kernel_compiles(target):
-    assert {kernel["kernel"] for kernel in flat(compiled(target, "float32", *BENCH))} == KERNELS
+def forbidden(kernels):
+    return [kernel.name for kernel in kernels if uses_plain_tf32(kernel) or uses_atomics(kernel)]
 
 
 @pytest.mark.parametrize(
     ("target", "types", "names"),
     [
-        ("sm_90", "float32", SMALL),
+        ("sm_90", "float32", [*SMALL, *BENCH]),
         ("sm_80", "bfloat16+float32", BRANCHES),
-        ("gfx942", "float16", BRANCHES),
+        ("gfx942", "float32+float16", BRANCHES),
     ],
     ids=["sm_90", "sm_80", "gfx942"],
 )
-def test_every_option_compiles_without_tf32_or_atomics(target, types, names):
-    kernels = flat(compiled(target, types, *names))
-    assert {kernel["kernel"] for kernel in kernels} == KERNELS
-    assert [kernel for kernel in kernels if kernel.get("tf32") or kernel.get("atomics")] == []
+def test_every_option_compiles_without_plain_tf32_or_atomics(target, types, names):
+    kernels = compiled(target, types, names)
+    assert {kernel.name for kernel in kernels} == KERNELS
+    assert forbidden(kernels) == []
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
+@pytest.mark.every_triton
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [("sm_90", EDGES), ("gfx942", ["gated_mixture-12-tasks", "gated_mixture-16"])],
+    ids=["sm_90", "gfx942"],
+)
+def test_no_sum_of_products_becomes_a_tf32_dot(target, names):
+    assert forbidden(compiled(target, "float32", names)) == []
+
+
+@triton.jit
+def planted(x, out, PRECISION: tl.constexpr, ATOMIC: tl.constexpr):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
+    square = tl.dot(tl.load(x + at), tl.load(x + at), input_precision=PRECISION)
+    if ATOMIC:
+        tl.atomic_add(out + at, square)
+    else:
+        tl.store(out + at, square)
+
+
+@pytest.mark.every_triton
+@pytest.mark.parametrize(("target", "precise"), [("sm_90", "tf32x3"), ("gfx942", "ieee")])
+def test_planted_tf32_and_atomics_are_found(target, precise):
+    def found(dtype, *options):
+        x, out = torch.ones(32, 32, dtype=dtype), torch.ones(32, 32)
+        (kernel,) = kernels_of(partial(planted[(1,)], x, out, *options), target)
+        return uses_plain_tf32(kernel), uses_atomics(kernel)
+
+    assert found(torch.float32, "tf32", False) == (True, False)
+    assert found(torch.float32, precise, True) == (False, True)
+    assert found(torch.float16, None, False) == (False, False)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_the_largest_shapes_compile_and_fit(target):
-    assert (
-        max(kernel["shared"] for kernel in flat(compiled(target, "float32", *LARGEST)))
-        <= SHARED_BYTES[target]
-    )
+    kernels = compiled(target, "float32", LARGEST)
+    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[target]
 
 
 @pytest.mark.parametrize("types", ["float32", "bfloat16"])
-def test_the_benchmarks_kernels_stream_16_bytes_at_a_time_and_do_not_spill(types):
-    for name, kernels in compiled("sm_90", types, *BENCH).items():
-        for kernel in kernels:
-            assert kernel["spilled"] == 0, kernel
-            assert kernel["shared"] <= SHARED_BYTES["sm_90"], kernel
-        # The op's own forward and backward come first. They are what reads the large tensors.
-        if name != "gate_penalties-bench":
-            assert all(k["wide_loads"] and k["wide_stores"] for k in kernels[:2]), name
-        elif types == "float32":  # a row of half-precision gates is only 8 bytes
-            assert all(k["wide_loads"] for k in kernels)
-            assert kernels[1]["wide_stores"]  # forward writes only sums
+@pytest.mark.parametrize("name", BENCH)
+def test_the_benchmarks_kernels_stream_16_bytes_at_a_time_and_do_not_spill(name, types):
+    kernels = compiled("sm_90", types, [name])
+    assert [kernel.name for kernel in kernels if ptx.resources(kernel).spilled_bytes] == []
+    # The op's own forward and backward come first. They are what reads the large tensors.
+    forward, backward, *_ = [kernel for kernel in kernels if kernel.name != "add_up_kernel"]
+    accesses = [(forward, "ld"), (backward, "ld"), (backward, "st"), (forward, "st")]
+    if name == "gate_penalties-bench":
+        # Forward writes only sums, and a row of half-precision gates is only 8 bytes.
+        accesses = accesses[:3] if types == "float32" else []
+    assert [(k.name, access) for k, access in accesses if not moves_16_bytes(k, access)] == []
 
 
-def test_the_range_checks_survive_compilation():
-    report = compiled("sm_90", "float32", *BENCH)
-    for name in ("gate_multiply-bench-groups", "masked_embedding-bench", "mask_rows-bench"):
-        assert [kernel["asserts"] for kernel in report[name][:2]] == [True, True]
+@pytest.mark.parametrize(
+    "name", ["gate_multiply-bench-groups", "masked_embedding-bench", "mask_rows-bench"]
+)
+def test_the_range_checks_survive_compilation(name):
+    forward, backward, *_ = compiled("sm_90", "float32", [name])
+    assert "__assertfail" in forward.asm["ptx"]
+    assert "__assertfail" in backward.asm["ptx"]
 
 
-def test_a_new_batch_size_compiles_nothing():
-    batches = (1, 2, 17, 64, 1025)
-    report = compiled("sm_90", "float32", *[f"{name}@{b}" for name in BENCH for b in batches])
-    for name in BENCH:
-        assert (
-            len({tuple(kernel["hash"] for kernel in report[f"{name}@{b}"]) for b in batches}) == 1
-        ), name
+@pytest.mark.parametrize("name", BENCH)
+def test_a_new_batch_size_compiles_nothing(name):
+    variants = {
+        tuple(kernel.hash for kernel in compiled("sm_90", "float32", [name], batch))
+        for batch in (1, 2, 17, 64, 1025)
+    }
+    assert len(variants) == 1

@@ -22,6 +22,20 @@ struct Address {
 
 bool take_shared(Statement& s) { return s.take_any({"shared", "shared::cta"}) >= 0; }
 
+// Of the lanes that store to one shared address, only one takes effect: here the last. Triton's
+// copies of a sum may differ in their rounding, so the others must not count as changes.
+Mask prevailing(const Lanes<uint64_t>& addresses, Mask mask) {
+  Lanes<uint32_t> at;
+  for (int lane = 0; lane < kLanes; ++lane) at[lane] = addresses[lane];
+  Mask overwritten = 0;
+  for_lanes(mask, [&](int last) {
+    Mask same = 0;
+    for (int lane = 0; lane < kLanes; ++lane) same |= Mask{at[lane] == at[last]} << lane;
+    overwritten |= same & ((1u << last) - 1);
+  });
+  return mask & ~overwritten;
+}
+
 Action load_parameter(Statement& s) {
   const Type type = s.take_type();
   const Operand& from = s.operands.at(1);
@@ -44,7 +58,7 @@ Action transfer(const Statement& s, Type type, bool shared) {
   return [=, address = Address(s, loads, shared), data = s.list(!loads)](Warp& warp, Mask mask) {
     Block& block = warp.block;
     const Lanes<uint64_t> at = address.in(warp);
-    for_lanes(mask, [&](int lane) {
+    for_lanes(shared && !loads ? prevailing(at, mask) : mask, [&](int lane) {
       T values[kCount];
       if (loads) {
         if (shared)
@@ -102,6 +116,8 @@ Action transfer_matrices(Statement& s) {
   return [=, address = Address(s, loads, true), data = s.list(!loads)](Warp& warp, Mask) {
     SharedMemory& shared = warp.block.shared;
     const Lanes<uint64_t> rows = address.in(warp);
+    const Mask used = kAllLanes >> (kLanes - 8 * count),
+               stored = loads ? 0 : prevailing(rows, used);
     for (int i = 0; i < count; ++i) {
       uint16_t matrix[8][8];
       Lanes<uint32_t>& held = warp[data.at(i)].low;
@@ -116,11 +132,11 @@ Action transfer_matrices(Statement& s) {
         else
           low = held[lane], high = held[lane] >> 16;
       }
-      for (int row = 0; !loads && row < 8; ++row)
-        shared.store<16>(warp.index, rows[8 * i + row], matrix[row]);
+      for_lanes(stored >> 8 * i & 255,
+                [&](int row) { shared.store<16>(warp.index, rows[8 * i + row], matrix[row]); });
     }
     if (Counts* counts = warp.block.counts) {
-      counts->shared_wavefronts += wavefronts(rows, kAllLanes >> (kLanes - 8 * count), 16);
+      counts->shared_wavefronts += wavefronts(rows, used, 16);
     }
   };
 }

@@ -12,6 +12,8 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler.compiler import CompiledKernel
 
 from gatekern.backends import selection
+from gatekern.backends.plans import Plan
+from gatekern.dispatch import plans
 
 from .library import folder, library, setting
 
@@ -45,6 +47,7 @@ class Driver(CudaDriver):
     def select(self, name):
         self.target, self.device = name, list(TARGETS)[::-1].index(name)
         setting("shared_limit").value = TARGETS[name].shared_bytes
+        plans.clear()
 
 
 def admit(tensors):
@@ -67,8 +70,17 @@ def _admitting_arguments(run):
     return admitting
 
 
+def _admitting_result(bind):
+    @wraps(bind)
+    def admitting(plan, values):
+        admit(tensors := bind(plan, values))
+        return tensors
+
+    return admitting
+
+
 # Where the tensors' bounds are learned: (class, method, its wrapper).
-SEAMS = [(triton.JITFunction, "run", _admitting_arguments)]
+SEAMS = [(triton.JITFunction, "run", _admitting_arguments), (Plan, "bind", _admitting_result)]
 
 
 def _defining(load):
@@ -82,8 +94,7 @@ def _defining(load):
 
 
 @cache
-def install():
-    """From now on, Triton runs CPU tensors on the executor, as sm_90. Gives the driver."""
+def _driver():
     assert not triton.knobs.runtime.interpret, "unset TRITON_INTERPRET"
     library()
     with patch.dict("os.environ", TRITON_LIBCUDA_PATH=str(folder())):  # Triton reads it once
@@ -91,9 +102,16 @@ def install():
     driver.select("sm_90")
     triton.runtime.driver.set_active(driver)
     CompiledKernel._init_handles = _defining(CompiledKernel._init_handles)
-    for owner, method, wrapper in SEAMS:
-        setattr(owner, method, wrapper(getattr(owner, method)))
+    return driver
+
+
+def install():
+    """From now on, Triton runs CPU tensors on the executor, as sm_90. Gives the driver."""
+    driver = _driver()
     selection.load("triton").interpreted = True
+    for owner, method, wrapper in SEAMS:  # each time, since undoing a test's patch may undo ours
+        if not hasattr(getattr(owner, method), "__wrapped__"):
+            setattr(owner, method, wrapper(getattr(owner, method)))
     return driver
 
 

@@ -1,0 +1,53 @@
+"""The example's models train on KuaiRand through the GPU backends as through the reference."""
+
+import pytest
+import torch
+from support import on_gpu_backends
+
+import gatekern
+
+for package in ("pandas", "sklearn", "tqdm", "matplotlib"):
+    pytest.importorskip(package)
+import kuairand  # noqa: E402
+import training  # noqa: E402
+from click_logs import REAL  # noqa: E402
+from click_models import MODELS, MultiFS  # noqa: E402
+from feature_search import SPARSITY  # noqa: E402
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("gpu training"),
+    pytest.mark.skipif(not REAL.is_dir(), reason=f"KuaiRand-Pure is not in {REAL}"),
+]
+STEPS, BATCH_SIZE = 10, 96
+LR = 1e-2  # high, so that a wrong gradient shows within ten steps
+
+
+@pytest.fixture(scope="module")
+def data():
+    return kuairand.load(REAL)
+
+
+def losses(name, data, device):
+    torch.manual_seed(0)
+    model = MODELS[name](data).to(device)
+    rows = data.train[torch.randperm(len(data.train))[: STEPS * BATCH_SIZE]].to(device)
+    if searching := isinstance(model, MultiFS):
+        model.model.shared_l1 = model.model.own_l1 = model.model.orthogonality = SPARSITY
+    found = []
+    for loss in training.epoch(model, training.adam(model, LR), rows, BATCH_SIZE):
+        found.append(loss)
+        if searching:
+            model.model.anneal(len(found) / STEPS)
+    return torch.tensor(found)
+
+
+@on_gpu_backends
+@pytest.mark.parametrize("name", ["senet", "fibinet", "poso-mmoe", "multifs"])
+def test_the_losses_follow_the_references(fused_device, data, name):
+    got = losses(name, data, fused_device)
+    with gatekern.use_backend("reference"):
+        expected = losses(name, data, "cpu")
+    print(f"largest difference in loss: {(got - expected).abs().max():.1e}")
+    assert len(expected) == STEPS
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
