@@ -9,14 +9,14 @@ from tables import pairs
 
 from gatekern._diagnostics.accuracy import evaluate
 from gatekern.backends import gemm
-from gatekern.ops import bilinear_linear
+from gatekern.ops import bilinear_linear_cpu, bilinear_linear_gpu
 
 
 @pytest.mark.parametrize("kind", ["all", "each", "interaction"])
 @pytest.mark.parametrize("elements", [1, 200, 10**6])
 def test_any_tiling(fused_device, monkeypatch, kind, elements):
-    monkeypatch.setattr(bilinear_linear, "CPU_TILE", elements)
-    monkeypatch.setattr(bilinear_linear, "GPU_TILE", elements)
+    monkeypatch.setattr(bilinear_linear_cpu, "TILE", elements)
+    monkeypatch.setattr(bilinear_linear_gpu, "TILE", elements)
     assert_accurate(pairs(5, 7, 4, 3, kind=kind)().to(fused_device).learning())
 
 
