@@ -53,16 +53,16 @@ def grouped_gate(b: int, h: int = 1024) -> Workload:
     return Workload("gate_multiply-groups", sizes, b, build, formulas, 2 * b * h)
 
 
-def lookup(b: int, f: int = 39, d: int = 16, k: int = 3) -> Workload:
-    build = partial(cases.masked_embedding_case, (b, f), 10**6, d, k, zipf=True, return_shared=True)
+def lookup(b: int, f: int = 39, d: int = 16, k: int = 3, v: int = 10**6) -> Workload:
+    build = partial(cases.masked_embedding_case, (b, f), v, d, k, zipf=True, return_shared=True)
     formulas = baselines.masked_embedding_by_rows, baselines.masked_embedding_by_elements
     sizes = f"B {b}, F {f}, D {d}, K {k}"
     return Workload("masked_embedding", sizes, b, build, formulas, b * f * (2 * d + 6))
 
 
-def rows(b: int, f: int = 39, d: int = 16, k: int = 3) -> Workload:
+def rows(b: int, f: int = 39, d: int = 16, k: int = 3, v: int = 10**6) -> Workload:
     like = lookup(b, f, d, k)
-    build = partial(cases.mask_rows_case, (b, f), 10**6, d, k, zipf=True, return_shared=True)
+    build = partial(cases.mask_rows_case, (b, f), v, d, k, zipf=True, return_shared=True)
     formulas = baselines.mask_rows_by_rows, baselines.mask_rows_by_elements
     return replace(like, op="mask_rows", build=build, formulas=formulas)
 
@@ -151,6 +151,19 @@ PAST_THE_CACHE = [
         penalties(2 * 10**7),
         pairs(8192),
     )
+]
+
+# So small that a step's time is all the host's. host_time.py uses them.
+TINY = [
+    senet(4, 4, 4, 2),
+    gate(4, 8),
+    grouped_gate(4, 8),
+    mixture(4, 4, 2, 8),
+    lookup(4, 4, 4, v=16),
+    rows(4, 4, 4, v=16),
+    penalties(16),
+    pairs(4, 4, 4),
+    pairs_into_dense(4, 4, 4, 8),
 ]
 
 SUITES = {"main": MAIN, "shapes": REAL_SHAPES, "batches": SMALL_BATCHES, "large": PAST_THE_CACHE}

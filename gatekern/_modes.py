@@ -7,7 +7,6 @@ would leave zeros or garbage in the traced program, so those calls take the refe
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.compiler import is_exporting
 from torch.nn import Parameter
 
 from ._private import (
@@ -15,6 +14,7 @@ from ._private import (
     dispatch_modes,
     function_modes,
     in_forward_mode,
+    is_exporting,
     jit_tracing,
     key_included,
     transforms_active,

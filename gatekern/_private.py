@@ -37,7 +37,13 @@ if PRE_DISPATCH is None:
 has_global_hooks = _find(
     "nn.modules.module._has_any_global_hook", _maybe, "layers call their inner layers one by one"
 )
+_HAS_FLAG = _find("compiler._is_exporting_flag", None, "compiled ops may be slower") is not None
 _HAS_LEVELS = _find("autograd.forward_ad._current_level", None, _NO_KERNELS) is not None
+
+
+def is_exporting() -> bool:
+    """Under torch.compile 2.11, the public function always says yes."""
+    return torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting()
 
 
 def in_forward_mode() -> bool:

@@ -26,14 +26,7 @@ def test_selfcheck():
     [
         ("matrix by_hand numerics autograd bad_input", "--one-in 10"),
         ("layers models multifs docs", "--one-in 2"),
-        pytest.param(
-            "tracing stack",
-            "--one-in 10 --slow",
-            marks=pytest.mark.xfail(
-                strict=True,
-                reason="its Dynamo takes is_exporting() for True, so kernels are unused",
-            ),
-        ),
+        ("tracing stack", "--one-in 10 --slow"),
     ],
     ids=["ops", "layers, models and stored files", "tracing"],
 )

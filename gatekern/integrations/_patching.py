@@ -50,7 +50,7 @@ def _blank(original: type) -> object:
 
 def _watched() -> bool:
     """Tracers and exporters get the library's own code, as do hooks on every module."""
-    if _private.has_global_hooks() or torch.compiler.is_exporting():
+    if _private.has_global_hooks() or _private.is_exporting():
         return True
     return torch.jit.is_tracing()  # type: ignore[attr-defined, unused-ignore]
 

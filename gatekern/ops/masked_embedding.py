@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
-from .. import _fx
+from .. import _fx, _private
 from ..backends import sums
 from ..backends.base import Allocator, Backend
 from ..backends.records import kernel
@@ -209,7 +209,8 @@ def padding_row(padding_idx: int | None, rows: int) -> int:
         raise TypeError(f"padding_idx must be an integer or None; got {padding_idx!r}")
     if not -rows <= padding_idx < rows:
         raise ValueError(f"padding_idx must be in [{-rows}, {rows}); got {padding_idx}")
-    return operator.index(padding_idx) % rows
+    index = operator.index(padding_idx)
+    return index if index >= 0 else index + rows
 
 
 def run_masked(
@@ -254,7 +255,7 @@ def run_masked(
         looked_up=looked_up,
     )
     run = op.run
-    if sparse and is_dynamo_compiling() and not is_exporting():
+    if sparse and is_dynamo_compiling() and not _private.is_exporting():
         run = torch.compiler.disable(run)  # a compiled graph cannot return a sparse gradient
     results = run(call)
     return (results[0], results[1]) if return_shared else results[0]

@@ -21,7 +21,9 @@ def scalar(value: Tensor | float, dtype: torch.dtype) -> Tensor | float:
 def autocast_type(like: Tensor) -> torch.dtype | None:
     """The type that autocast gives products on this tensor's device, if it is on."""
     device = like.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    # torch.compile 2.11 cannot trace the second test.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if available and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
 
