@@ -58,7 +58,9 @@ def uses_plain_tf32(kernel):
 
 def uses_atomics(kernel):
     if "amdgcn" in kernel.asm:
-        return bool(re.search(r"^\s*(global|buffer|flat)_atomic_", kernel.asm["amdgcn"], re.M))
+        # The kernel's own function: the one that prints a failed assert uses atomics.
+        body = re.search(rf"^{kernel.name}:.*?^\.Lfunc_end", kernel.asm["amdgcn"], re.M | re.S)[0]
+        return bool(re.search(r"\b(global|buffer|flat)_atomic_", body))
     return bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"]))
 
 
