@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -24,7 +24,8 @@ from workloads import TINY, Workload
 
 import gatekern
 from gatekern.backends import selection
-from gatekern.dispatch import checks, plans
+from gatekern.dispatch import plans
+from gatekern.dispatch.dispatcher import OPS
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
@@ -58,8 +59,9 @@ def _idle(backend: str) -> Iterator[None]:
     if backend == "cuda":
         _install_idle_cuda()
     plans.clear()
-    # The host reads no ids from a GPU.
-    with importlib.import_module("ptx").dry(), patch.object(checks, "in_range", lambda *_: None):
+    with importlib.import_module("ptx").dry(), ExitStack() as stack:
+        for dispatcher in OPS.values():  # the host reads no ids from a GPU
+            stack.enter_context(patch.object(dispatcher.op, "indices", lambda _: []))
         yield
     plans.clear()
 

@@ -5,6 +5,7 @@ from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
 from torch.fx import Proxy
+from torch.overrides import has_torch_function_variadic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,9 +17,10 @@ def leaf(function: Function) -> Function:
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Proxy):
-                return value.tracer.create_proxy("call_function", call, args, kwargs)
+        if has_torch_function_variadic(*args, *kwargs.values()):  # as every proxy has
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Proxy):
+                    return value.tracer.create_proxy("call_function", call, args, kwargs)
         return function(*args, **kwargs)
 
     # torch.compile counts recompilations by code object, so each function gets its own.

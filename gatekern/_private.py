@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn import Module
 _NO_KERNELS = "every op uses the slower 'reference' backend"
 
 
+@cache
 def _find(path: str, fallback: Any, cost: str) -> Any:
     try:
         return attrgetter(path)(torch)
@@ -68,7 +70,7 @@ def stream_reader() -> Callable[[int], int]:
 
     if not torch.backends.cuda.is_built():
         return public
-    return _find("_C._cuda_getCurrentRawStream", public, "each launch takes longer")
+    return _find("_C._cuda_getCurrentRawStream", None, "each call takes longer") or public
 
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -81,7 +83,16 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     path = f"_C._dynamo.guards._empty_strided_{device.type}"
-    return _find(path, public, "each call takes longer")
+    return _find(path, None, "each call takes longer") or public
+
+
+def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A test for tensors of these types, layouts, dtypes, devices, shapes and strides. It may also
+    refuse some that pass, as it does one tensor given twice."""
+    guards = _find("_C._dynamo.guards.TensorGuards", None, "each call takes longer")
+    if guards is None:
+        return lambda *_: False
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def onednn_linear() -> Any:

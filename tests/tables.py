@@ -11,6 +11,7 @@ from gatekern._diagnostics.cases import (
     gated_mixture_case,
     mask_rows_case,
     masked_embedding_case,
+    samples,
     squeeze_excite_case,
 )
 
@@ -49,6 +50,20 @@ def pairs(*sizes, **options):
 
 def mixture(*sizes, **options):
     return partial(gated_mixture_case, *sizes, **options)
+
+
+def op_of(name):
+    return name.partition("-")[0]
+
+
+def with_every_op(table, batch):
+    """The table, and selfcheck's cases for each op that it has no row for."""
+    return table | {
+        f"{op}-sample{i}": build
+        for op, builders in samples(batch).items()
+        for i, build in enumerate(builders)
+        if op not in map(op_of, table)
+    }
 
 
 SMALL = {
@@ -211,6 +226,8 @@ BENCH = {
     "masked_embedding-bench": masked((64, 39), 1000, 16, 3, return_shared=True),
 }
 
+SMALL = with_every_op(SMALL, 9)
+LARGE = with_every_op(LARGE, 70_000)
 ALL = SMALL | EDGES | LARGEST | LARGE | BENCH
 
 # One case for each way through the machinery, for the tests of the promises.
@@ -222,9 +239,9 @@ TYPICAL = {
         "gated_mixture-tasks",
         "squeeze_excite-d10",
         "squeeze_excite-max-short",
+        "gate_multiply-groups",
         "gate_multiply-gelu",
         "gate_multiply-keys",
-        "gate_multiply-groups",
         "masked_embedding-both",
         "masked_embedding-d10",
         "masked_embedding-hard",
@@ -232,3 +249,5 @@ TYPICAL = {
         "gate_penalties-k2",
     )
 }
+TYPICAL |= {name: build for name, build in SMALL.items() if op_of(name) not in map(op_of, TYPICAL)}
+ONE_PER_OP = list({op_of(name): name for name in reversed(TYPICAL)}.values())

@@ -244,3 +244,39 @@ def test_selfcheck_fails_on_a_gradient_that_is_slightly_off(monkeypatch, capsys)
     printed = capsys.readouterr().out
     assert "cpu:portable, gate_multiply, torch.float32: z is off by 0.0005" in printed
     assert printed.endswith("\n1 failed\n")
+
+
+CANNOT_START = """
+import sys, warnings, torch, gatekern
+from gatekern.backends import selection
+from test_backends import SMALL, StandIn, assert_accurate
+
+if sys.argv[1] == "cache":
+    import ptx; ptx.install()
+elif sys.argv[1] == "libcuda":  # as on a machine with a GPU, whose libcuda ldconfig does not list
+    torch.cuda.is_available = lambda: True
+    from triton.backends.nvidia.driver import CudaDriver
+    CudaDriver.is_active = staticmethod(lambda: True)
+backends = {"triton": selection.load("triton"), "cuda": StandIn("cuda")}
+selection.DEFAULT_CPU, selection.usable = None, lambda name, _: backends[name]
+selection._PREFERENCE["cpu"] = selection._PREFERENCE["cuda"]
+if sys.argv[1] == "cache":
+    import triton; triton.knobs.cache.dir = "/dev/null/cache"
+with warnings.catch_warnings(record=True, action="always") as caught:
+    for name in ("tasks", "plain", "tasks"):
+        assert_accurate(SMALL[f"gated_mixture-{name}"]().learning())
+ours = [w.message for w in caught if "gatekern" in str(w.message)]
+print(len(backends["cuda"].ran), *ours, sep="\\n*")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="Triton starts here")
+@pytest.mark.parametrize(("fault", "cause"), [("libcuda", "libcuda"), ("cache", "Not a directory")])
+def test_a_triton_that_cannot_start_gives_way_with_one_warning(fault, cause):
+    pytest.importorskip("triton")
+    printed = output_of(python("-c", CANNOT_START, fault, cwd=ROOT / "tests"))
+    passes, warning = printed.split("\n*")
+    assert passes == "6"
+    assert "using the 'cuda' backend. 'triton' cannot run" in warning
+    assert cause in warning

@@ -1,5 +1,6 @@
 """Bad input raises an error that names the argument, what came and what was expected."""
 
+import numpy as np
 import pytest
 import torch
 from tables import SMALL
@@ -46,6 +47,9 @@ zeros = torch.zeros
         (GATE, "h", zeros(5, 37, dtype=torch.complex64), TypeError, "got torch.complex64"),
         (GATE, "scale", torch.tensor(2.0), TypeError, "number; got Tensor"),
         (GATE, "activation", None, ValueError, "silu; got None"),
+        (GATE, "activation", np.array("relu"), ValueError, r"silu; got array\('relu'"),
+        (SE, "squeeze", np.array(["max"]), ValueError, "max; got array"),
+        (PAIRS, "kind", np.array("interaction"), ValueError, "interaction; got array"),
         (GROUPS, "group", zeros(70), TypeError, "int64.*got torch.float32"),
         (GROUPS, "group", zeros(69).long(), ValueError, r"\[70\]; got \[69\]"),
         (GROUPS, "z", zeros(136), ValueError, r"2 dimensions.*got \[136\]"),

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from support import ROOT, assert_accurate, assert_identical, output_of, python, with_batch
-from tables import BENCH, TYPICAL
+from tables import BENCH, ONE_PER_OP, TYPICAL
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
@@ -104,13 +104,39 @@ def test_a_saved_tensor_hook_that_returns_something_else():
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 64, 4 * 99 * 8 + 28])
-def test_a_tensor_whose_storage_has_shrunk(kept_bytes):
-    h, z = torch.randn(100, 8)[1:], torch.randn(1, 8, requires_grad=True)
+@pytest.mark.parametrize("rows", [slice(1, None), slice(None), (slice(None), slice(None, None, 2))])
+def test_a_tensor_whose_storage_has_shrunk(device, kept_bytes, rows):
+    h, z = torch.randn(100, 8, device=device)[rows], torch.randn(1, 1, device=device)
+    z.requires_grad_()
+    gatekern.gate_multiply(h, z).sum().backward()  # so that a GPU has its plans
     out = gatekern.gate_multiply(h, z)
-    h.untyped_storage().resize_(kept_bytes)
-    for call in (out.sum().backward, lambda: gatekern.gate_multiply(h, z)):
+    h.untyped_storage().resize_(min(kept_bytes, 4 * (99 * 8 + 6)))
+    calls = [lambda: gatekern.gate_multiply(h, z)]
+    if type(out.grad_fn).__name__ == "GateMultiplyBackward":
+        calls.append(out.sum().backward)
+    for call in calls:
         with pytest.raises((ValueError, RuntimeError), match=r"storage|not allocated"):
             call()
+
+
+@pytest.mark.parametrize("name", ONE_PER_OP)
+@pytest.mark.parametrize("how", ["plain", "float64", "autocast"])
+def test_any_freed_input_raises(name, how):
+    def build():
+        case = TYPICAL[name]().double() if how == "float64" else TYPICAL[name]()
+        if "gates" in case.tensors:
+            case.options.pop("temperature", None)
+            case.tensors["temperature"] = torch.ones(1, dtype=HALF)
+        return case
+
+    for key in build().tensors:
+        case = build()
+        case.tensors[key].untyped_storage().resize_(0)
+        with (
+            torch.autocast("cpu", enabled=how == "autocast"),
+            pytest.raises(ValueError, match="has been freed or shrunk"),
+        ):
+            case()
 
 
 def test_the_registered_backward_checks_what_comes_in():

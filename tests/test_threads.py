@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import assert_accurate, assert_identical
-from tables import gate, masked, mixture, pairs, penalties, rows, se
+from tables import gate, masked, mixture, pairs, penalties, rows, se, with_every_op
 from torch.utils.checkpoint import checkpoint
 
 import gatekern
@@ -33,6 +33,7 @@ THREADED = {
         (701, 39), 5003, 10, 3, hard=True, sparse=True, padding_idx=7
     ),
 }
+THREADED = with_every_op(THREADED, 701)
 threaded = pytest.mark.parametrize("name", THREADED)
 
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support import GPU, assert_accurate, opcheck_calls, with_batch
-from tables import SMALL, TYPICAL
+from tables import ONE_PER_OP, SMALL, TYPICAL
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -18,17 +19,7 @@ from gatekern._diagnostics.accuracy import evaluate
 pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 DEVICE = "cuda" if GPU else "cpu"
 typical = pytest.mark.parametrize("name", TYPICAL)
-one_per_op = pytest.mark.parametrize(
-    "name",
-    [
-        "squeeze_excite-d10",
-        "gate_multiply-groups",
-        "masked_embedding-both",
-        "bilinear_linear-interaction",
-        "gated_mixture-tasks",
-        "gate_penalties-k2",
-    ],
-)
+one_per_op = pytest.mark.parametrize("name", ONE_PER_OP)
 
 
 class Wrapped(torch.nn.Module):
@@ -88,6 +79,40 @@ def test_a_new_temperature_does_not_recompile(as_tensor, name, dynamic):
             "default" if step < compiling_steps else "fail_on_recompile"
         ):
             torch.testing.assert_close(compiled(**case.tensors, **case.options), case())
+
+
+@pytest.mark.parametrize("number", [np.float64, np.float32, np.int64])
+@pytest.mark.parametrize("option", ["temperature", "scale"])
+@pytest.mark.parametrize("name", ["masked_embedding-both", "gate_penalties-k2"])
+def test_numpy_numbers_compile(name, option, number):
+    case = SMALL[name]().to(DEVICE)
+    compiled = torch.compile(case.op, fullgraph=True, backend="aot_eager")
+    for value in (2, 3):
+        case.options[option] = number(value)
+        torch.testing.assert_close(compiled(**case.tensors, **case.options), case())
+
+
+@pytest.mark.parametrize("name", ["bilinear_interaction-d10", "squeeze_excite-d10"])
+def test_the_compiled_backward_allocates_only_gradients(name):
+    case = with_batch(SMALL[name](), 500).learning()
+    out = torch.compile(case.op, fullgraph=True, backend="aot_eager")(**case.tensors)
+    grad, leaves = torch.ones_like(out), list(case.tensors.values())
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        gradients = torch.autograd.grad(out, leaves, grad)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert allocated == sum(gradient.nbytes for gradient in gradients)
+
+
+@typical
+def test_fx_holds_the_op_as_one_node(name):
+    case = TYPICAL[name]().learning()
+    graph = torch.fx.symbolic_trace(
+        lambda tensors: case.op(**{key: tensors[key] for key in case.tensors}, **case.options)
+    )
+    assert [node.target for node in graph.graph.nodes].count(case.op) == 1
+    assert_accurate(case, *evaluate(replace(case, op=lambda **tensors: graph(tensors), options={})))
 
 
 def test_compile_follows_the_forced_backend():

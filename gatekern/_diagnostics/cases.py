@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -218,3 +219,51 @@ def gated_mixture_case(
     if tasks is not None:
         tensors["task_logits"] = random.normal(types[1], batch, tasks, experts, std=2)
     return Case(gated_mixture, tensors, options, ())
+
+
+def samples(batch: int) -> dict[str, list[Callable[..., Case]]]:
+    """Each op's cases for `selfcheck`, which between them launch every kernel.
+
+    The tests of the promises take them too, for any op that their own tables lack.
+    """
+    return {
+        "squeeze_excite": [
+            partial(squeeze_excite_case, batch, 39, 16, 13),
+            partial(
+                squeeze_excite_case,
+                batch,
+                22,
+                10,
+                7,
+                bias=True,
+                squeeze="max",
+                activation="sigmoid",
+            ),
+        ],
+        "gate_multiply": [
+            partial(gate_multiply_case, (batch, 200), (batch, 200), activation="gelu"),
+            partial(gate_multiply_case, (batch, 39, 10), (batch, 39, 1)),
+            partial(gate_multiply_case, (batch, 256), (8, 256), grouped=True, activation="relu"),
+            partial(gate_multiply_case, (batch, 5, 32), (3, 1, 32), grouped=True),
+        ],
+        "gated_mixture": [partial(gated_mixture_case, batch, 8, 72, 3)],
+        "bilinear_interaction": [partial(bilinear_case, batch, 7, 16)],
+        "bilinear_linear": [partial(bilinear_case, batch, 7, 10, 80, kind="each")],
+        "gate_penalties": [partial(gate_penalties_case, 77 * batch, 3, temperature=20.0)],
+        "mask_rows": [partial(mask_rows_case, (batch, 3), 50, 10, 2, padding_idx=0)],
+        "masked_embedding": [
+            partial(
+                masked_embedding_case,
+                (batch, 13),
+                5000,
+                16,
+                3,
+                zipf=True,
+                return_shared=True,
+                temperature=20.0,
+            ),
+            partial(
+                masked_embedding_case, (batch, 5), 50, 10, 2, hard=True, sparse=True, padding_idx=0
+            ),
+        ],
+    }

@@ -1,7 +1,6 @@
 """`python -m gatekern selfcheck`: every backend that runs here, against float64."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
@@ -9,64 +8,10 @@ from ..backends import selection
 from ..backends.cpu import INSTRUCTION_SETS
 from ..backends.forcing import use_backend
 from . import accuracy
-from .cases import (
-    Case,
-    bilinear_case,
-    gate_multiply_case,
-    gate_penalties_case,
-    gated_mixture_case,
-    mask_rows_case,
-    masked_embedding_case,
-    squeeze_excite_case,
-)
+from .cases import Case, samples
 from .info import no_gpu
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def _cases(batch: int) -> dict[str, list[Callable[..., Case]]]:
-    """Between them, they launch every kernel."""
-    return {
-        "squeeze_excite": [
-            partial(squeeze_excite_case, batch, 39, 16, 13),
-            partial(
-                squeeze_excite_case,
-                batch,
-                22,
-                10,
-                7,
-                bias=True,
-                squeeze="max",
-                activation="sigmoid",
-            ),
-        ],
-        "gate_multiply": [
-            partial(gate_multiply_case, (batch, 200), (batch, 200), activation="gelu"),
-            partial(gate_multiply_case, (batch, 39, 10), (batch, 39, 1)),
-            partial(gate_multiply_case, (batch, 256), (8, 256), grouped=True, activation="relu"),
-            partial(gate_multiply_case, (batch, 5, 32), (3, 1, 32), grouped=True),
-        ],
-        "gated_mixture": [partial(gated_mixture_case, batch, 8, 72, 3)],
-        "bilinear_interaction": [partial(bilinear_case, batch, 7, 16)],
-        "bilinear_linear": [partial(bilinear_case, batch, 7, 10, 80, kind="each")],
-        "gate_penalties": [partial(gate_penalties_case, 77 * batch, 3, temperature=20.0)],
-        "mask_rows": [partial(mask_rows_case, (batch, 3), 50, 10, 2, padding_idx=0)],
-        "masked_embedding": [
-            partial(
-                masked_embedding_case,
-                (batch, 13),
-                5000,
-                16,
-                3,
-                zipf=True,
-                return_shared=True,
-                temperature=20.0,
-            ),
-            partial(
-                masked_embedding_case, (batch, 5), 50, 10, 2, hard=True, sparse=True, padding_idx=0
-            ),
-        ],
-    }
 
 
 def _where(name: str) -> tuple[str, int] | str:
@@ -106,7 +51,7 @@ def run() -> bool:
             print(f"{name:<14}not checked: {where}")
             continue
         device, batch = where
-        for op, builders in _cases(batch).items():
+        for op, builders in samples(batch).items():
             with use_backend(name):
                 found = {dtype: _check(builders, dtype, device) for dtype in TYPES}
             cells = "".join(f"{cell:<10}" for cell, _ in found.values())

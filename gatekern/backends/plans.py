@@ -8,8 +8,10 @@ and the options. Addresses, floats and the stream are read anew on each call.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import starmap
 from operator import itemgetter
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +22,6 @@ from .base import STREAM, Backend, GpuBackend
 from .records import Record
 
 Values = tuple[Any, ...]
-_address = Tensor.data_ptr
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,20 @@ class Float:
     place: int
 
 
-class _View(NamedTuple):
-    slot: int  # among the tensors that Plan.bind gives
-    geometry: tuple[Sequence[int], Sequence[int], int] | None  # None for that tensor as it is
+class Bundle(NamedTuple):
+    """Arguments that a launch takes as one tuple."""
 
-    def of(self, tensors: Sequence[Tensor]) -> Tensor:
-        base = tensors[self.slot]
-        if self.geometry is None:
-            return base
-        shape, strides, offset = self.geometry
-        return base.as_strided(shape, strides, base.storage_offset() + offset)
+    arguments: Values
+
+
+def _view(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """Plans that differ only in their numbers have the same source."""
+    return compile(source, "<gatekern plan>", "exec")
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -74,14 +79,13 @@ class _Recorder:
         self._misalignments.append(misalignment)
         return t
 
-    def view(self, t: Tensor) -> _View:
-        slot = self._slots[t.untyped_storage()]  # fails for a tensor that PyTorch itself made
-        whole = t is self.tensors[slot]
-        return _View(slot, None if whole else (t.shape, t.stride(), int(t.storage_offset())))
+    def slot(self, t: Tensor) -> int:
+        """Which of `tensors` it is a view of. This fails for a tensor that PyTorch itself made."""
+        return self._slots[t.untyped_storage()]
 
     def misalignment(self, t: Tensor) -> int:
         offset = int(t.storage_offset()) * t.element_size()
-        return (self._misalignments[self.view(t).slot] + offset) % 16
+        return (self._misalignments[self.slot(t)] + offset) % 16
 
     def empty(
         self, like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
@@ -99,72 +103,76 @@ class _Recorder:
         self.steps.append((False, function, arguments))
 
 
-class Plan:
-    """Calling it with values like the ones that it was made for repeats `run(backend, values)`.
+class _Program:
+    """A recorded pass as one straight Python function, which is quicker than a loop over steps:
 
-    Each call lays out one table, from which every step picks its arguments: the values, the stream,
-    the tensors, their addresses, and then whatever else the steps need.
+    def run(values, tensors, stream):
+        c0(c1, stream, tensors[0].data_ptr() + c2, values[3])
+        return (tensors[2], c3, )
     """
+
+    def __init__(self, recorder: _Recorder, results: Sequence[Any]) -> None:
+        self._recorder = recorder
+        self._constants: dict[str, Any] = {}
+        lines = [
+            f"{self._constant(step)}({self._list(arguments, by_address)})"
+            for by_address, step, arguments in recorder.steps
+        ]
+        lines = ["def run(values, tensors, stream):", *lines, f"return ({self._list(results)})"]
+        exec(_compiled("\n    ".join(lines)), self._constants)
+        self.run: Callable[[Values, list[Tensor], int], Values] = self._constants.pop("run")
+
+    def _constant(self, value: object) -> str:
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def _list(self, arguments: Sequence[Any], by_address: bool = False) -> str:
+        return "".join(f"{self._expression(argument, by_address)}, " for argument in arguments)
+
+    def _expression(self, argument: Any, by_address: bool) -> str:
+        if argument is STREAM:
+            return "stream"
+        if isinstance(argument, Float):
+            return f"values[{argument.place}]"
+        if isinstance(argument, Bundle):
+            return f"({self._list(argument.arguments, by_address)})"
+        if not isinstance(argument, Tensor):
+            return self._constant(argument)
+        slot = self._recorder.slot(argument)
+        base, offset = f"tensors[{slot}]", argument.storage_offset()
+        if by_address:
+            shift = f" + {self._constant(offset * argument.element_size())}" if offset else ""
+            return f"{base}.data_ptr(){shift}"
+        if argument is self._recorder.tensors[slot]:
+            return base
+        geometry = self._list([argument.shape, argument.stride(), offset])
+        return f"{self._constant(_view)}({base}, {geometry})"
+
+
+class Plan:
+    """Calling it with values like the ones that it was made for repeats `run(backend, values)`."""
 
     def __init__(
         self, backend: GpuBackend, values: Values, run: Callable[[Backend, Values], Sequence[Any]]
     ) -> None:
         places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
-        self._device: torch.device = values[places[0]].device
-        self._index = self._device.index or 0
-        self._switches = self._device.type == "cuda" and torch.cuda.device_count() > 1
+        device = values[places[0]].device
+        self._index = device.index or 0
+        self._switches = device.type == "cuda" and torch.cuda.device_count() > 1
         recorder = _Recorder(backend, self._index, values)
         with torch.cuda.device(self._index) if self._switches else nullcontext():
-            results = run(recorder, recorder.values)
-
-        self._stream = backend.stream_reader()
-        self._inputs = picker(places)
-        self._allocate = _private.allocator(self._device)
+            self._run = _Program(recorder, run(recorder, recorder.values)).run
+        self._stream, self._inputs = backend.stream_reader(), picker(places)
+        self._allocate = _private.allocator(device)
         self._new = [(tuple(t.shape), t.stride(), t.dtype) for t in recorder.tensors[len(places) :]]
-        self._rest: list[Any] = []
-        self._offsets: list[tuple[int, int, int]] = []  # its place, its base's place, bytes
-        self._views: list[tuple[int, _View]] = []
-        self._first_tensor, self._count = len(values) + 1, len(recorder.tensors)
-        self._steps = [
-            (step, picker([self._place(recorder, a, by_address) for a in arguments]))
-            for by_address, step, arguments in recorder.steps
-        ]
-        self._results = picker([self._place(recorder, result, False) for result in results])
-
-    def _place(self, recorder: _Recorder, argument: Any, by_address: bool) -> int:
-        if argument is STREAM:
-            return self._first_tensor - 1
-        if isinstance(argument, Float):
-            return argument.place
-        place = self._first_tensor + 2 * self._count + len(self._rest)
-        if isinstance(argument, Tensor):
-            view = recorder.view(argument)
-            base = self._first_tensor + view.slot + (self._count if by_address else 0)
-            offset = int(argument.storage_offset()) * argument.element_size()
-            if view.geometry is None or (by_address and offset == 0):
-                return base
-            if by_address:
-                self._offsets.append((place, base, offset))
-            else:
-                self._views.append((place, view))
-            argument = None
-        self._rest.append(argument)
-        return place
 
     def bind(self, values: Values) -> list[Tensor]:
         """Every tensor of one call: those among its values, then new ones."""
         return [*self._inputs(values), *starmap(self._allocate, self._new)]
 
-    def __call__(self, values: Values) -> Sequence[Any]:
+    def __call__(self, values: Values) -> Values:
         if self._switches and torch.cuda.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self(values)
-        tensors, stream = self.bind(values), self._stream(self._index)
-        table = [*values, stream, *tensors, *map(_address, tensors), *self._rest]
-        for place, base, offset in self._offsets:
-            table[place] = table[base] + offset
-        for place, view in self._views:
-            table[place] = view.of(tensors)
-        for step, pick in self._steps:
-            step(*pick(table))
-        return self._results(table)
+        return self._run(values, self.bind(values), self._stream(self._index))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .base import STREAM, CompileFailure, GpuBackend, Steps, Unavailable
-from .plans import Float
+from .plans import Bundle, Float
 from .records import Record
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class TritonBackend(GpuBackend):
             raise Unavailable(f"Triton cannot be imported: {error}") from error
         self._triton = triton
         self.interpreted = self._interpreter = triton.knobs.runtime.interpret
-        self.tested = ".".join(triton.__version__.split(".")[:2]) in TESTED_VERSIONS
+        self.version = ".".join(triton.__version__.split(".")[:2])
         self._started = False
         self._failures: dict[object, str] = {}  # or each new batch size would compile it again
 
@@ -81,13 +81,28 @@ class TritonBackend(GpuBackend):
 
     def prepare(self, record: Record, device: int, steps: Steps) -> None:
         for launch in launcher_of(type(record))(record):
-            kernel, grid, arguments = launch.kernel, launch.grid, launch.arguments
             compiled = None if self._interpreter else self._compile(launch, device, steps)
-            if compiled is None or not self.tested:
-                steps.call(partial(_through_the_jit, launch), *arguments.values())
-                continue
-            steps.add_launch(
-                partial(compiled.run, *grid),
-                *(STREAM, compiled.function, compiled.packed_metadata, None, None, None),
-                *[arguments[name] for name in kernel.arg_names],
-            )
+            if compiled is None or self.version not in TESTED_VERSIONS:
+                steps.call(partial(_through_the_jit, launch), *launch.arguments.values())
+            else:
+                steps.add_launch(*self._entry(compiled, launch))
+
+    def _entry(self, compiled: Any, launch: "Launch") -> tuple[Any, ...]:
+        """The function that launches a compiled kernel, then its arguments."""
+        launcher = compiled.run
+        head: tuple[Any, ...] = (*launch.grid, STREAM, compiled.function)
+        middle = compiled.packed_metadata, None, None, None  # the last three are for profilers
+        values = tuple(launch.arguments[name] for name in launch.kernel.arg_names)
+        metadata = compiled.metadata
+        if (
+            metadata.target.backend != "cuda"
+            or metadata.instrumentation_mode
+            or metadata.global_scratch_size
+        ):
+            return launcher, *head, *middle, *values
+        # The launcher's Python layer only finds scratch memory, and takes twice as long as its C.
+        head += launcher.launch_cooperative_grid, launcher.launch_pdl
+        if self.version == "3.6":
+            return launcher.launch, *head, None, None, *middle, *values
+        types = launcher.arg_annotations, launcher.kernel_signature
+        return launcher.launch, *head, *middle, None, None, *types, Bundle(values)

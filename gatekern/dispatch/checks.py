@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,9 +65,12 @@ def option(name: str, value: object, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
 
 
-def number(name: str, value: float) -> float:
-    if isinstance(value, float):
+def number(name: str, value: Any) -> Any:
+    """A float. torch.compile hides a NumPy number's value, so that one becomes a tensor."""
+    if type(value) is float:
         return value
+    if is_dynamo_compiling() and hasattr(value, "dtype") and not isinstance(value, Tensor):
+        return torch.as_tensor(value).reshape(()).float()
     if not isinstance(value, (int, Real)):
         raise TypeError(f"{name} must be a Python number; got {type(value).__name__}")
     return float(value)

@@ -18,7 +18,7 @@ class Dispatcher(Generic[Call]):
     def __init__(self, op: Op[Call, Any, Any]) -> None:
         self.op, self.runners = op, Runners(op)
         self.operator = registered.register(op, self.runners)
-        self.apply = eager.autograd_function(op)
+        self._apply, self._find = eager.autograd_function(op), self.runners.cache.find
         OPS[op.name] = self
 
     def run(self, call: Call) -> Any:
@@ -31,14 +31,12 @@ class Dispatcher(Generic[Call]):
                 return outputs if isinstance(outputs, tuple) else (outputs,)
         elif _modes.observed():
             op.check(call)
-        elif runner := self.runners.for_call(call, forced):
+        elif runner := self._find(call, forced) or self.runners.for_call(call, forced):
             tensors, training = call[: op.tensors], False
-            for t in tensors if is_grad_enabled() else ():
+            for t in tensors:
                 if t is not None and t.requires_grad:
-                    training = True
+                    training = is_grad_enabled()
                     break
-            if runner.prepare(call, training):
-                if training:
-                    return self.apply((runner, call), *tensors)
-                return runner.forward(call, False)
+            if run := runner.forward(call, training):
+                return self._apply((runner, run, call), *tensors) if training else run(call)
         return passes.formula(op, call)

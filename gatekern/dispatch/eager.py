@@ -16,19 +16,19 @@ from .runners import Runner
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: tuple[Runner, Any], *tensors: Tensor | None) -> tuple[Any, ...]:
-        runner, call = job
-        op, outputs = runner.op, runner.forward(call, True)
-        saved = (*tensors, *outputs[op.results :])
+    def forward(ctx: Any, job: tuple[Runner, Any, Any], *tensors: Tensor | None) -> tuple[Any, ...]:
+        runner, run, call = job
+        op, outputs = runner.op, run(call)
+        saved = tensors + outputs[op.results :]
         ctx.save_for_backward(*saved)
         ctx.job = runner, call[op.tensors :], runner.outline(saved)
         if op.results == 1:
-            return (outputs[0],)
+            return outputs[:1]
         ctx.set_materialize_grads(False)
         for t in outputs[op.differentiable : op.results]:
             if t is not None:
                 ctx.mark_non_differentiable(t)
-        return tuple(outputs[: op.results])
+        return outputs[: op.results]
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -57,5 +57,5 @@ class _Function(torch.autograd.Function):
 
 
 def autograd_function(op: AnyOp) -> Callable[..., tuple[Any, ...]]:
-    """apply((runner, call), *tensors), with the op's name on its graph nodes."""
+    """apply((runner, its forward, call), *tensors), with the op's name on its graph nodes."""
     return _private.bare_apply(type(op.name.title().replace("_", ""), (_Function,), {}))

@@ -40,6 +40,7 @@ class Op(ABC, Generic[Call, Forward, Backward]):
         if tensors != list(kinds)[: len(tensors)]:
             raise TypeError(f"{call.__name__} must have its tensors first")
         self.tensors, self.results, self.differentiable = len(tensors), len(results), len(grads)
+        self.incoming = len(grads) + len(outputs) - len(results)
         self.learning = [(tensors.index(name), name) for name in learning]
 
     @abstractmethod

@@ -49,7 +49,7 @@ def _all_packed(backend: Backend, values: Any, tensors: int) -> Any:
     return values
 
 
-def forward(op: AnyOp, backend: Backend, call: Any, training: bool) -> tuple[Any, ...]:
+def forward(op: AnyOp, backend: Backend, training: bool, call: Any) -> tuple[Any, ...]:
     """The results, then the state."""
     record = op.allocate(_all_packed(backend, call, op.tensors), backend.empty, training)
     if record[1].numel():

@@ -1,11 +1,12 @@
 """The cache of GPU plans.
 
-A call's signature holds all that its checks and its plans depend on. So a call whose signature is
-known skips both, and a plan never meets tensors that it was not made for.
+A call's signature holds all that its plans depend on, so a plan never meets tensors that it was not
+made for. A call that is just like a recent one skips the checks too.
 """
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,8 @@ from ..backends.base import Backend, CompileFailure, GpuBackend
 from ..backends.plans import Plan, Values, picker
 from ..backends.records import field_types
 from . import checks, passes
-from .layout import extent, outline
+from .guards import Recent
+from .layout import outline
 from .op import AnyOp
 
 CAPACITY = 1024  # signatures of one op
@@ -23,46 +25,31 @@ _BACKWARD_CAPACITY = 16  # layouts of incoming gradients, for one signature
 _caches: list["Cache"] = []
 
 
-def signature(tensors: Sequence[Any], rest: Hashable) -> Hashable:
-    """It raises for most things that are no plain tensor, and never matches the others."""
-    key: list[Any] = [rest]
-    for t in tensors:
-        if t is None:
-            key.append(None)
-        else:
-            address = t.data_ptr()
-            alignment = address & 15 if address else None
-            key += type(t), t.shape, t.stride(), t.dtype, t.device, alignment, t.is_neg()
-    return tuple(key)
+def signature(tensors: Sequence[Tensor | None], rest: Hashable) -> Hashable:
+    """Of tensors that have passed the checks."""
+    return rest, *[
+        t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
+        for t in tensors
+    ]
 
 
-class _Extents:
-    """The storage that each tensor of a signature needs, which the signature cannot show."""
-
-    def __init__(self, tensors: Values) -> None:
-        self._needs = [
-            (place, extent(t), t.element_size())
-            for place, t in enumerate(tensors)
-            if t is not None and t.numel()
-        ]
-
-    def fit(self, tensors: Values) -> bool:
-        for place, size, item in self._needs:
-            t = tensors[place]
-            if t.untyped_storage().nbytes() < (t.storage_offset() + size) * item:
-                return False
-        return True
+def _forward(op: AnyOp, training: bool, simulated: bool, backend: Backend, values: Values) -> Any:
+    call = op.Call(*values)
+    for index in op.indices(call) if simulated else []:  # a GPU asserts on the device
+        backend.call(checks.in_range, *index)
+    return passes.forward(op, backend, training, call)
 
 
 class Planned:
     """The Runner of one signature on a GPU. Where Triton cannot compile a pass, the next backend
     takes that pass of this signature alone."""
 
-    def __init__(self, op: AnyOp, call: Any, forced: str | None) -> None:
-        self.op, self._forced, self.extents = op, forced, _Extents(call[: op.tensors])
+    def __init__(self, op: AnyOp, forced: str | None) -> None:
+        self.op, self._forced = op, forced
         self._failed: dict[str, str] = {}
-        self._forwards: dict[bool, Any] = {}
-        self._backwards: dict[Hashable, tuple[Plan | None, _Extents]] = {}
+        self._forwards: dict[bool, Plan | None] = {}
+        self._backwards: dict[Hashable, Plan | None] = {}
+        self._recent: Recent[tuple[Plan, Values]] = Recent()
         self._outline: list[object] | None = None
 
     def _plan(
@@ -78,21 +65,11 @@ class Planned:
                 failed[backend.name] = str(failure)
         return None
 
-    def prepare(self, call: Any, training: bool) -> bool:
+    def forward(self, call: Any, training: bool) -> Plan | None:
         if training not in self._forwards:
-            op, simulated = self.op, call[0].is_cpu
-
-            def run(backend: Backend, values: Values) -> Any:
-                stand_in = op.Call(*values)
-                for index in op.indices(stand_in) if simulated else []:  # a GPU asserts instead
-                    backend.call(checks.in_range, *index)
-                return passes.forward(op, backend, stand_in, training)
-
+            run = partial(_forward, self.op, training, call[0].is_cpu)
             self._forwards[training] = self._plan(call, run, self._failed)
-        return self._forwards[training] is not None
-
-    def forward(self, call: Any, training: bool) -> Any:
-        return self._forwards[training](call)
+        return self._forwards[training]
 
     def outline(self, saved: Values) -> list[object]:
         if self._outline is None:
@@ -100,12 +77,8 @@ class Planned:
         return self._outline
 
     def repeat_backward(self, call: Any, incoming: Values, needs: Values) -> Any:
-        tensors = call[: self.op.tensors] + incoming
-        try:
-            plan, extents = self._backwards[signature(tensors, needs)]
-        except (KeyError, RuntimeError):
-            return None
-        return plan(call + incoming) if plan is not None and extents.fit(tensors) else None
+        found = self._recent.find(call[: self.op.tensors] + incoming)
+        return None if found is None or found[1] != needs else found[0](call + incoming)
 
     def backward(self, call: Any, incoming: Values, needs: Values) -> Any:
         op, fields, tensors = self.op, len(call), call[: self.op.tensors] + incoming
@@ -114,12 +87,15 @@ class Planned:
             return passes.backward(op, backend, op.Call(*values[:fields]), values[fields:], needs)
 
         key = signature(tensors, needs)
-        if (found := self._backwards.get(key)) is None:
+        plan = self._backwards.get(key, False)
+        if isinstance(plan, bool):
             if len(self._backwards) >= _BACKWARD_CAPACITY:
                 self._backwards.clear()
-            found = self._plan(call + incoming, run, dict(self._failed)), _Extents(tensors)
-            self._backwards[key] = found
-        return found[0] and found[0](call + incoming)
+            plan = self._backwards[key] = self._plan(call + incoming, run, dict(self._failed))
+        if plan is None:
+            return None
+        self._recent.add(tensors, (plan, needs))
+        return plan(call + incoming)
 
 
 class Cache:
@@ -131,16 +107,21 @@ class Cache:
         self._op, self._lock = op, threading.Lock()
         self._options = picker([i for i, kind in enumerate(kinds) if kind not in (Tensor, float)])
         self.known: dict[Hashable, Planned] = {}
+        self._recent: dict[Hashable, Recent[Planned]] = {}
         self._families: dict[Hashable, list[Hashable]] = {}
         _caches.append(self)
 
+    def _outward(self, call: Any, forced: str | None) -> Hashable:
+        return forced, self._options(call), call[0].shape, getattr(call[1], "shape", None)
+
     def find(self, call: Any, forced: str | None) -> Planned | None:
-        tensors = call[: self._op.tensors]
+        """It may be given anything."""
+        if not self._recent:
+            return None
         try:
-            planned = self.known[signature(tensors, (forced, self._options(call)))]
+            return self._recent[self._outward(call, forced)].find(call)
         except (KeyError, AttributeError, RuntimeError, TypeError):  # the checks come next
             return None
-        return planned if planned.extents.fit(tensors) else None
 
     def add(self, call: Any, forced: str | None) -> Planned:
         tensors, options = call[: self._op.tensors], self._options(call)
@@ -153,13 +134,18 @@ class Cache:
                     del self.known[self._families[largest].pop(0)]
                     if not self._families[largest]:
                         del self._families[largest]
-                self.known[key] = Planned(self._op, call, forced)
+                self.known[key] = Planned(self._op, forced)
                 self._families.setdefault(family, []).append(key)
-            return self.known[key]
+            if len(self._recent) >= 2 * CAPACITY:
+                self._recent.clear()
+            planned = self.known[key]
+            self._recent.setdefault(self._outward(call, forced), Recent()).add(tensors, planned)
+            return planned
 
     def clear(self) -> None:
         with self._lock:
             self.known.clear()
+            self._recent.clear()
             self._families.clear()
 
 

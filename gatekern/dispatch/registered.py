@@ -13,7 +13,7 @@ from ..backends.records import field_types
 from . import passes
 from .layout import in_memory, outline
 from .op import AnyOp
-from .runners import Runners, is_double
+from .runners import Runner, Runners, is_double
 
 _library = torch.library.Library("gatekern", "DEF")
 
@@ -22,6 +22,8 @@ def has_kernels(op: AnyOp, call: Any, forced: str | None) -> bool:
     """Decided while tracing, so without a warning. A forced backend fails when the graph runs."""
     first, tensors = call[0], call[: op.tensors]
     if not _modes.registered_op_may_run(tensors):
+        return False
+    if any(isinstance(option, Tensor) for option in call[op.tensors :]):  # see checks.number
         return False
     if forced is not None:
         return forced != "reference"
@@ -75,12 +77,18 @@ def register(op: AnyOp, runners: Runners) -> Callable[..., Any]:
         "compile under use_backend('reference')"
     )
 
+    def runner_for(call: Any, forced: str | None) -> Runner:
+        runner = runners.cache.find(call, forced) or runners.for_call(call, forced)
+        if runner is None:
+            raise Unavailable(stranded)
+        return runner
+
     def forward(*arguments: Any) -> Any:
         call = op.Call._make(arguments[:fields])
-        runner = runners.for_call(call, arguments[fields])
-        if runner is None or not runner.prepare(call, True):
+        runner = runner_for(call, arguments[fields])
+        if (run := runner.forward(call, True)) is None:
             raise Unavailable(stranded)
-        return _unwrapped(runner.forward(call, True))
+        return _unwrapped(run(call))
 
     def fake_forward(*arguments: Any) -> Any:
         return _unwrapped(op.allocate(op.Call._make(arguments[:fields]), empty, True)[1:])
@@ -88,9 +96,10 @@ def register(op: AnyOp, runners: Runners) -> Callable[..., Any]:
     def backward(*arguments: Any) -> Any:
         call, (forced, incoming, needs) = op.Call._make(arguments[:fields]), arguments[fields:]
         incoming, needs = tuple(incoming), tuple(needs)
-        runner = runners.for_call(call, forced)
-        gradients = None if runner is None else runner.repeat_backward(call, incoming, needs)
-        if runner is not None and gradients is None:
+        runner, gradients = runner_for(call, forced), None
+        if len(incoming) == op.incoming:
+            gradients = runner.repeat_backward(call, incoming, needs)
+        if gradients is None:
             _check_incoming(op, call, incoming)
             gradients = runner.backward(call, incoming, needs)
         if gradients is None:

@@ -1,5 +1,7 @@
 """Which kernels take a call: the CPU's at once, or a GPU's by a plan."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -16,11 +18,8 @@ from .plans import Cache
 class Runner(Protocol):
     op: AnyOp
 
-    def prepare(self, call: Any, training: bool) -> bool:
-        """Whether forward has kernels. It must come before forward."""
-
-    def forward(self, call: Any, training: bool) -> Any:
-        """The results, then the state."""
+    def forward(self, call: Any, training: bool) -> Callable[[Any], Any] | None:
+        """What takes this call to its results and state, or None if there are no kernels."""
 
     def outline(self, saved: Values) -> list[object]: ...
 
@@ -36,12 +35,12 @@ class _Direct:
 
     def __init__(self, op: AnyOp, backend: CpuBackend) -> None:
         self.op, self._backend = op, backend
+        self._forwards = [
+            partial(passes.forward, op, backend, training) for training in (False, True)
+        ]
 
-    def prepare(self, call: Any, training: bool) -> bool:
-        return True
-
-    def forward(self, call: Any, training: bool) -> Any:
-        return passes.forward(self.op, self._backend, call, training)
+    def forward(self, call: Any, training: bool) -> Callable[[Any], Any]:
+        return self._forwards[training]
 
     def repeat_backward(self, call: Any, incoming: Values, needs: Values) -> None:
         return None
@@ -59,13 +58,11 @@ def is_double(tensors: Values) -> bool:
 
 class Runners:
     def __init__(self, op: AnyOp) -> None:
-        self._op, self.cache, cpu = op, Cache(op), selection.DEFAULT_CPU
-        self._default = None if cpu is None else _Direct(op, cpu)
+        self._op, self.cache = op, Cache(op)
+        self._on_cpu = cache(partial(_Direct, op))
 
     def for_call(self, call: Any, forced: str | None) -> Runner | None:
-        """Checks the arguments. None means the reference."""
-        if self.cache.known and (planned := self.cache.find(call, forced)):
-            return planned
+        """Checks the arguments. None means the reference. `cache.find` is the quicker way."""
         op, first, tensors = self._op, call[0], call[: self._op.tensors]
         op.check(call)
         if not in_memory(tensors):
@@ -75,11 +72,11 @@ class Runners:
                 return None
             obstacle: str | None = "no kernel takes float64"
         elif forced is None and first.is_cpu and selection.DEFAULT_CPU is not None:
-            return self._default
+            return self._on_cpu(selection.DEFAULT_CPU)
         else:
             on_gpu_kernels = first.is_cuda or forced in ("triton", "cuda")
             obstacle = op.past_gpu_limits(call) if on_gpu_kernels else None
         backend = selection.choose(op.name, first.device.type, forced, obstacle)
         if isinstance(backend, CpuBackend):
-            return _Direct(op, backend)
+            return self._on_cpu(backend)
         return None if backend is None else self.cache.add(call, forced)

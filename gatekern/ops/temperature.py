@@ -21,11 +21,9 @@ def split_temperature(
     checks.tensor(name, beside, checks.FLOATS)
     dtype = torch.float64 if beside.dtype == torch.float64 else torch.float32
     if not isinstance(value, Tensor):
-        if hasattr(value, "dtype"):  # torch.compile holds a NumPy number as an array
-            value = torch.as_tensor(value)
-        else:  # torch.full would make the value a constant of the graph
-            number = checks.number("temperature", value)
-            return torch.ones((), dtype=dtype, device=beside.device) * number, 0.0
+        # torch.full would make the value a constant of the graph.
+        number = checks.number("temperature", value)
+        return torch.ones((), dtype=dtype, device=beside.device) * number, 0.0
     checks.one_element("temperature", value)
     moves = value.is_cpu and not beside.is_cpu
     if not moves and value.dtype == dtype and not value.requires_grad:

@@ -1,0 +1,81 @@
+"""A kernel's arguments keep their names from the op down to the kernel."""
+
+import ast
+from typing import NamedTuple
+
+import pytest
+from support import ROOT
+from tables import BENCH, op_of
+from torch import Tensor
+
+import gatekern
+from gatekern._diagnostics.cases import samples
+from gatekern.backends import native, records, selection
+from gatekern.backends.triton import launcher_of
+from gatekern.dispatch.dispatcher import OPS
+from gatekern.ops import gate_multiply, masked_embedding
+
+
+def like(record, **changes):
+    fields = (record.__annotations__ | changes).items()
+    return NamedTuple(record.__name__, [(name, kind) for name, kind in fields if kind])
+
+
+def swapped(record, a, b):
+    names = [{a: b, b: a}.get(name, name) for name in record._fields]
+    return NamedTuple(record.__name__, [(name, record.__annotations__[name]) for name in names])
+
+
+FORWARD, CALL = masked_embedding.MaskedEmbeddingForward, masked_embedding.MaskedEmbedding
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        swapped(FORWARD, "out", "shared"),
+        like(FORWARD, call=swapped(CALL, "threshold", "temperature")),
+        like(FORWARD, shared=None),
+        like(FORWARD, call=like(CALL, padding=float)),
+        NamedTuple("Unbuilt", [("out", Tensor)]),
+    ],
+    ids=["swapped", "swapped inside", "missing", "another type", "no such kernel"],
+)
+def test_a_record_that_differs_from_its_struct_fails_where_it_is_defined(record, monkeypatch):
+    monkeypatch.setitem(records.KERNELS, "cpu", {})
+    records.kernel("cpu")(like(FORWARD))
+    with pytest.raises(ImportError, match=f"does not match the Python code.*{record.__name__}"):
+        records.kernel("cpu")(record)
+
+
+def test_an_op_whose_gradients_are_out_of_order_fails_where_it_is_defined():
+    op, backward = OPS["gate_multiply"].op, swapped(gate_multiply.GateMultiplyBackward, "dh", "dz")
+    with pytest.raises(TypeError, match="must have the fields"):
+        type(op)(op.name, op.Call, op.Forward, backward)
+
+
+def test_each_language_has_every_kernel():
+    assert native.load("_cpu", "").records.keys() == records.KERNELS["cpu"].keys()
+    if not isinstance(selection.load("cuda"), str):
+        assert native.load("_cuda", "").records.keys() == records.KERNELS["gpu"].keys()
+    pytest.importorskip("triton")
+    assert all(callable(launcher_of(record)) for record in records.KERNELS["gpu"].values())
+
+
+def test_records_are_built_by_keyword():
+    names = {*records.KERNELS["cpu"], *records.KERNELS["gpu"]}
+    names |= {r.__name__ for d in OPS.values() for r in (d.op.Call, d.op.Forward, d.op.Backward)}
+    built = [
+        (path.name, node.lineno, node.args)
+        for path in (ROOT / "gatekern").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in names
+        if path.parent.name not in ("nn", "models", "multifs")  # a layer may share an op's name
+    ]
+    assert len(built) > len(OPS)
+    assert [place for place in built if place[2]] == []
+
+
+def test_every_op_is_public_and_has_cases():
+    assert OPS.keys() <= set(gatekern.__all__)
+    assert OPS.keys() == samples(1).keys()
+    assert OPS.keys() - {"bilinear_linear"} <= set(map(op_of, BENCH))
