@@ -1,5 +1,6 @@
 """A compact model's file: it loads as it was saved, or says why not."""
 
+import copy
 import io
 import os
 import resource
@@ -10,8 +11,9 @@ import pytest
 import torch
 from model_cases import FIELDS, multifs, multifs_batch, scrambled, selected_multifs
 from support import ROOT
-from test_multifs_tools import EDITS, MIXED, cut
+from test_multifs_tools import AVERAGES, EDITS, MIXED, cut
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 from torch.utils.serialization import config
 
@@ -152,3 +154,79 @@ def test_loading_checks_the_towers_and_leaves_their_functions_layers_alone():
     assert (shared.weight is weight, weight.requires_grad, weight.min()) == (True, True, 1)
     with pytest.raises(ValueError, match="towers that predict differently"):
         reloaded(compact, tower=towers(nn.Tanh))
+
+
+def test_a_state_dict_of_another_kind_is_refused():
+    model = multifs()
+    model.embedding.gates.detach()[:, 1:] = -1  # so that all shapes match
+    model.select()
+    state, other = model.compact(0).state_dict(), model.compact(1)
+    before = copy.deepcopy(other.state_dict())
+    for strict in (True, False):
+        with pytest.raises(RuntimeError, match="for scenario 0, and this model holds scenario 1"):
+            other.load_state_dict(state, strict=strict)
+    for source, target, message in [
+        (model.compact(), other, "for every scenario"),
+        (other, model.compact(), "holds every scenario"),
+        (model.compact(1, dtype=torch.int8), other, "rows are torch.int8"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            target.load_state_dict(source.state_dict(), strict=False)
+    assert_close(other.state_dict(), before)
+    del state["scenario"]  # as the first release saved it
+    model.compact(0).load_state_dict(state)
+
+
+@pytest.mark.parametrize("only", [None, 1])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("own", [torch.float32, torch.bfloat16])
+def test_narrow_rows_predict_as_the_rounded_table_does(own, dtype, only):
+    model, batch = selected_multifs().to(own), multifs_batch(MIXED if only is None else [1] * 6)[:2]
+    weight = model.embedding.weight.detach()
+    weight[3], weight[4] = 0, weight[4] / 1000
+    compact = model.compact(only, dtype=dtype)
+    if dtype == torch.int8:
+        peak = weight.abs().amax(1, keepdim=True)
+        weight.copy_((weight.float() / peak * 127).nan_to_num().round().to(own) / 127 * peak)
+    else:
+        weight.copy_(weight.half())
+    averaged = AveragedModel(compact, **AVERAGES["ema-buffers"])
+    for _ in range(3):
+        averaged.update_parameters(compact)
+    empty = copy.deepcopy(compact).to("meta").to_empty(device="cpu")
+    empty.load_state_dict(compact.state_dict())
+    for each in (compact, reloaded(compact), empty, averaged.module):
+        assert each.weight.dtype == dtype
+        assert_close(each(*batch), model(*batch))
+    assert_close(torch.fx.symbolic_trace(compact)(*batch), model(*batch))
+    assert (compact.double()(*batch).dtype, compact.weight.dtype) == (torch.float64, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "row"), [(torch.float16, 32), (torch.int8, 16 + 4)])
+def test_narrow_rows_make_a_smaller_file(dtype, row):
+    model = MultiFS([Categorical("id", 10_000)], 16, 1, hidden_dims=[2])
+    model.select(keep=0.5)
+    model.compact(dtype=dtype).save(file := io.BytesIO())
+    assert file.tell() < 5_000 * (row + 1) + 4 * 10_000 + 6_000
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "message"),
+    [(1e5, torch.float16, "reach 100000"), (0, torch.uint8, "dtype must be"), (0, "int8", "must")],
+)
+def test_rows_that_a_dtype_cannot_hold(value, dtype, message):
+    model = selected_multifs()
+    model.embedding.weight.detach().fill_(value)
+    with pytest.raises(ValueError, match=message):
+        model.compact(dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_format_2_opens(dtype):
+    """Both files hold the model of the format 1 sample."""
+    compact = CompactMultiFS.load(STORED / f"compact-2-{dtype}.bin")
+    sample, model = torch.load(STORED / "checkpoint-1.bin"), multifs("dcn")
+    model.load_state_dict(sample["state"])
+    logits = compact(*sample["inputs"])
+    assert_close(logits, model.compact(dtype=getattr(torch, dtype))(*sample["inputs"]))
+    assert (logits - sample["logits"]).norm() < 0.02 * sample["logits"].norm()

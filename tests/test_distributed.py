@@ -63,7 +63,7 @@ def life_cycle(model, wrap, part):
             if searching and step == 1:
                 model.snapshot()
         if searching:
-            found.append(model.select(protect={"user": 1}).kept)
+            found += [model.select({"user": 1}, keep=keep).kept for keep in (0.3, None, 9)]
             model.rewind()
         model.selection()
         found += [p.detach().clone() for p in whole(model.parameters())]
@@ -99,6 +99,13 @@ def multifs_life(rank, folder):
     for each in (resumed, single):
         each.rewind()
     assert_close(whole(resumed.parameters()), list(single.parameters()))
+
+    first, second = sharded(copy.deepcopy(start)), sharded(multifs("deepfm"))
+    first.select(keep=0.9)
+    dcp.save(first.state_dict(), checkpoint_id=folder / "selected")
+    dcp.load(state := second.state_dict(), checkpoint_id=folder / "selected")
+    second.load_state_dict(state)
+    assert_close(second.select(keep=0.5).kept, copy.deepcopy(start).select(keep=0.5).kept)
 
     late = copy.deepcopy(start)
     late.snapshot()

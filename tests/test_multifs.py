@@ -268,7 +268,7 @@ def test_format_1_opens():
         (b"", "not a readable compact model"),
         (b"some text", "not a readable compact model"),
         ({"weight": torch.zeros(1)}, "not written by CompactMultiFS.save"),
-        ({"gatekern_compact_multifs": 2}, "has format 2.*upgrade"),
+        ({"gatekern_compact_multifs": 3}, "has format 3.*upgrade"),
     ],
 )
 def test_a_wrong_file_is_named(tmp_path, contents, message):

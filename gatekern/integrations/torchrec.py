@@ -1,5 +1,6 @@
 """MultiFS's masks on TorchRec's embedding tables, sharded or not."""
 
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchrec import EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
 from .. import _fx
 from ..dispatch import checks
+from ..models.multifs import selecting, sharding
 from ..models.multifs.selection import Selection
 from ..nn._common import Device, Factory
 from ..nn._gates import Gated
@@ -127,5 +129,12 @@ class MaskedEmbeddingCollection(Gated):
 
     def selection(self) -> Selection:
         """What hard gates keep. Its "fields" are the tables."""
-        on = self.gates > 0
-        return Selection(on[:, 0], on[:, 1:], self._tables)
+        return selecting.by_sign(sharding.whole(self.gates), self._tables)
+
+    def select(self, protect: Mapping[str, selecting.Ids] = {}, *, keep: float | None = None) -> Selection:
+        """Makes the gates hard, as `MultiFS.select` does. `protect` names tables.
+
+        Call it on every rank. They need not communicate, as each holds all the gates.
+        """
+        selecting.select(self, sharding.whole(self.gates), self._tables, protect, keep)
+        return self.selection()

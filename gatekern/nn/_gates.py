@@ -38,6 +38,9 @@ def _with_penalties(results: Any, gates: Tensor, temperature: Tensor, wanted: bo
 class Gated(nn.Module):
     temperature: Tensor  # only ever changed in place, so that a captured CUDA graph follows it
     _hardness: Tensor  # `hard` as a buffer, which is all that an averaged copy learns of it
+    # For the next `select`: which logits the last one mirrored (on the CPU), and if for `keep`.
+    _flipped: Tensor | None = None
+    _budgeted = False
 
     def __init__(
         self,
@@ -92,9 +95,16 @@ class Gated(nn.Module):
             for t in self._tensors("gates", "threshold").values():
                 if isinstance(t, nn.Parameter):
                     t.requires_grad_(not hard).grad = None
+        if not hard:
+            self._forget_selection()
         if self._hardness.is_meta:  # as load_state_dict(assign=True) leaves it
             self._hardness = torch.empty_like(self.temperature)
         self._hardness.fill_(self._hard)
+
+    def _forget_selection(self) -> None:
+        self._budgeted = False
+        if self._flipped is not None:
+            self._flipped = torch.zeros_like(self._flipped)
 
     def set_temperature(self, temperature: float) -> None:
         """Call it between steps. A new value recompiles nothing."""
@@ -119,10 +129,33 @@ class Gated(nn.Module):
 
     # As a tensor, which safetensors and weights_only=True both accept.
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.hard, self.scale], dtype=torch.float64, device="cpu")
+        mode = self.hard + self._budgeted
+        return torch.tensor([mode, self.scale], dtype=torch.float64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.hard, self.scale = state.tolist()
+        mode, self.scale = state.tolist()
+        self.hard = bool(mode)
+        self._forget_selection()
+        self._budgeted = mode > 1.5
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._flipped is not None:
+            destination[prefix + "_flipped"] = self._flipped.clone()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        flipped, error_msgs = state_dict.pop(prefix + "_flipped", None), others[-1]
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        if flipped is None:
+            if self._budgeted and prefix + "_extra_state" in state_dict:
+                self._flipped = None  # lost on the way, which `select` reports
+        elif flipped.shape == self.gates.shape:
+            self._flipped = flipped.to("cpu", torch.bool, copy=True)
+        else:
+            error_msgs.append(
+                f"{prefix}_flipped must have shape {list(self.gates.shape)}; "
+                f"got {list(flipped.shape)}"
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         precise = list(self._tensors("gates", "threshold", "temperature").values())

@@ -20,6 +20,7 @@ from torchrec.streamable import Pipelineable
 
 import gatekern
 from gatekern.integrations.torchrec import MaskedEmbeddingCollection
+from gatekern.models import Categorical, MultiFS
 
 TABLES = {"users": (11, ["user", "video"]), "videos": (9, ["video", "seen"])}
 OUTPUTS = {"user": "users", "video@users": "users", "video@videos": "videos", "seen": "videos"}
@@ -68,6 +69,21 @@ def test_it_is_masked_embedding_on_the_joined_tables(hard):
         assert_close((own[name].values(), shared[name].values()), expected)
         assert own[name].lengths().tolist() == [len(each) for each, _ in lists]
     assert masked.selection().per_field()["videos"]["shared"] == (masked.gates[11:, 0] > 0).sum()
+
+
+def test_a_budget_is_multifs_own():
+    masked, other = masked_collection(), masked_collection()
+    model = MultiFS([Categorical(name, rows) for name, (rows, _) in TABLES.items()], 4, 3, "dnn", [2])
+    model.embedding.gates.detach().copy_(masked.gates)
+    masked.select(keep=0.9)
+    other.load_state_dict(masked.state_dict())
+    kept = other.select({"videos": 8}, keep=0.4).kept
+    assert (other.hard, kept.any(1).sum()) == (True, 8)
+    assert torch.equal(kept, model.select({"videos": 8}, keep=0.4).kept)
+    rows = other(*batch(SAMPLES))[
+        "seen"
+    ].values()
+    assert torch.equal(rows.any(1), kept[[19, 11, 19, 12, 18, 13], [0, 0, 0, 2, 1, 1]])
 
 
 def test_bad_input():
@@ -126,6 +142,13 @@ def sharded_against_whole(rank, _):
                 optimizer.step()
                 optimizer.zero_grad()
         assert_close(dense[:2], [single.masked.gates, single.masked.threshold])
+        model.masked.select(keep=0.9)
+        state = parallel.state_dict()
+        model.masked.select(keep=0.7)
+        parallel.load_state_dict(state)
+        assert_close(*(each.masked.select(keep=0.5).kept for each in (model, single)))
+        got, expected = parallel(*own)[1], single(*own)[1]
+        assert_close(*({k: v.values() for k, v in d.items()} for d in (got, expected)))
 
 
 @dataclass

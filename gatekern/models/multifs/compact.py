@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from ... import _fx
@@ -11,7 +11,7 @@ from ...dispatch import checks
 from ...nn._common import Device
 from ..fields import Field
 from ..layout import FieldLayout, FieldModel, Inputs
-from . import archive, stored
+from . import archive, packing, stored
 from .archive import File
 from .copying import Table
 from .towers import Blueprint, TowerFactory, route_batch, run_tower, run_towers
@@ -25,6 +25,7 @@ def _embed_one(
     own: int,
     row_of: Tensor,
     weight: Tensor,
+    scale: Tensor | None,
 ) -> Tensor:
     lookup = layout.locate(inputs, weight)
     rows = row_of[lookup.rows].long()
@@ -38,7 +39,7 @@ def _embed_one(
                 f"and this model holds only scenario {own}"
             )
         rows = rows.masked_fill(foreign.unsqueeze(1), weight.shape[0])  # fails the lookup
-    return layout.pool(lookup, F.embedding(rows, weight))
+    return layout.pool(lookup, packing.look_up(rows, weight, scale))
 
 
 @_fx.leaf
@@ -52,7 +53,8 @@ class CompactMultiFS(FieldModel):
 
     `row_of [V]` leads from each id to its row of `weight`, whose row 0 is zeros and stands for all
     that were dropped. `kept [rows, K]` says which scenarios use a row. A model of one scenario has
-    no `kept`, and needs no `scenario` argument.
+    no `kept`, and needs no `scenario` argument. Rows stored as int8 stand for
+    `weight / 127 * scale`.
 
     Example:
         >>> from gatekern.models import Categorical, MultiFS
@@ -66,6 +68,8 @@ class CompactMultiFS(FieldModel):
     # These are in the state_dict but are not buffers, which averaging and casting would change.
     row_of: Tensor
     kept: Tensor
+    weight: Tensor  # if it has a scale, and otherwise a parameter
+    scale: nn.Parameter | None
 
     def __init__(
         self,
@@ -78,18 +82,29 @@ class CompactMultiFS(FieldModel):
         super().__init__()
         self.scenario, self._blueprint = scenario, blueprint
         self.layout = FieldLayout(fields, table.weight.shape[1])
-        self.weight, self.towers = nn.Parameter(table.weight, requires_grad=False), towers
+        if table.scale is None:
+            self.weight, self.scale = nn.Parameter(table.weight, requires_grad=False), None
+        else:
+            self.scale = nn.Parameter(table.scale, requires_grad=False)
+        self.towers = towers
         for name in self._maps:
             setattr(self, name, getattr(table, name))
         self.eval()
 
     @property
     def _maps(self) -> tuple[str, ...]:
-        return ("row_of", "kept") if self.scenario is None else ("row_of",)
+        maps = ("row_of", "kept") if self.scenario is None else ("row_of",)
+        return maps if self.scale is None else (*maps, "weight")
+
+    @property
+    def _floats(self) -> Tensor:
+        """The parameter whose device and dtype the model follows."""
+        return self.weight if self.scale is None else self.scale
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles hold the maps as buffers, and the blueprint as a list."""
         super().__setstate__(state)
+        self.scale = getattr(self, "scale", None)
         for name, t in list(self.named_buffers(recurse=False)):
             if name in self._maps:
                 delattr(self, name)
@@ -97,12 +112,13 @@ class CompactMultiFS(FieldModel):
         self._blueprint = self._blueprint and Blueprint(*self._blueprint)
 
     def forward(self, inputs: Inputs, scenario: Tensor | None = None) -> Tensor:
+        table = self.weight, self.scale
         if self.scenario is not None:
-            x = _embed_one(self.layout, inputs, scenario, self.scenario, self.row_of, self.weight)
+            x = _embed_one(self.layout, inputs, scenario, self.scenario, self.row_of, *table)
             return run_tower(self.towers[0], x)
         route = route_batch(self.layout, inputs, scenario, len(self.towers), self.weight)
         rows = _rows(route.rows, route.scenario, self.row_of, self.kept)
-        return route.restore(run_towers(self.towers, route.split(F.embedding(rows, self.weight))))
+        return route.restore(run_towers(self.towers, route.split(packing.look_up(rows, *table))))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name in self._maps:
@@ -115,9 +131,29 @@ class CompactMultiFS(FieldModel):
         for name in self._maps:  # as copies, because some averagers write into a state_dict
             t = getattr(self, name)
             destination[prefix + name] = t if keep_vars else t.clone()
+        if self.scenario is not None:  # a float, which averaging does not truncate
+            destination[prefix + "scenario"] = torch.tensor(float(self.scenario), device="cpu")
+
+    def _check_kind(self, state_dict: Any, prefix: str) -> None:
+        """Raises if tensors that may fit in shape mean something else."""
+        number, weight = (
+            state_dict.pop(prefix + "scenario", None),
+            state_dict.get(prefix + "weight"),
+        )
+        saved = self.scenario if number is None else round(float(number))
+        if (saved := None if prefix + "kept" in state_dict else saved) != self.scenario:
+            theirs, ours = (
+                "every scenario" if k is None else f"scenario {k}" for k in (saved, self.scenario)
+            )
+            raise RuntimeError(f"the checkpoint is for {theirs}, and this model holds {ours}")
+        if weight is not None and (weight.dtype == torch.int8) != (self.weight.dtype == torch.int8):
+            raise RuntimeError(
+                f"the checkpoint's rows are {weight.dtype}, and this model's {self.weight.dtype}"
+            )
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         _, _, missing_keys, _, error_msgs = others
+        self._check_kind(state_dict, prefix)
         found = {name: state_dict.pop(prefix + name, None) for name in self._maps}
         super()._load_from_state_dict(state_dict, prefix, *others)
         for name, new in found.items():
@@ -129,31 +165,33 @@ class CompactMultiFS(FieldModel):
                     f"{prefix}{name} must be {old.dtype} of shape {list(old.shape)}; "
                     f"got {new.dtype} of shape {list(new.shape)}"
                 )
-            elif old.device == self.weight.device:
+            elif old.device == self._floats.device:
                 old.copy_(new)
             else:
-                setattr(self, name, new.to(self.weight.device))
+                setattr(self, name, new.to(self._floats.device))
 
     def save(self, file: File) -> None:
         """Writes the model with its fields and settings, as plain data for `torch.load`.
 
         A file that is already at the path stays whole until the new one is.
         """
-        towers, count, weight = self.towers, len(self.layout.fields), self.weight.detach()
+        towers, count = self.towers, len(self.layout.fields)
+        like = self._floats.new_empty(0, self.weight.shape[1])
         if self._blueprint is not None:
-            towers = stored.as_built(towers, self._blueprint, count, weight)
+            towers = stored.as_built(towers, self._blueprint, count, like)
         state = towers.state_dict(prefix="towers.")
         state["layout.bounds"] = self.layout.bounds
         contents = {
-            stored.FORMAT_KEY: stored.FORMAT,
+            stored.FORMAT_KEY: 1 if self.scale is None else 2,  # the oldest that can hold it
             "fields": [stored.describe(field) for field in self.layout.fields],
             "tower": None if self._blueprint is None else list(self._blueprint),
             "scenario": self.scenario,
-            "answers": stored.fingerprint(towers, count, weight),
+            "answers": stored.fingerprint(towers, count, like),
             "state": state,
         }
         stored.check_plain(contents)
-        state.update(weight=weight, **{name: getattr(self, name) for name in self._maps})
+        state.update({"weight" if self.scale is None else "scale": self._floats.detach()})
+        state.update({name: getattr(self, name) for name in self._maps})
         archive.write(contents, file)
 
     @classmethod
@@ -172,21 +210,22 @@ class CompactMultiFS(FieldModel):
         try:
             state, scenario, recipe = contents["state"], contents["scenario"], contents["tower"]
             fields = [stored.field_from(*field) for field in contents["fields"]]
-            table = Table(state["weight"], state["row_of"], state.get("kept"))
+            table = Table(state["weight"], state["row_of"], state.get("kept"), state.get("scale"))
             count = state["kept"].shape[1] if scenario is None else 1
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{name} is not a readable compact model: {error!r}") from error
         if tower is None and recipe is None:
             raise ValueError(f"{name} has towers of your own: pass their function as tower")
         blueprint = Blueprint(*recipe) if tower is None else Blueprint(tower, (), 0.0)
-        towers = stored.build(blueprint, count, len(fields), table.weight)
+        like = state.get("scale", table.weight).new_empty(0, table.weight.shape[1])
+        towers = stored.build(blueprint, count, len(fields), like)
         model = cls(fields, table, towers, scenario, blueprint if tower is None else None)
         try:
             stored.apply_masks(state, towers.state_dict(prefix="towers."))
             model.load_state_dict(state, assign=True)
         except RuntimeError as error:
             raise ValueError(f"{name} does not fit the model built for it: {error}") from error
-        if not stored.matches(towers, contents.get("answers"), len(fields), table.weight):
+        if not stored.matches(towers, contents.get("answers"), len(fields), like):
             raise ValueError(
                 f"{name} was saved with towers that predict differently from these: pass a "
                 "function that builds them as they were, with any edits and hooks"

@@ -58,6 +58,7 @@ class Table(NamedTuple):
     weight: Tensor
     row_of: Tensor
     kept: Tensor | None
+    scale: Tensor | None = None
 
 
 @torch.no_grad()

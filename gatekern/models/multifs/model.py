@@ -14,11 +14,11 @@ from ...nn._common import Device, Factory, check_not_negative, check_positive
 from ...nn.masked_embedding import MaskedEmbedding
 from ..fields import Field
 from ..layout import FieldLayout, FieldModel, Inputs
-from . import loss, sharding
+from . import loss, packing, selecting, sharding
 from .compact import CompactMultiFS
 from .copying import compact_table, independent, refreshed
 from .loss import MultiFSLoss as MultiFSLoss
-from .selection import Selection, warn_if_degenerate
+from .selection import Selection
 from .snapshot import Snapshot
 from .towers import Blueprint, TowerFactory, route_batch, run_towers
 
@@ -94,6 +94,10 @@ class MultiFS(FieldModel):
             init_threshold=init_threshold,
             sparse=sparse,
             **factory,
+        )
+        # There from the start, for loaders that fill the model's own state_dict.
+        self.embedding._flipped = torch.zeros_like(
+            self.embedding.gates, dtype=torch.bool, device="cpu"
         )
         blueprint = Blueprint(tower, [int(n) for n in hidden_dims], float(dropout))
         towers = blueprint.build(num_scenarios, len(fields), embedding_dim, factory)
@@ -205,36 +209,27 @@ class MultiFS(FieldModel):
         """Keeps a copy of the table and the towers, for `rewind`."""
         self._snapshot.take(self._weights())
 
-    def selection(self) -> Selection:
-        """What is kept. During the search, what `select` would keep."""
-        on = self._logits() > 0
+    @property
+    def _field_rows(self) -> dict[str, slice]:
         names, spans = (f.name for f in self.layout.fields), pairwise(self.layout.starts)
-        rows = {name: slice(*span) for name, span in zip(names, spans, strict=True)}
-        return Selection(on[:, 0], on[:, 1:], rows)
+        return {name: slice(*span) for name, span in zip(names, spans, strict=True)}
 
-    def select(self, protect: Mapping[str, int | Sequence[int] | Tensor] = {}) -> Selection:
-        """Ends the search: each gate becomes 0 or 1 by the sign of its logit, and is frozen.
+    def selection(self) -> Selection:
+        """What is kept. During the search, what `select()` would keep."""
+        return selecting.by_sign(self._logits(), self._field_rows)
+
+    def select(self, protect: Mapping[str, selecting.Ids] = {}, *, keep: float | None = None) -> Selection:
+        """Ends the search: each gate becomes 0 or 1, and is frozen. It may be called again.
 
         Args:
             protect: ids, by field name, that every scenario keeps whatever the search found, such
                 as out-of-vocabulary rows. A numeric field's id is 0.
+            keep: a float share of the ids, or an int number of them, protected ones included.
+                Those whose largest logit is highest stay, and those that the search never saw go
+                first. Without it, each logit's sign decides, and the penalties set the share.
         """
         self._require("select", "search", "selected")
-        found, gates = self.selection(), self._logits().clone()
-        if gates.isnan().any():
-            raise RuntimeError("the gates hold NaN: the search has diverged")
-        for name, values in protect.items():
-            checks.option("a protected field", name, list(found.fields))
-            shared, ids = gates[found.fields[name], 0], torch.as_tensor(values, device="cpu")
-            if ids.numel():
-                checks.tensor(f"protect[{name!r}]", ids, checks.INTEGERS)
-                checks.in_range(f"protect[{name!r}]", ids, len(shared))
-                shared[ids] = 1
-        warn_if_degenerate(found)
-        if isinstance(self._table.gates, nn.Parameter):
-            sharding.assign(self._table.gates, gates)
-        elif not torch.equal(gates[:, 0] > 0, found.shared):
-            raise RuntimeError("protect cannot write to gates that are pruned or parametrised")
+        selecting.select(self._table, self._logits(), self._field_rows, protect, keep)
         self._enter("selected")
         return self.selection()
 
@@ -245,8 +240,14 @@ class MultiFS(FieldModel):
         self.zero_grad()
         self._enter("retrain")
 
-    def compact(self, scenario: int | None = None) -> CompactMultiFS:
-        """A copy for inference, with the rows that some scenario keeps, or one scenario's alone."""
+    def compact(
+        self, scenario: int | None = None, *, dtype: torch.dtype | None = None
+    ) -> CompactMultiFS:
+        """A copy for inference, with the rows that some scenario keeps, or one scenario's alone.
+
+        With `dtype`, the rows are stored as `torch.float16`, or as `torch.int8` with a scale for
+        each. The copy still computes in the model's dtype.
+        """
         self._require("compact", "selected", "retrain")
         kept, towers = self.selection().kept, self.towers
         if scenario is not None:
@@ -255,6 +256,7 @@ class MultiFS(FieldModel):
             kept, towers = kept[:, scenario, None], nn.ModuleList([towers[scenario]])
         scenarios = range(len(towers)) if scenario is None else [scenario]
         table = compact_table(self.embedding, kept, scenarios, len(self.layout.fields))
+        table = packing.pack(table, dtype)
         return CompactMultiFS(
             self.layout.fields, table, independent(towers), scenario, self._blueprint
         )

@@ -1,6 +1,5 @@
 """What a search keeps."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -61,16 +60,3 @@ class Selection:
         for label, counts in [*fields.items(), ("all fields", total)]:
             lines.append(label.ljust(width) + "".join(f"{n:>13,}" for n in counts.values()))
         return "\n".join(lines)
-
-
-def warn_if_degenerate(selection: Selection) -> None:
-    share = selection.share
-    if share > 0.95:
-        problem = f"keeps nearly everything ({share:.1%} of ids): raise"
-    elif share < 0.01:
-        problem = f"keeps nearly nothing ({share:.1%} of ids): lower"
-    elif 0 in (counts := selection.per_scenario()):
-        problem = f"keeps nothing for scenario {counts.index(0)}: lower"
-    else:
-        return
-    warnings.warn(f"gatekern: the selection {problem} shared_l1 and own_l1", stacklevel=3)

@@ -18,7 +18,7 @@ from . import archive
 from .copying import independent
 from .towers import Blueprint, run_tower
 
-FORMAT_KEY, FORMAT = "gatekern_compact_multifs", 1
+FORMAT_KEY, FORMAT = "gatekern_compact_multifs", 2  # which adds `scale`, for float16 and int8 rows
 _FIELDS = {kind.__name__: kind for kind in (Categorical, Numeric, MultiValued)}
 
 

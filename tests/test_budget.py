@@ -1,0 +1,159 @@
+"""Selecting to a budget."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from model_cases import multifs, multifs_batch, scrambled
+from support import ROOT, assert_identical
+from test_multifs import through_file, with_gates
+from test_multifs_tools import MIXED, cut
+from torch.testing import assert_close
+
+from gatekern.models import Categorical, MultiFS
+
+pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the selection")
+
+
+def fresh(**options):
+    return MultiFS([Categorical("a", 100), Categorical("b", 101)], 4, 2, "dnn", [8], **options)
+
+
+def searched(steps, optimizer=torch.optim.Adam, **options):
+    """Field a decides the label, b is noise, and ids from 80 up never come."""
+    model = fresh(**options)
+    optimizer = optimizer(model.parameter_groups(1e-3), fused=True)
+    for _ in range(steps):
+        ids, scenario = torch.randint(80, (256, 2)), torch.randint(2, (256,))
+        optimizer.zero_grad()
+        model(ids, scenario, ids[:, 0] % 2).total.backward()
+        optimizer.step()
+    return model
+
+
+def rows(selection):
+    return selection.kept.any(1).nonzero().flatten().tolist()
+
+
+def test_one_cut_through_all_logits():
+    model = MultiFS([Categorical("a", 5)], 2, 2, hidden_dims=[2])
+    logits = [[-1, -5, -3], [-9, -2, -9], [-8, -8, -4], [-7, -7, -7], [0, -9, -9]]
+    model.embedding.gates.detach().copy_(torch.tensor(logits))
+    selection = model.select({"a": 3}, keep=4)
+    assert selection.kept.int().tolist() == [[1, 1], [1, 0], [0, 0], [1, 1], [1, 1]]
+    ids, scenario = torch.arange(5).repeat_interleave(2), torch.arange(10) % 2
+    expected = model.embedding.weight[ids] * selection.kept.view(10, 1)
+    assert torch.equal(model.embedding(ids, scenario), expected)
+    model.select()
+    assert model.embedding.gates.tolist() == logits
+
+
+@pytest.mark.parametrize(
+    ("keep", "count"), [(0.3, 60), (np.float32(0.5), 100), (np.int64(7), 7), (2, 2), (1.0, 201)]
+)
+def test_the_budget_is_met_with_the_protected_ids(keep, count):
+    selection = scrambled(fresh()).select({"b": [0, 5, 5]}, keep=keep)
+    assert len(rows(selection)) == count
+    assert selection.kept[[100, 105]].all()
+
+
+def test_ties_go_by_the_shared_logit_and_then_by_row():
+    assert rows(fresh().select(keep=3)) == [0, 1, 2]
+    model = fresh()
+    model.embedding.gates.detach()[:50, 0] = 0.4
+    assert rows(model.select(keep=2)) == [50, 51]
+    assert rows(with_gates(slice(10, 300), slice(0)).select(keep=2)) == [10, 11]
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"shared_l1": 0, "own_l1": 0, "orthogonality": 0}])
+def test_unseen_ids_go_first(optimizer, options):
+    model, seen = searched(30, optimizer, **options), [*range(80), *range(100, 180)]
+    model.embedding.gates.detach()[:10] -= 1  # far below the unseen ones
+    assert rows(model.select(keep=160)) == seen
+    assert rows(model.select({"b": 100}, keep=163)) == sorted([*seen, 80, 81, 200])
+
+
+def test_a_short_search_at_default_settings_is_explained_and_keep_mends_it():
+    model = searched(400)
+    with pytest.warns(UserWarning, match=r"steps to reach 0.*gate_lr.*keep=") as caught:
+        model.select()
+    assert ("shared_l1" in str(caught[0].message), caught[0].filename) == (False, __file__)
+    with warnings.catch_warnings(action="error"):
+        assert model.select(keep=0.3).per_field()["a"]["kept"] >= 57
+
+
+@pytest.mark.parametrize("first", [{"keep": 0.1}, {"keep": 0.95}, {"keep": None}])
+@pytest.mark.parametrize("reload", [False, True])
+def test_a_later_call_gives_what_a_first_would(first, reload):
+    start = searched(10)
+    start.embedding.gates.detach().sub_(0.5)[7] = 0
+    model = copy.deepcopy(start)
+    model.select({"a": [7, 90]}, **first)
+    for keep in (0.5, 170, None):
+        if reload:
+            state, model = through_file(model.state_dict()), fresh()
+            model.load_state_dict(state)
+        expected = copy.deepcopy(start)
+        for each in (model, expected):
+            each.select({"b": 3}, keep=keep)
+        assert_identical(dict(model.state_dict()), dict(expected.state_dict()))
+
+
+def test_protected_ids_add_up_when_signs_decide():
+    model = with_gates(slice(10), slice(0))
+    model.select({"a": 50})
+    assert rows(model.select({"a": 60})) == [*range(10), 50, 60]
+
+
+def test_a_checkpoint_of_the_first_release_replaces_an_earlier_selection():
+    state = torch.load(ROOT / "tests/stored/checkpoint-1.bin")["state"]
+    state["_extra_state"] = torch.tensor(1)  # selected
+    used, new = multifs("dcn"), multifs("dcn")
+    used.select(keep=2)
+    for each in (used, new):
+        each.load_state_dict(state)
+        each.select(keep=6)
+    assert torch.equal(used.embedding.gates, new.embedding.gates)
+
+
+def test_the_life_cycle_goes_on():
+    model, batch = multifs(), multifs_batch(MIXED)[:2]
+    model.snapshot()
+    model.select(keep=5)
+    model.rewind()
+    assert len(model.compact().weight) == 6
+    assert_close(model.compact()(*batch), model(*batch))
+    with pytest.raises(RuntimeError, match="the selection is fixed"):
+        model.select(keep=4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        *(({"keep": k}, ValueError, "from 1 to 13 rows") for k in (0, -0.1, 1.5, 14, float("nan"))),
+        *(({"keep": k}, TypeError, "keep must be") for k in (True, "0.3")),
+        ({"keep": 1, "protect": {"user": [0, 1]}}, ValueError, "room for 1 ids.*names 2"),
+        ({"protect": 0.3}, TypeError, "keep="),
+    ],
+)
+def test_a_bad_budget_changes_nothing(arguments, error, message):
+    model = multifs()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(error, match=message):
+        model.select(**arguments)
+    assert_identical(dict(model.state_dict()), dict(before))
+
+
+def test_what_cannot_work_is_refused():
+    cut((model := multifs()).embedding, "gates")
+    with pytest.raises(RuntimeError, match=r"keep cannot write.*pruned"):
+        model.select(keep=2)
+    (model := multifs()).select(keep=2)
+    model.load_state_dict({k: t for k, t in model.state_dict().items() if "_flipped" not in k})
+    with pytest.raises(RuntimeError, match="came without the signs"):
+        model.select(keep=3)
+    with pytest.warns(UserWarning, match="nothing for scenario 0: raise keep"):
+        with_gates(slice(0), slice(50)).select(keep=5)
