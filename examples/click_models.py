@@ -111,9 +111,7 @@ class MultiFS(WithFields):
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
-        self.model = gatekern.models.MultiFS(
-            self.fields, WIDTH, len(TABS), hidden_dims=HIDDEN, init_logit=0.1
-        )
+        self.model = gatekern.models.MultiFS(self.fields, WIDTH, len(TABS), hidden_dims=HIDDEN)
 
     def forward(self, rows: Rows) -> Tensor | MultiFSLoss:
         return self.model(self.ids(rows), rows.scenario, rows.click if self.training else None)

@@ -41,6 +41,12 @@ def not_negative(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be over 0 and at most 1; got {text}")
+    return float(text)
+
+
 def load(folder: Path) -> kuairand.Data:
     try:
         return kuairand.load(folder)

@@ -1,5 +1,6 @@
 """MultiFS's life cycle on KuaiRand, up to the retraining, and a plot of what it kept."""
 
+import math
 import warnings
 from pathlib import Path
 
@@ -11,17 +12,13 @@ from matplotlib.figure import Figure
 
 from gatekern.models import Selection
 
-SPARSITY = 1.2e-6  # the weight of the shared gates' L1 norm, chosen on the validation days
+KEEP = 0.5
 SEARCH_EPOCHS, SNAPSHOT_AT = 2, 0.05  # the second is a share of the search
 UNSEEN = dict.fromkeys(FIELDS, 0)  # each field's id for rare and new values
 
 
-def search(wrapper: MultiFS, data: Data, sparsity: float, batch_size: int, lr: float) -> Selection:
-    """Searches, selects and rewinds. A sparsity of 0 keeps every id, with no search."""
-    if sparsity == 0:
-        return keep_most_frequent(wrapper, data, 1.0)
+def search(wrapper: MultiFS, data: Data, batch_size: int, lr: float) -> None:
     model = wrapper.model
-    model.shared_l1, model.own_l1, model.orthogonality = sparsity, sparsity / 4, sparsity
     optimizer, parallel = training.adam(wrapper, lr), training.across_processes(wrapper)
     step, steps = 0, SEARCH_EPOCHS * -(-len(data.train) // batch_size)
     for number in range(1, SEARCH_EPOCHS + 1):
@@ -30,14 +27,33 @@ def search(wrapper: MultiFS, data: Data, sparsity: float, batch_size: int, lr: f
                 model.snapshot()
             step += 1
             model.anneal(step / steps)
-    selection = model.select(protect=UNSEEN)
-    model.rewind()
+
+
+def keep_best(wrapper: MultiFS, keep: float | None) -> Selection:
+    """Selects after a search, and rewinds."""
+    selection = wrapper.model.select(protect=UNSEEN, keep=keep)
+    wrapper.model.rewind()
     return selection
 
 
+def keep_by_penalty(
+    wrapper: MultiFS, data: Data, sparsity: float, batch_size: int, lr: float
+) -> Selection:
+    """The paper's way, in which the gates' signs decide. A sparsity of 0 keeps every id."""
+    if sparsity == 0:
+        return keep_most_frequent(wrapper, data, 1.0)
+    model, table = wrapper.model, wrapper.model.embedding
+    model.shared_l1, model.own_l1, model.orthogonality = sparsity, sparsity / 4, sparsity
+    table.gates.detach().fill_(0.1)  # near enough to 0 for so short a search
+    table.scale = 1 + math.exp(-0.1)
+    search(wrapper, data, batch_size, lr)
+    return keep_best(wrapper, None)
+
+
 def keep_most_frequent(wrapper: MultiFS, data: Data, share: float) -> Selection:
-    """The plain alternative to a search. Every scenario keeps the same ids."""
+    """The plain alternative to a search. Every scenario keeps the same ids, UNSEEN's among them."""
     counts = data.train.ids.flatten().bincount(minlength=data.num_ids)
+    counts[list(wrapper.model.layout.starts[:-1])] = len(data.train)
     frequent = counts.argsort(descending=True, stable=True)[: round(share * data.num_ids)]
     gates = wrapper.model.embedding.gates.detach()
     gates.fill_(-1)[frequent, 0] = 1

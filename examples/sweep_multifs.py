@@ -1,7 +1,10 @@
-"""Sweeps MultiFS's sparsity weight on KuaiRand-Pure. Plots test AUC against the share of ids kept,
-beside keeping as many of the most frequent ids."""
+"""Selects KuaiRand-Pure's ids to several budgets from one MultiFS search. Reports test AUC beside
+keeping as many of the most frequent ids, and the compact model's size and AUC in each dtype."""
 
+import copy
+import io
 import statistics
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,51 +16,104 @@ from click_models import MultiFS
 from kuairand import Data
 from matplotlib.figure import Figure
 
+DTYPES = torch.float32, torch.float16, torch.int8
+STEPS = training.BATCH_SIZE, training.LR
+
+
+class Compact(NamedTuple):
+    row_bytes: int
+    file_bytes: int
+    auc: float
+
 
 class Run(NamedTuple):
     share: float
     auc: float
+    compact: list[Compact]  # in each of DTYPES
 
 
-def run(data: Data, seed: int, sparsity: float = 0.0, share: float = 1.0) -> Run:
-    torch.manual_seed(seed)
-    model = MultiFS(data)
-    if sparsity:
-        selection = feature_search.search(model, data, sparsity, training.BATCH_SIZE, training.LR)
-    else:
-        selection = feature_search.keep_most_frequent(model, data, share)
+def compacted(model: MultiFS, data: Data, dtype: torch.dtype) -> Compact:
+    compact, rows = model.model.compact(dtype=dtype), data.test
+    compact.save(file := io.BytesIO())
+    size = sum(t.nbytes for t in (compact.weight, compact.scale) if t is not None)
+    logits = compact(model.ids(rows), rows.scenario)
+    return Compact(size, file.tell(), training.auc(rows.click, logits) or 0.0)
+
+
+def retrained(model: MultiFS, data: Data) -> Run:
     training.fit(model, data)
-    return Run(selection.share, training.test_figures(model, data.test)["test_auc"])
+    auc = training.test_figures(model, data.test)["test_auc"]
+    return Run(model.model.selection().share, auc, [compacted(model, data, d) for d in DTYPES])
 
 
-def summary(runs: list[Run]) -> tuple[float, float, float, float]:
+def seeded(data: Data, seed: int) -> MultiFS:
+    torch.manual_seed(seed)
+    return MultiFS(data)
+
+
+def by_budget(data: Data, seed: int, budgets: Sequence[float]) -> Iterator[Run]:
+    feature_search.search(searched := seeded(data, seed), data, *STEPS)
+    for keep in budgets:
+        feature_search.keep_best(model := copy.deepcopy(searched), keep)
+        with torch.random.fork_rng([]):  # so that a budget's figures do not depend on the others
+            run = retrained(model, data)
+        yield run
+
+
+def by_penalty(data: Data, seed: int, weights: Sequence[float]) -> Iterator[Run]:
+    for sparsity in weights:
+        feature_search.keep_by_penalty(model := seeded(data, seed), data, sparsity, *STEPS)
+        yield retrained(model, data)
+
+
+def by_frequency(data: Data, seed: int, share: float) -> Run:
+    feature_search.keep_most_frequent(model := seeded(data, seed), data, share)
+    return retrained(model, data)
+
+
+def summary(runs: Sequence[Run]) -> tuple[float, float, float, float]:
     """The mean share, and the mean, lowest and highest AUC."""
-    shares, aucs = zip(*runs, strict=True)
+    shares, aucs, _ = zip(*runs, strict=True)
     return statistics.mean(shares), statistics.mean(aucs), min(aucs), max(aucs)
+
+
+def show_dtypes(points: Sequence[Sequence[Run]]) -> None:
+    print(f"\n{'kept':>6}{'dtype':>16}{'rows, kB':>12}{'file, kB':>12}{'test AUC':>12}")
+    for runs in points:
+        for i, dtype in enumerate(DTYPES):
+            rows, file, auc = map(statistics.mean, zip(*(r.compact[i] for r in runs), strict=True))
+            sizes = f"{rows / 1e3:>12,.0f}{file / 1e3:>12,.0f}"
+            print(f"{summary(runs)[0]:>6.1%}{dtype!s:>16}{sizes}{auc:>12.5f}")
 
 
 def main() -> None:
     parser = command_line.parser(__doc__)
-    weights = [feature_search.SPARSITY * factor for factor in (0.5, 1, 4)]
-    parser.add_argument("--sparsity", type=command_line.not_negative, nargs="+", default=weights)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--keep", type=command_line.share, nargs="+", default=[0.1, 0.3, 0.5], help="shares of ids")
+    add("--sparsity", type=command_line.not_negative, nargs="+", help="search once per L1 weight")
     parser.add_argument("--runs", type=command_line.count, default=3, help="seeds for each point")
     parser.add_argument("--plot", type=command_line.picture_file, default=Path("multifs-sweep.png"))
     arguments = parser.parse_args()
     data = command_line.load(arguments.data)
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
 
-    everything = summary([run(data, seed) for seed in seeds])
+    if arguments.sparsity:
+        title, sweep, settings = "sparsity", by_penalty, [0, *sorted(arguments.sparsity)]
+    else:
+        title, sweep, settings = "keep", by_budget, [1, *sorted(arguments.keep, reverse=True)]
+    everything = summary([by_frequency(data, seed, 1.0) for seed in seeds])
     curves = {"MultiFS": [everything], "most frequent ids": [everything]}
-    for sparsity in sorted(arguments.sparsity):
-        searched = [run(data, seed, sparsity) for seed in seeds]
-        frequent = [run(data, s, share=r.share) for s, r in zip(seeds, searched, strict=True)]
+    searches = list(zip(*(list(sweep(data, seed, settings[1:])) for seed in seeds), strict=True))
+    for searched in searches:
+        frequent = [by_frequency(data, s, r.share) for s, r in zip(seeds, searched, strict=True)]
         for points, runs in zip(curves.values(), (searched, frequent), strict=True):
             points.append(summary(runs))
 
-    print(f"\n{'sparsity':<10}{'kept':>7}" + "".join(f"{name:>28}" for name in curves))
-    for sparsity, *both in zip([0, *sorted(arguments.sparsity)], *curves.values(), strict=True):
+    show_dtypes(searches)
+    print(f"\n{title:<10}{'kept':>7}" + "".join(f"{name:>28}" for name in curves))
+    for setting, *both in zip(settings, *curves.values(), strict=True):
         cells = ["{:.4f} ({:.4f} to {:.4f})".format(*point[1:]) for point in both]
-        print(f"{sparsity:<10.2g}{both[0][0]:>7.1%}" + "".join(f"{cell:>28}" for cell in cells))
+        print(f"{setting:<10.2g}{both[0][0]:>7.1%}" + "".join(f"{cell:>28}" for cell in cells))
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     panel = figure.subplots()

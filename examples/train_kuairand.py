@@ -27,8 +27,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--lr", type=not_negative, default=training.LR)
     add("--runs", type=count, default=1, help="train from this many seeds in a row")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    add = parser.add_argument_group("with --model multifs").add_argument
-    add("--sparsity", type=not_negative, default=feature_search.SPARSITY, help="0 keeps every id")
+    multifs = parser.add_argument_group("with --model multifs")
+    add = multifs.add_mutually_exclusive_group().add_argument
+    add("--keep", type=command_line.share, default=feature_search.KEEP, help="the share of ids")
+    add("--sparsity", type=not_negative, help="select by sign, under this L1 weight; 0 keeps all")
+    add = multifs.add_argument
     add("--plot", type=picture_file, metavar="FILE", help="draw what the last run kept")
     add("--compact", type=output_file, metavar="FILE", help="save the last run's compact model")
     arguments = parser.parse_args()
@@ -75,8 +78,11 @@ def run(arguments: argparse.Namespace, data: kuairand.Data, seed: int) -> dict[s
     model = MODELS[arguments.model](data).to(arguments.device)
     figures: dict[str, Any] = {"model": arguments.model, "seed": seed}
     steps = arguments.batch_size, arguments.lr
-    if isinstance(model, MultiFS):
-        feature_search.search(model, data, arguments.sparsity, *steps)
+    if isinstance(model, MultiFS) and arguments.sparsity is not None:
+        feature_search.keep_by_penalty(model, data, arguments.sparsity, *steps)
+    elif isinstance(model, MultiFS):
+        feature_search.search(model, data, *steps)
+        feature_search.keep_best(model, arguments.keep)
     figures |= training.fit(model, data, arguments.epochs, *steps)
     figures |= training.test_figures(model, data.test)
     if isinstance(model, SENetMLP):

@@ -78,7 +78,7 @@ def test_model_learns_and_fused_training_follows_the_reference(source, name, com
     assert f"{figures['samples_per_second']:,.0f}" in printed.out
     assert list(figures.get("field_gates", [])) == (kuairand.FIELDS if name == "senet" else [])
     if name == "multifs" and real:
-        assert figures["kept_share"] <= 0.6
+        assert figures["kept_share"] == pytest.approx(0.5, abs=1e-4)
 
 
 def test_several_runs_report_their_mean_and_spread(command, tmp_path):
@@ -116,15 +116,24 @@ def test_multifs_under_torchrun_matches_one_process(command, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:gatekern. the selection")
-def test_the_sweep_draws_its_plot(command, tmp_path):
-    plot, options = tmp_path / "sweep.png", ["--runs", "1", "--sparsity", "1e-4"]
-    printed = command(sweep_multifs, "--data", generate(tmp_path), "--plot", plot, *options)
+@pytest.mark.parametrize(
+    ("option", "rows"),
+    [("--keep=0.3", ["keep", "1", "0.3"]), ("--sparsity=1e-4", ["sparsity", "0", "0.0001"])],
+)
+def test_the_sweep_draws_its_plot(command, tmp_path, option, rows):
+    plot = tmp_path / "sweep.png"
+    printed = command(
+        sweep_multifs, "--data", generate(tmp_path), "--plot", plot, "--runs=1", option
+    )
     assert plot.read_bytes().startswith(b"\x89PNG")
-    assert [line.split()[0] for line in printed.out.splitlines()[-3:]] == [
-        "sparsity",
-        "0",
-        "0.0001",
-    ]
+    lines = [line.split() for line in printed.out.splitlines()]
+    assert [line[0] for line in lines[-3:]] == rows
+    if rows[0] == "keep":
+        assert float(lines[-1][1].rstrip("%")) == pytest.approx(30, abs=0.5)
+    assert [line[1] for line in lines[-7:-4]] == ["torch.float32", "torch.float16", "torch.int8"]
+    assert [float(line[-1]) for line in lines[-7:-4]] == pytest.approx(
+        [float(lines[-1][2])] * 3, abs=0.005
+    )
 
 
 def test_history_holds_only_the_users_strictly_earlier_impressions():

@@ -12,7 +12,6 @@ import kuairand  # noqa: E402
 import training  # noqa: E402
 from click_logs import REAL  # noqa: E402
 from click_models import MODELS, MultiFS  # noqa: E402
-from feature_search import SPARSITY  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
@@ -33,7 +32,7 @@ def losses(name, data, device):
     model = MODELS[name](data).to(device)
     rows = data.train[torch.randperm(len(data.train))[: STEPS * BATCH_SIZE]].to(device)
     if searching := isinstance(model, MultiFS):
-        model.model.shared_l1 = model.model.own_l1 = model.model.orthogonality = SPARSITY
+        model.model.shared_l1 = model.model.own_l1 = model.model.orthogonality = 1.2e-6
     found = []
     for loss in training.epoch(model, training.adam(model, LR), rows, BATCH_SIZE):
         found.append(loss)

@@ -131,7 +131,9 @@ class MaskedEmbeddingCollection(Gated):
         """What hard gates keep. Its "fields" are the tables."""
         return selecting.by_sign(sharding.whole(self.gates), self._tables)
 
-    def select(self, protect: Mapping[str, selecting.Ids] = {}, *, keep: float | None = None) -> Selection:
+    def select(
+        self, protect: Mapping[str, selecting.Ids] = {}, *, keep: float | None = None
+    ) -> Selection:
         """Makes the gates hard, as `MultiFS.select` does. `protect` names tables.
 
         Call it on every rank. They need not communicate, as each holds all the gates.

@@ -34,7 +34,10 @@ def test_the_routing_follows_the_batch(name, tmp_path):
 def test_narrow_rows_stay_narrow(dtype, stored, dynamo, tmp_path):
     model = scrambled(MultiFS([Categorical("a", 100)], 7, 2, hidden_dims=[3]))
     model.select(keep=50)
-    compact, inputs = model.compact(dtype=dtype), (torch.arange(100)[:, None], torch.arange(100) % 2)
+    compact, inputs = (
+        model.compact(dtype=dtype),
+        (torch.arange(100)[:, None], torch.arange(100) % 2),
+    )
     path, names = tmp_path / "m.onnx", ["ids", "scenario"]
     torch.onnx.export(compact, inputs, path, dynamo=dynamo, input_names=names)
     graph = onnx.load(path).graph

@@ -73,16 +73,16 @@ def test_it_is_masked_embedding_on_the_joined_tables(hard):
 
 def test_a_budget_is_multifs_own():
     masked, other = masked_collection(), masked_collection()
-    model = MultiFS([Categorical(name, rows) for name, (rows, _) in TABLES.items()], 4, 3, "dnn", [2])
+    model = MultiFS(
+        [Categorical(name, rows) for name, (rows, _) in TABLES.items()], 4, 3, "dnn", [2]
+    )
     model.embedding.gates.detach().copy_(masked.gates)
     masked.select(keep=0.9)
     other.load_state_dict(masked.state_dict())
     kept = other.select({"videos": 8}, keep=0.4).kept
     assert (other.hard, kept.any(1).sum()) == (True, 8)
     assert torch.equal(kept, model.select({"videos": 8}, keep=0.4).kept)
-    rows = other(*batch(SAMPLES))[
-        "seen"
-    ].values()
+    rows = other(*batch(SAMPLES))["seen"].values()
     assert torch.equal(rows.any(1), kept[[19, 11, 19, 12, 18, 13], [0, 0, 0, 2, 1, 1]])
 
 

@@ -218,7 +218,9 @@ class MultiFS(FieldModel):
         """What is kept. During the search, what `select()` would keep."""
         return selecting.by_sign(self._logits(), self._field_rows)
 
-    def select(self, protect: Mapping[str, selecting.Ids] = {}, *, keep: float | None = None) -> Selection:
+    def select(
+        self, protect: Mapping[str, selecting.Ids] = {}, *, keep: float | None = None
+    ) -> Selection:
         """Ends the search: each gate becomes 0 or 1, and is frozen. It may be called again.
 
         Args:
