@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from gatekern import models
 from gatekern import nn as layers
-from gatekern.models import Categorical, MultiFS, MultiValued, Numeric
+from gatekern.models import Categorical, Dense, MultiFS, MultiValued, Numeric
 
 # Rows 0-4 are the user's, 5 is the price's, 6-9 are the tags' and 10-12 are seen's.
 FIELDS = [
@@ -15,6 +15,14 @@ FIELDS = [
     MultiValued("tags", 4),
     MultiValued("seen", 3, pooling="sum", padding_idx=-1),
 ]
+# Rows 0-6 are the item's, 7 is its unknown row, 8-11 are the user's and 12 is the price's.
+GATED = [
+    MultiValued("tags", 7, shares="item", unknown="row"),
+    Categorical("item", 7),
+    Categorical("user", 4, unknown="hash"),
+    Numeric("price"),
+]
+RICH = [Dense("title", 2), Categorical("city", 3, dim=2), *GATED, MultiValued("seen", 3, dim=9)]
 LOSS_WEIGHTS = {"shared_loss": 0.3, "shared_l1": 0.01, "own_l1": 0.02, "orthogonality": 0.03}
 
 
@@ -34,8 +42,24 @@ def columns(batch):
     }
 
 
-def multifs(tower="dnn"):
-    model = scrambled(MultiFS(FIELDS, 3, 3, tower, [5], **LOSS_WEIGHTS))
+def rich_columns(batch):
+    """With unknown ids."""
+    return columns(batch) | {
+        "title": torch.randn(batch, 2),
+        "city": torch.randint(3, (batch,)),
+        "tags": torch.randint(-2, 9, (batch, 3)),
+        "item": torch.randint(7, (batch,)),
+        "user": torch.randint(-(2**62), 2**62, (batch,)),
+    }
+
+
+def one_user(batch):
+    drawn = rich_columns(batch)
+    return drawn | {name: drawn[name][:1].clone() for name in ("tags", "user", "city")}
+
+
+def multifs(tower="dnn", fields=FIELDS):
+    model = scrambled(MultiFS(fields, 3, 3, tower, [5], **LOSS_WEIGHTS))
     model.embedding.gates.detach()[[1, 8]] = -1  # no scenario keeps these
     return model
 
@@ -56,8 +80,8 @@ def codes(_):
     return torch.randn(2, 4)
 
 
-def selected_multifs():
-    model = multifs("deepfm")
+def selected_multifs(fields=FIELDS):
+    model = multifs("deepfm", fields)
     model.select()
     return model
 
@@ -101,10 +125,13 @@ MODULES = {
     "FiBiNET": (lambda: models.FiBiNET(FIELDS, 6, [7, 8], senet_activation="sigmoid"), columns),
     "FiBiNET-shallow": (lambda: models.FiBiNET(5, 6, [], kind="each"), randn(5, 6)),
     "TwoTower": (lambda: models.TwoTower(FIELDS, 5, 6, [7, 8]), columns, randn(5, 6)),
+    "FiBiNET-rich": (lambda: models.FiBiNET(RICH, 4, [5], senet_activation="sigmoid"), one_user),
+    "TwoTower-shared": (lambda: models.TwoTower(RICH[:3], RICH[3:], 4, [5]), *[rich_columns] * 2),
     "MultiFS": (lambda: multifs("dcn"), columns, below(3)),
     "MultiFS-loss": (multifs, columns, below(3), lambda batch: torch.rand(batch).round()),
     "MultiFS-selected": (selected_multifs, columns, below(3)),
     "CompactMultiFS": (lambda: selected_multifs().compact(), columns, below(3)),
+    "CompactMultiFS-rich": (lambda: selected_multifs(GATED).compact(), one_user, below(3)),
     "CompactMultiFS-one": (lambda: selected_multifs().compact(1), columns),
 }
 

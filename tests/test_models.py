@@ -123,11 +123,6 @@ def changed(**columns):
     ("call", "error", "message"),
     [
         (
-            lambda: FiBiNET([Numeric("a"), Numeric("b", dim=4)], 3),
-            ValueError,
-            "same width.* 3; 'b' has 4",
-        ),
-        (
             lambda: FiBiNET(2, 3)([torch.zeros(1, 3), torch.zeros(1, 4)]),
             ValueError,
             r"same width.*field 1 has shape \[1, 4\]",

@@ -2,15 +2,17 @@
 
 from .embedding import FieldEmbedding
 from .fibinet import FiBiNET
-from .fields import Categorical, MultiValued, Numeric
+from .fields import Categorical, Dense, MultiValued, Numeric
 from .multifs.compact import CompactMultiFS
 from .multifs.model import MultiFS, MultiFSLoss
 from .multifs.selection import Selection
 from .two_tower import TwoTower
+from .warm_start import WarmStart
 
 __all__ = [
     "Categorical",
     "CompactMultiFS",
+    "Dense",
     "FiBiNET",
     "FieldEmbedding",
     "MultiFS",
@@ -19,4 +21,5 @@ __all__ = [
     "Numeric",
     "Selection",
     "TwoTower",
+    "WarmStart",
 ]

@@ -13,19 +13,35 @@ import torch
 from torch import Tensor
 
 from .fields import Field, MultiValued
+from .places import Place
 
 Record = list[dict[str, Any]]
 KEY, OLD_KEY = "_extra_state", "bounds"
-_OF_THE_TABLE = ("rows", "padding_idx", "start")
+_CAUSES = ("kind", "dim", "shares", "unknown")  # named before the rows that they move
+_UNRECORDED = ("name", "kind", "pooling", "padding_idx", "unknown")
+_OF_THE_TABLE = ("rows", "padding_idx", "start", "unknown", "unknown_row")
 
 
-def describe(fields: Sequence[Field], starts: Sequence[int]) -> Record:
-    record = _spans(starts)
-    for entry, field in zip(record, fields, strict=True):
-        entry |= {"name": str(field.name), "kind": type(field).__name__}
+def describe(fields: Sequence[Field], places: Sequence[Place]) -> Record:
+    record = []
+    for field, p in zip(fields, places, strict=True):
+        entry = {"rows": p.rows, "start": p.start, "name": str(p.name), "kind": p.kind}
         if isinstance(field, MultiValued):
             entry |= {"pooling": field.pooling, "padding_idx": field.padding_idx}
+        unusual = {
+            "dim": p.width,
+            "shares": getattr(field, "shares", None),
+            "unknown": p.unknown != "raise" and p.unknown,
+            "unknown_row": p.rows > p.values,
+        }
+        record.append(entry | {key: value for key, value in unusual.items() if value})
     return record
+
+
+def table_rows(record: Record) -> dict[int, int]:
+    """The length of each width's table."""
+    ends = sorted((entry["start"] + entry["rows"], entry.get("dim", 0)) for entry in record)
+    return {width: end for end, width in ends}
 
 
 def _spans(starts: Sequence[int]) -> Record:
@@ -63,7 +79,9 @@ def difference(saved: Record, own: Record, with_table: bool) -> str | None:
             return f"the checkpoint's field {theirs.get('name', i)!r} is not in the model"
         if theirs.get("name", ours["name"]) != ours["name"]:
             return f"field {ours['name']!r} stands where the checkpoint has {theirs['name']!r}"
-        for key in theirs | ours if "name" in theirs else theirs:
+        # The first format had no names, and none of the later settings.
+        keys = [key for key in theirs | ours if "name" in theirs or key not in _UNRECORDED]
+        for key in sorted(keys, key=lambda key: key not in _CAUSES):
             if theirs.get(key) != ours.get(key) and (with_table or key not in _OF_THE_TABLE):
                 return (
                     f"field {ours['name']!r} has {key} = {ours.get(key)!r} in the model, "

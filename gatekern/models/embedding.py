@@ -1,23 +1,37 @@
 """From a batch of fields to `[B, F, D]`."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._fx import leaf
 from ..dispatch import checks
-from ..nn._common import Device, check_positive
-from .fields import Field
-from .layout import FieldLayout, FieldModel, Inputs
+from ..nn._common import Device, Factory, check_positive
+from ..reference.common import without_autocast
+from .field_model import FieldModel
+from .fields import Categorical, Field, MultiValued
+from .layout import FieldLayout, Inputs, read
+from .lookup import Group, constants
+from .multifs import sharding
+from .places import names_of
 
 
 class FieldEmbedding(FieldModel):
-    """Embeds every field from one table, with one lookup, and returns `[B, F, D]`.
+    """Embeds every field and returns `[B, F, D]`, with one lookup for all fields of one width.
 
-    It takes a mapping from field names to tensors, in which other keys are ignored. If every field
-    is `Categorical`, it also takes `[B, F]` ids. Each field's ids start at 0.
+    It takes a mapping from field names to tensors, in which other keys are ignored. A field with
+    one row is looked up once, and broadcast over the batch. If every field is `Categorical`, it
+    also takes `[B, F]` ids. Each field's ids start at 0. With `only`, a list of names, it embeds
+    those fields alone, in that order.
+
+    `weight` holds the rows of width D. Those of another width n are in `weight_n`, and
+    `projection_n` has an `[n, D]` matrix for each such field. With `sparse=True` the tables'
+    gradients are sparse, as in `nn.Embedding`.
 
     Example:
         >>> from gatekern.models import Categorical, FieldEmbedding, Numeric
@@ -26,29 +40,124 @@ class FieldEmbedding(FieldModel):
         torch.Size([32, 2, 8])
     """
 
+    weight: Tensor
+    sparse = False  # for older pickles, as are the next two
+    _tables, _projections = tuple[str, ...](["weight"]), tuple[str, ...]()
+
     def __init__(
         self,
         fields: Sequence[Field],
         embedding_dim: int,
         *,
         init_std: float = 0.01,
+        sparse: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.layout, self.init_std = FieldLayout(fields, embedding_dim), init_std
-        self.weight = nn.Parameter(
-            torch.empty(self.layout.starts[-1], embedding_dim, device=device, dtype=dtype)
-        )
+        self.layout = FieldLayout(fields, embedding_dim)
+        self.init_std, self.sparse = init_std, sparse
+        tables = {
+            names_of(width)[0]: (rows, width or embedding_dim)
+            for width, rows in sorted(self.layout.table_rows.items())
+            if rows
+        }
+        projections = {
+            names_of(width)[1]: (count, width, embedding_dim)
+            for width, count in sorted(Counter(p.width for p in self.layout.places).items())
+            if width
+        }
+        self._tables, self._projections = tuple(tables), tuple(projections)
+        for name, shape in (tables | projections).items():
+            setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.init_std)
+        """A projection keeps the scale of rows, and brings unit inputs to that scale."""
+        for name in self._tables:
+            nn.init.normal_(getattr(self, name), std=self.init_std)
+        for name in self._projections:
+            matrices = getattr(self, name)
+            nn.init.normal_(matrices, std=(width := matrices.shape[1]) ** -0.5)
+            kinds = [p.kind for p in self.layout.places if p.width == width]
+            scale = [self.init_std if kind == "Dense" else 1.0 for kind in kinds]
+            drawn = sharding.whole(matrices).detach()
+            sharding.assign(matrices, drawn * drawn.new_tensor(scale).view(-1, 1, 1))
+
+    def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
+        yield self.layout, self
+
+    def forward(self, inputs: Inputs, only: Sequence[str] | None = None) -> Tensor:
+        if isinstance(inputs, Mapping):  # fx could not record what else it holds
+            inputs = {p.name: inputs[p.name] for p in self.layout.places if p.name in inputs}
+        names = *self._tables, *self._projections
+        # Each is read once, as a parametrisation may compute it.
+        tensors = [getattr(self, name) for name in names]
+        return _embed(self.layout, inputs, only, self.sparse, names, *tensors)
+
+
+@leaf
+def _embed(
+    layout: FieldLayout,
+    inputs: Inputs,
+    only: Sequence[str] | None,
+    sparse: bool,
+    names: Sequence[str],
+    *tensors: Tensor,
+) -> Tensor:
+    columns, single, batch = read(layout.chosen(only), inputs, tensors[0])
+    plan, weights = layout.plan(only, single), dict(zip(names, tensors, strict=True))
+    if len(plan.groups) == 1:
+        return _embed_group(plan.groups[0][0], columns, weights, sparse)
+    columns = columns.unbind(1) if isinstance(columns, Tensor) else columns
+    parts = [
+        _embed_group(group, [columns[i] for i in own], weights, sparse)
+        for group, own in plan.groups
+    ]
+    x = torch.cat([part.expand(batch, -1, -1) for part in parts] if single else parts, 1)
+    return x if plan.order is None else x.index_select(1, constants((plan.order,), x.device)[0])
+
+
+def _embed_group(
+    group: Group, columns: Sequence[Tensor] | Tensor, weights: Mapping[str, Tensor], sparse: bool
+) -> Tensor:
+    table, projection = names_of(group.width)
+    if group.dense:
+        x = torch.stack(list(columns), 1)
+    else:
+        lookup = group.locate(columns)
+        x = lookup.pool(_gather(lookup.rows, weights[table], sparse))
+    if not group.width:
+        return x
+    matrices, own = weights[projection], tuple([p.matrix for p in group.places])
+    if own != tuple(range(matrices.shape[0])):
+        matrices = matrices.index_select(0, constants((own,), x.device)[0])
+    with without_autocast(x):  # so that all fields have the table's dtype
+        return (x.to(matrices.dtype).transpose(0, 1) @ matrices).transpose(0, 1).contiguous()
+
+
+def _gather(rows: Tensor, table: Tensor, sparse: bool) -> Tensor:
+    embedding = F.embedding
+    sparse = sparse and table.requires_grad and torch.is_grad_enabled() and not is_exporting()
+    if sparse and is_dynamo_compiling():
+        embedding = torch.compiler.disable(embedding)  # a graph cannot return such a gradient
+    return embedding(rows, table, sparse=sparse)
+
+
+def unshared(field: Field) -> Field:
+    return replace(field, shares=None) if isinstance(field, Categorical | MultiValued) else field
+
+
+class SomeFields(nn.Module):
+    """Embeds some of the fields of a `FieldEmbedding`, which other modules hold too."""
+
+    def __init__(self, shared: FieldEmbedding, fields: Sequence[Field], embedding_dim: int) -> None:
+        super().__init__()
+        self.layout = FieldLayout([unshared(field) for field in fields], embedding_dim)  # a record
+        self.shared, self.names = shared, tuple(field.name for field in fields)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        weight = self.weight  # once, as a parametrisation may compute it
-        lookup = self.layout.locate(inputs, weight)
-        return self.layout.pool(lookup, F.embedding(lookup.rows, weight))
+        return self.shared(inputs, self.names)
 
 
 class ReadyEmbeddings(nn.Module):
@@ -73,6 +182,12 @@ def _stacked(sizes: tuple[int, int], *fields: Tensor) -> Tensor:
                 f"all fields must have the same width, as [B, {sizes[1]}]; "
                 f"field {i} has shape {list(t.shape)}"
             )
+    batch = next((t.shape[0] for t in fields if t.shape[0] != 1), None)
+    if batch is not None:
+        for i, t in enumerate(fields):
+            if t.shape[0] != batch and t.shape[0] != 1:
+                raise checks.wrong_shape(f"field {i}", t, "[B, D], with one B or else one row")
+        fields = tuple([t.expand(batch, -1) if t.shape[0] == 1 else t for t in fields])
     return _ready(sizes, torch.stack(fields, 1))
 
 
@@ -88,9 +203,9 @@ def _ready(sizes: tuple[int, int], inputs: Inputs) -> Tensor:
 
 
 def embedding_for(
-    fields: Sequence[Field] | int, embedding_dim: int, device: Device, dtype: torch.dtype | None
+    fields: Sequence[Field] | int, embedding_dim: int, sparse: bool, factory: Factory
 ) -> tuple[nn.Module, int]:
     """The module that gives `[B, F, D]`, and F."""
     if isinstance(fields, int):
         return ReadyEmbeddings(fields, embedding_dim), fields
-    return FieldEmbedding(fields, embedding_dim, device=device, dtype=dtype), len(fields)
+    return FieldEmbedding(fields, embedding_dim, sparse=sparse, **factory), len(fields)

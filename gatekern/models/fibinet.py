@@ -1,7 +1,8 @@
 """FiBiNET (Huang et al., RecSys 2019)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from ..nn._inner import is_plain
 from ..nn.senet import SENet
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
 from ..ops.bilinear_linear import bilinear_linear
-from .embedding import FieldEmbedding, embedding_for
-from .fields import Field
-from .layout import FieldModel, Inputs
+from .embedding import FieldEmbedding, embedding_for, unshared
+from .field_model import FieldModel
+from .fields import Dense, Field
+from .layout import FieldLayout, Inputs
+from .warm_start import Axes, Axis, senet_axes
 
 
 class _Matrices(nn.ParameterList):
@@ -63,13 +66,14 @@ class FiBiNET(FieldModel):
     Args:
         fields: the fields to embed, or the number of ready embeddings that the model will be given.
             The linear term is then a linear function of those embeddings.
-        embedding_dim: D, the same for every field.
+        embedding_dim: D, to which fields of another `dim` are projected.
         hidden_dims: the MLP's widths.
         kind: "all", "each" or "interaction", as in `bilinear_interaction`.
         share_bilinear: both sets of pairs use the same matrices.
         reduction_ratio: as in `SENet`.
         senet_activation: the gates' activation.
         dropout: after each hidden layer.
+        sparse: as in `FieldEmbedding`, for the linear term's table too.
 
     Example:
         >>> from gatekern.models import Categorical, FiBiNET
@@ -89,12 +93,13 @@ class FiBiNET(FieldModel):
         reduction_ratio: float = 3,
         senet_activation: str = "relu",
         dropout: float = 0.0,
+        sparse: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         factory = Factory(device=device, dtype=dtype)
-        self.embedding, count = embedding_for(fields, embedding_dim, **factory)
+        self.embedding, count = embedding_for(fields, embedding_dim, sparse, factory)
         if count < 2:
             raise ValueError(f"fields must number at least 2, to make a pair; got {count}")
         self.kind, self.columns = kind, count_pairs(count) * embedding_dim
@@ -106,9 +111,8 @@ class FiBiNET(FieldModel):
                 nn.Flatten(), nn.Linear(count * embedding_dim, 1, bias=False, **factory)
             )
         else:
-            self.linear = FieldEmbedding(
-                [replace(field, dim=None) for field in fields], 1, init_std=0.0, **factory
-            )
+            own = [unshared(f if isinstance(f, Dense) else replace(f, dim=None)) for f in fields]
+            self.linear = FieldEmbedding(own, 1, init_std=0.0, sparse=sparse, **factory)
 
         def empty(count: int, *shape: int) -> list[Tensor]:
             return [torch.empty(shape, **factory) for _ in range(count)]
@@ -147,6 +151,23 @@ class FiBiNET(FieldModel):
             for weight in weights:
                 nn.init.uniform_(weight, -(inputs**-0.5), inputs**-0.5)
         nn.init.zeros_(self.bias)
+
+    def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
+        return self._holders_in(self.embedding)
+
+    def _axes(self) -> Mapping[str, Axes]:
+        """A pair whose fields changed places is a new one, as its product is not symmetric."""
+
+        def pairs(fields: Sequence[Any]) -> list[Any]:
+            return list(combinations(fields, 2))
+
+        axes = senet_axes("senet.") | {"dense.": None}
+        axes |= dict.fromkeys(("dense.0", "dense.1"), Axis(1, pairs))
+        if self.kind != "all":
+            labels = pairs if self.kind == "interaction" else lambda fields: fields[:-1]
+            axes["bilinear."] = None
+            axes |= dict.fromkeys(("bilinear.0", "bilinear.1"), Axis(0, labels, reads=False))
+        return {"embedding.": axes}
 
     def forward(self, inputs: Inputs) -> Tensor:
         x = self.embedding(inputs)

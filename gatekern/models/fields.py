@@ -1,4 +1,4 @@
-"""The kinds of input field. `dim`, if given, must be the model's embedding width."""
+"""The kinds of input field."""
 
 import operator
 from dataclasses import KW_ONLY, dataclass
@@ -8,20 +8,31 @@ from ..dispatch import checks
 from ..nn._common import check_positive
 from ..ops.masked_embedding import padding_row
 
+_OPTIONS = {"pooling": ("mean", "sum"), "unknown": ("raise", "row", "hash")}
+
 
 def _settle(field: "Field") -> None:
     """Makes the settings plain Python values: `weights_only=True` refuses NumPy's."""
-    if isinstance(field.name, str):
-        object.__setattr__(field, "name", str(field.name))
-    for name in ("num_values", "dim"):
-        if (value := getattr(field, name, None)) is not None:
+    for name, value in vars(field).items():
+        if name in ("num_values", "dim") and value is not None:
             check_positive(**{name: value})
             object.__setattr__(field, name, operator.index(value))
+        elif isinstance(value, str):
+            object.__setattr__(field, name, str.__str__(value))
+        elif name == "shares" and value is not None:
+            raise TypeError(f"shares must be another field's name; got {value!r}")
+        if name in _OPTIONS:
+            checks.option(name, value, _OPTIONS[name])
 
 
 @dataclass(frozen=True)
 class Categorical:
     """One id in `[0, num_values)` per sample: `[B]`.
+
+    Args:
+        dim: the width of its rows. If that is not the model's, a learned matrix projects them.
+        shares: the name of a field of as many values, whose rows this one reads.
+        unknown: any other id will "raise", read one extra "row", or "hash" to one of the rows.
 
     Example:
         >>> gatekern.models.Categorical("user", 1000).num_values
@@ -32,6 +43,8 @@ class Categorical:
     num_values: int
     _: KW_ONLY
     dim: int | None = None
+    shares: str | None = None
+    unknown: str = "raise"
 
     def __post_init__(self) -> None:
         _settle(self)
@@ -39,7 +52,7 @@ class Categorical:
 
 @dataclass(frozen=True)
 class Numeric:
-    """One number per sample, `[B]`, which scales a learned vector.
+    """One number per sample, `[B]`, which scales a learned vector. `dim` is as in `Categorical`.
 
     Example:
         >>> gatekern.models.Numeric("price").name
@@ -58,7 +71,7 @@ class Numeric:
 class MultiValued:
     """Ids padded to `[B, L]`. Their rows are summed or averaged, and no ids give zeros.
 
-    With `padding_idx=None` every id counts.
+    With `padding_idx=None` every id counts. The later arguments are as in `Categorical`.
 
     Example:
         >>> gatekern.models.MultiValued("tags", 50, pooling="sum").padding_idx
@@ -71,11 +84,11 @@ class MultiValued:
     pooling: str = "mean"
     padding_idx: int | None = 0
     dim: int | None = None
+    shares: str | None = None
+    unknown: str = "raise"
 
     def __post_init__(self) -> None:
         _settle(self)
-        checks.option("pooling", self.pooling, ("mean", "sum"))
-        object.__setattr__(self, "pooling", str(self.pooling))
         if self.padding_idx is not None:
             object.__setattr__(self, "padding_idx", padding_row(self.padding_idx, self.num_values))
 
@@ -84,4 +97,21 @@ class MultiValued:
         vars(self).update(state, **{"padding_idx": None} if state["padding_idx"] == -1 else {})
 
 
-Field = Categorical | Numeric | MultiValued
+@dataclass(frozen=True)
+class Dense:
+    """A ready vector per sample, `[B, dim]`, which a learned matrix projects to the model's width.
+
+    Example:
+        >>> gatekern.models.Dense("title", 384).dim
+        384
+    """
+
+    name: str
+    dim: int
+
+    def __post_init__(self) -> None:
+        check_positive(dim=self.dim)
+        _settle(self)
+
+
+Field = Categorical | Numeric | MultiValued | Dense

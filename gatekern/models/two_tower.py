@@ -1,7 +1,7 @@
 """Two-tower retrieval, with a SENet over each tower's fields."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from .._fx import leaf
 from ..nn._common import Device, Factory, check_positive, check_widths, relu_stack
 from ..nn.senet import SENet
-from .embedding import embedding_for
+from .embedding import FieldEmbedding, SomeFields, embedding_for
+from .field_model import FieldModel
 from .fields import Field
-from .layout import FieldModel, Inputs
+from .layout import Inputs
+from .warm_start import SAME, Axes, Axis, senet_axes
 
 
 class _Normalise(nn.Module):
@@ -22,7 +24,7 @@ class _Normalise(nn.Module):
 
 @leaf
 def _cosines(users: Tensor, items: Tensor) -> Tensor:
-    if users.shape[0] != items.shape[0] and users.shape[0] != 1:
+    if users.shape[0] != items.shape[0] and users.shape[0] != 1 and items.shape[0] != 1:
         raise ValueError(
             f"user must have one row, or one for each of the {items.shape[0]} items; "
             f"got {users.shape[0]}"
@@ -30,11 +32,18 @@ def _cosines(users: Tensor, items: Tensor) -> Tensor:
     return (users * items).sum(1)
 
 
+def _borrows(fields: Sequence[Field]) -> bool:
+    """Whether a field shares rows with one that is not in the list."""
+    own = [None, *(getattr(field, "name", None) for field in fields)]
+    return any(getattr(field, "shares", None) not in own for field in fields)
+
+
 class TwoTower(FieldModel):
     """Scores each (user, item) row by the cosine of its towers' vectors over `temperature`: `[B]`.
 
     `user_tower` and `item_tower` are modules of their own, which give unit vectors
     `[B, hidden_dims[-1]]` from their own fields alone. So items can be indexed ahead of time.
+    A field may share rows with one of the other tower.
 
     Args:
         user_fields: as in `FiBiNET`: fields, or a number of ready embeddings.
@@ -45,6 +54,7 @@ class TwoTower(FieldModel):
         reduction_ratio: as in `SENet`.
         senet_activation: the gates' activation.
         dropout: after each layer but the last.
+        sparse: as in `FieldEmbedding`.
 
     Example:
         >>> from gatekern.models import Categorical, TwoTower
@@ -64,6 +74,7 @@ class TwoTower(FieldModel):
         reduction_ratio: float = 3,
         senet_activation: str = "sigmoid",
         dropout: float = 0.0,
+        sparse: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -72,9 +83,17 @@ class TwoTower(FieldModel):
         check_positive(temperature=temperature)
         self.temperature = temperature
         factory = Factory(device=device, dtype=dtype)
+        shared = None
+        if isinstance(user_fields, Sequence) and isinstance(item_fields, Sequence):
+            both = [*user_fields, *item_fields]
+            if _borrows(user_fields) or _borrows(item_fields):
+                shared = FieldEmbedding(both, embedding_dim, sparse=sparse, **factory)
 
         def tower(fields: Sequence[Field] | int) -> nn.Sequential:
-            embedding, count = embedding_for(fields, embedding_dim, **factory)
+            if shared is None or isinstance(fields, int):
+                embedding, count = embedding_for(fields, embedding_dim, sparse, factory)
+            else:
+                embedding, count = SomeFields(shared, fields, embedding_dim), len(fields)
             senet = SENet(count, reduction_ratio, activation=senet_activation, **factory)
             *widths, last = count * embedding_dim, *hidden_dims
             mlp = nn.Sequential(
@@ -87,6 +106,17 @@ class TwoTower(FieldModel):
             )
 
         self.user_tower, self.item_tower = tower(user_fields), tower(item_fields)
+
+    def _axes(self) -> Mapping[str, Axes]:
+        return {
+            f"{tower}.embedding.": senet_axes(f"{tower}.senet.")
+            | {
+                f"{tower}.mlp.1.": None,
+                f"{tower}.mlp.1.bias": SAME,
+                f"{tower}.mlp.1.weight": Axis(1),
+            }
+            for tower in ("user_tower", "item_tower")
+        }
 
     def forward(self, user: Inputs, item: Inputs) -> Tensor:
         return _cosines(self.user_tower(user), self.item_tower(item)) / self.temperature

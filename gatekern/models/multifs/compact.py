@@ -1,7 +1,7 @@
 """A selected MultiFS model with only the rows that it uses, and its file."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from ... import _fx
 from ...dispatch import checks
 from ...nn._common import Device
+from .. import _record
+from ..field_model import FieldModel, Ids
 from ..fields import Field
-from ..layout import FieldLayout, FieldModel, Inputs
+from ..layout import FieldLayout, Inputs
 from . import archive, packing, stored
 from .archive import File
 from .copying import Table
-from .towers import Blueprint, TowerFactory, route_batch, run_tower, run_towers
+from .towers import Blueprint, TowerFactory, route_batch, run_tower, run_towers, with_scenario
 
 
 @_fx.leaf
@@ -28,10 +30,10 @@ def _embed_one(
     scale: Tensor | None,
 ) -> Tensor:
     lookup = layout.locate(inputs, weight)
+    if scenario is not None:
+        lookup, scenario = with_scenario(lookup, scenario)
     rows = row_of[lookup.rows].long()
     if scenario is not None:
-        checks.tensor("scenario", scenario, checks.INTEGERS, rows)
-        checks.shape("scenario", scenario, "[B]", rows.shape[0])
         foreign = scenario.ne(own)
         if (known := checks.readable(foreign)) is not None and known.any():
             raise IndexError(
@@ -39,7 +41,7 @@ def _embed_one(
                 f"and this model holds only scenario {own}"
             )
         rows = rows.masked_fill(foreign.unsqueeze(1), weight.shape[0])  # fails the lookup
-    return layout.pool(lookup, packing.look_up(rows, weight, scale))
+    return lookup.pool(packing.look_up(rows, weight, scale))
 
 
 @_fx.leaf
@@ -120,6 +122,19 @@ class CompactMultiFS(FieldModel):
         rows = _rows(route.rows, route.scenario, self.row_of, self.kept)
         return route.restore(run_towers(self.towers, route.split(packing.look_up(rows, *table))))
 
+    def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
+        yield self.layout, self
+
+    def rows(self, name: str, ids: Ids = None) -> Tensor:
+        """As in the other models, with zeros for the ids that were dropped."""
+        rows = self.row_of[self._find(name, ids)[2]]
+        return packing.look_up(rows, self.weight, self.scale).detach()
+
+    def set_rows(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("a compact model is frozen: change the MultiFS model, and compact again")
+
+    warm_start = set_rows
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name in self._maps:
             converted = fn(t := getattr(self, name))
@@ -180,7 +195,10 @@ class CompactMultiFS(FieldModel):
         if self._blueprint is not None:
             towers = stored.as_built(towers, self._blueprint, count, like)
         state = towers.state_dict(prefix="towers.")
-        state["layout.bounds"] = self.layout.bounds
+        if any(stored.LATER.keys() & stored.describe(field)[1] for field in self.layout.fields):
+            state[f"layout.{_record.KEY}"] = self.layout.get_extra_state()
+        else:  # which the first release reads too
+            state["layout.bounds"] = self.layout.bounds
         contents = {
             stored.FORMAT_KEY: 1 if self.scale is None else 2,  # the oldest that can hold it
             "fields": [stored.describe(field) for field in self.layout.fields],

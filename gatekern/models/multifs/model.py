@@ -1,8 +1,8 @@
 """The model, its loss and its life cycle."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from ...dispatch import checks
 from ...nn._common import Device, Factory, check_not_negative, check_positive
 from ...nn.masked_embedding import MaskedEmbedding
+from ..field_model import FieldModel
 from ..fields import Field
-from ..layout import FieldLayout, FieldModel, Inputs
+from ..layout import FieldLayout, Inputs
+from ..warm_start import Axes
 from . import loss, packing, selecting, sharding
 from .compact import CompactMultiFS
 from .copying import compact_table, independent, refreshed
 from .loss import MultiFSLoss as MultiFSLoss
 from .selection import Selection
 from .snapshot import Snapshot
-from .towers import Blueprint, TowerFactory, route_batch, run_towers
+from .towers import Blueprint, TowerFactory, field_axes, route_batch, run_towers
 
 _PHASES = ("search", "selected", "retrain")
 
@@ -35,6 +37,7 @@ class MultiFS(FieldModel):
 
     Args:
         fields: as in `FieldEmbedding`. Each value has its own gates, as has a numeric field.
+            Fields that share rows share their gates. None may be `Dense` or have another `dim`.
         embedding_dim: D.
         num_scenarios: K.
         tower: "dnn", "deepfm", "dcn", or a function of F and D that returns a new module from
@@ -56,6 +59,8 @@ class MultiFS(FieldModel):
         >>> model(torch.randint(100, (32, 3)), torch.randint(2, (32,))).shape
         torch.Size([32])
     """
+
+    _TABLES = "embedding."
 
     def __init__(
         self,
@@ -85,6 +90,13 @@ class MultiFS(FieldModel):
         self.orthogonality, self.criterion = orthogonality, criterion
         factory = Factory(device=device, dtype=dtype)
         self.layout = FieldLayout(fields, embedding_dim)
+        for p in self.layout.places:
+            if p.width:
+                why = "is Dense" if p.kind == "Dense" else f"has dim = {p.width}"
+                raise ValueError(
+                    f"MultiFS gates rows that all have the same width, {embedding_dim}, so it "
+                    f"cannot gate field {p.name!r}, which {why}"
+                )
         self.embedding = MaskedEmbedding(
             self.layout.starts[-1],
             embedding_dim,
@@ -122,7 +134,7 @@ class MultiFS(FieldModel):
         sample_weight: Tensor | None = None,
     ) -> Any:
         route = route_batch(self.layout, inputs, scenario, len(self.towers))
-        with_loss = loss.wanted(scenario, labels, sample_weight)
+        with_loss = loss.wanted(route.scenario, labels, sample_weight)
         penalties = self.phase == "search" and with_loss
         embedded = self.embedding(
             route.rows, route.scenario, return_shared=with_loss, return_penalties=penalties
@@ -136,6 +148,20 @@ class MultiFS(FieldModel):
     def _table(self) -> MaskedEmbedding:
         """`embedding`, inside any wrapper, which would swallow what is set on it."""
         return next(m for m in self.embedding.modules() if isinstance(m, MaskedEmbedding))
+
+    def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
+        yield self.layout, self._table
+
+    def _axes(self) -> Mapping[str, Axes]:
+        built_in = self._blueprint is not None
+        return {"": field_axes(self.towers) if built_in else {"towers.": None}}
+
+    def _warmed(self) -> dict[str, Tensor]:
+        """The temperature, the phase and the snapshot belong to this model's own search."""
+        if self.phase != "search":
+            raise RuntimeError("warm_start() cannot run after select(): the selection is fixed")
+        own = "_snapshot.", "embedding.temperature", "embedding._hardness"
+        return {key: t for key, t in self.state_dict().items() if not key.startswith(own)}
 
     @property
     def phase(self) -> str:
@@ -211,8 +237,7 @@ class MultiFS(FieldModel):
 
     @property
     def _field_rows(self) -> dict[str, slice]:
-        names, spans = (f.name for f in self.layout.fields), pairwise(self.layout.starts)
-        return {name: slice(*span) for name, span in zip(names, spans, strict=True)}
+        return {p.name: slice(p.start, p.start + p.rows) for p in self.layout.places}
 
     def selection(self) -> Selection:
         """What is kept. During the search, what `select()` would keep."""

@@ -54,7 +54,10 @@ class Selection:
     def __repr__(self) -> str:
         fields = self.per_field()
         names = list(next(iter(fields.values())))
-        total = {name: sum(counts[name] for counts in fields.values()) for name in names}
+        blocks = {
+            self.fields[field].start: counts for field, counts in fields.items()
+        }  # shared once
+        total = {name: sum(counts[name] for counts in blocks.values()) for name in names}
         width = max(map(len, [*fields, "all fields"]))
         lines = ["field".ljust(width) + "".join(f"{name:>13}" for name in names)]
         for label, counts in [*fields.items(), ("all fields", total)]:

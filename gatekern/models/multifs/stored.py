@@ -19,6 +19,7 @@ from .copying import independent
 from .towers import Blueprint, run_tower
 
 FORMAT_KEY, FORMAT = "gatekern_compact_multifs", 2  # which adds `scale`, for float16 and int8 rows
+LATER = {"shares": None, "unknown": "raise"}  # settings that are left out at their defaults
 _FIELDS = {kind.__name__: kind for kind in (Categorical, Numeric, MultiValued)}
 
 
@@ -26,7 +27,7 @@ def describe(field: Field) -> tuple[str, dict[str, Any]]:
     kind = next(kind for kind in _FIELDS.values() if isinstance(field, kind))
     settings = {setting.name: getattr(field, setting.name) for setting in settings_of(kind)}
     plain = {k: str.__str__(v) if isinstance(v, str) else v for k, v in settings.items()}
-    return kind.__name__, plain
+    return kind.__name__, {k: v for k, v in plain.items() if (k, v) not in LATER.items()}
 
 
 def field_from(kind: str, settings: Mapping[str, Any]) -> Field:

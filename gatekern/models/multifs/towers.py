@@ -11,6 +11,8 @@ from ...dispatch import checks
 from ...nn._common import Factory, check_widths, relu_stack
 from ...reference.common import without_wrapping
 from ..layout import FieldLayout, Inputs
+from ..lookup import Lookup
+from ..warm_start import SAME, Axes, Axis
 
 TowerFactory = Callable[[int, int], nn.Module]  # takes F and D
 CROSS_LAYERS = 3
@@ -85,6 +87,15 @@ class Blueprint(NamedTuple):
         return nn.ModuleList(self.tower(fields, width) for _ in range(count))
 
 
+def field_axes(towers: nn.ModuleList) -> Axes:
+    """The weights of built-in towers that have a part for each field."""
+    readers = ["hidden.0", "linear", "cross_output", *(f"cross.{i}" for i in range(CROSS_LAYERS))]
+    own: dict[str, Axis | None] = {"hidden.0.bias": SAME, "cross_bias": Axis(1)}
+    for name in readers:
+        own |= {f"{name}.": None, f"{name}.weight": Axis(1)}
+    return {f"towers.{k}.{name}": axis for k in range(len(towers)) for name, axis in own.items()}
+
+
 def run_tower(tower: nn.Module, x: Tensor) -> Tensor:
     return _flat(tower(x))
 
@@ -94,6 +105,19 @@ def _flat(logits: Tensor) -> Tensor:
     if logits.shape[1:] not in ((), (1,)) or logits.dim() == 0:
         raise checks.wrong_shape("a tower's result", logits, "[B] or [B, 1]")
     return logits.squeeze(1) if logits.dim() == 2 else logits
+
+
+def with_scenario(lookup: Lookup, scenario: Tensor) -> tuple[Lookup, Tensor]:
+    """Both with B rows, of which either may have come with one."""
+    rows = lookup.rows
+    checks.tensor("scenario", scenario, checks.INTEGERS, rows)
+    if scenario.dim() == 1 and scenario.shape[0] != rows.shape[0]:
+        if scenario.shape[0] == 1:
+            scenario = scenario.expand(rows.shape[0])
+        elif rows.shape[0] == 1:
+            lookup = lookup.reordered(torch.zeros_like(scenario))
+    checks.shape("scenario", scenario, "[B]", lookup.rows.shape[0])
+    return lookup, scenario
 
 
 class Route:
@@ -107,17 +131,14 @@ class Route:
         num_scenarios: int,
         table: Tensor | None,
     ) -> None:
-        lookup = layout.locate(inputs, table)
-        rows = lookup.rows
-        checks.tensor("scenario", scenario, checks.INTEGERS, rows)
-        checks.shape("scenario", scenario, "[B]", rows.shape[0])
+        lookup, scenario = with_scenario(layout.locate(inputs, table), scenario)
         checks.in_range("scenario", scenario, num_scenarios)
         batch, device = scenario.shape[0], scenario.device
         every = torch.arange(num_scenarios, device=device)
         scenario = every[without_wrapping(scenario, num_scenarios)]  # fails if out of range
         # Distinct keys make the order repeatable. ONNX has no stable sort.
         order = (scenario * batch + torch.arange(batch, device=device)).argsort()
-        self.layout, self.lookup = layout, lookup.reordered(order)
+        self.lookup = lookup.reordered(order)
         self.rows, self.scenario, self.inverse = self.lookup.rows, scenario[order], order.argsort()
         counts = (scenario.unsqueeze(1) == every).sum(0)
         # jit.trace would keep Python numbers as constants.
@@ -125,7 +146,7 @@ class Route:
         self.counts: list[Any] = list(counts.unbind()) if tracing else counts.tolist()
 
     def pool(self, vectors: Tensor) -> Tensor:
-        return self.layout.pool(self.lookup, vectors)
+        return self.lookup.pool(vectors)
 
     def split(self, vectors: Tensor) -> Sequence[Tensor]:
         """Each tower's `[B, F, D]`, from the vectors of `rows`."""
