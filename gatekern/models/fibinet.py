@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .. import _private
 from .._fx import leaf
-from ..nn._common import Device, Factory, check_widths, relu_stack
+from ..nn._common import Device, Factory, check_widths
+from ..nn._dense import Stack
 from ..nn._inner import is_plain
 from ..nn.senet import SENet
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
@@ -72,7 +73,9 @@ class FiBiNET(FieldModel):
         share_bilinear: both sets of pairs use the same matrices.
         reduction_ratio: as in `SENet`.
         senet_activation: the gates' activation.
-        dropout: after each hidden layer.
+        activation: the MLP's: "relu", "prelu", "gelu", "silu", "tanh", "sigmoid" or "identity".
+        batch_norm: before each of its activations.
+        dropout: after each of them.
         sparse: as in `FieldEmbedding`, for the linear term's table too.
 
     Example:
@@ -92,6 +95,8 @@ class FiBiNET(FieldModel):
         share_bilinear: bool = False,
         reduction_ratio: float = 3,
         senet_activation: str = "relu",
+        activation: str = "relu",
+        batch_norm: bool = False,
         dropout: float = 0.0,
         sparse: bool = False,
         device: Device = None,
@@ -122,14 +127,15 @@ class FiBiNET(FieldModel):
         )
         self.dense: nn.Module = _Halves()
         self.head: nn.Module = nn.Identity()
-        width = 1
+        width, stack = 1, Stack(activation, batch_norm, dropout)
         if hidden_dims:
             check_widths("hidden_dims", hidden_dims)
             width = hidden_dims[0]
             self.dense = _Halves(empty(2, width, self.columns))
-            later = relu_stack(hidden_dims, dropout, factory)
             self.head = nn.Sequential(
-                nn.ReLU(), nn.Dropout(dropout), *later, nn.Linear(hidden_dims[-1], 1, **factory)
+                *stack.after_linear(width, factory),
+                *stack.layers(hidden_dims, factory),
+                nn.Linear(hidden_dims[-1], 1, **factory),
             )
         self.bias = nn.Parameter(torch.empty(width, **factory))
         self.reset_parameters()

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._fx import leaf
-from ..nn._common import Device, Factory, check_positive, check_widths, relu_stack
+from ..nn._common import Device, Factory, check_positive, check_widths
+from ..nn._dense import Stack
 from ..nn.senet import SENet
 from .embedding import FieldEmbedding, SomeFields, embedding_for
 from .field_model import FieldModel
@@ -53,7 +54,9 @@ class TwoTower(FieldModel):
         temperature: divides the cosine.
         reduction_ratio: as in `SENet`.
         senet_activation: the gates' activation.
-        dropout: after each layer but the last.
+        activation: as in `FiBiNET`, for each layer but the last. So are the next two.
+        batch_norm: before the activation.
+        dropout: after it.
         sparse: as in `FieldEmbedding`.
 
     Example:
@@ -73,6 +76,8 @@ class TwoTower(FieldModel):
         temperature: float = 0.2,
         reduction_ratio: float = 3,
         senet_activation: str = "sigmoid",
+        activation: str = "relu",
+        batch_norm: bool = False,
         dropout: float = 0.0,
         sparse: bool = False,
         device: Device = None,
@@ -83,7 +88,7 @@ class TwoTower(FieldModel):
         check_positive(temperature=temperature)
         self.temperature = temperature
         factory = Factory(device=device, dtype=dtype)
-        shared = None
+        shared, stack = None, Stack(activation, batch_norm, dropout)
         if isinstance(user_fields, Sequence) and isinstance(item_fields, Sequence):
             both = [*user_fields, *item_fields]
             if _borrows(user_fields) or _borrows(item_fields):
@@ -98,7 +103,7 @@ class TwoTower(FieldModel):
             *widths, last = count * embedding_dim, *hidden_dims
             mlp = nn.Sequential(
                 nn.Flatten(),
-                *relu_stack(widths, dropout, factory),
+                *stack.layers(widths, factory),
                 nn.Linear(widths[-1], last, **factory),
             )
             return nn.Sequential(

@@ -12,6 +12,7 @@ from ..dispatch import checks
 from ..ops.gate_multiply import ACTIVATIONS, gate_multiply
 from ..reference.common import compute_type, look_up
 from ._common import Device, Factory, check_not_negative, check_positive, check_widths
+from ._dense import Stack
 from ._inner import is_plain
 
 
@@ -147,6 +148,8 @@ class POSOMLP(nn.Module):
     """An MLP whose every layer is `scale * gate(code) * activation(W x + b)`, with its own gate.
 
     `code`, `group` and `context` are as in `POSOGate`. The result is `[B, ..., hidden_dims[-1]]`.
+    `activation` is one of `gate_multiply`'s, or "prelu" with a learned slope for each unit.
+    `batch_norm` normalises `W x + b` over all but the last dimension.
 
     Example:
         >>> mlp = gatekern.nn.POSOMLP(in_features=128, hidden_dims=[64, 32], code_dim=8)
@@ -164,6 +167,7 @@ class POSOMLP(nn.Module):
         gate_hidden_dim: int | None = None,
         scale: float = 2.0,
         activation: str = "relu",
+        batch_norm: bool = False,
         dropout: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -172,6 +176,8 @@ class POSOMLP(nn.Module):
         check_positive(in_features=in_features)
         check_widths("hidden_dims", hidden_dims)
         factory = Factory(device=device, dtype=dtype)
+        fused = activation if activation in ACTIVATIONS else "identity"
+        rest = Stack("identity" if activation == fused else activation, batch_norm)
         self.layers = nn.ModuleList(
             nn.Linear(a, b, **factory) for a, b in pairwise([in_features, *hidden_dims])
         )
@@ -182,16 +188,27 @@ class POSOMLP(nn.Module):
                 gate_hidden_dim,
                 context_dim=context_dim,
                 scale=scale,
-                activation=activation,
+                activation=fused,
                 **factory,
             )
             for width in hidden_dims
         )
         self.dropout = nn.Dropout(dropout)
+        self.unfused = nn.ModuleList()  # for each layer, what its gate's kernel does not do
+        if rest != Stack("identity"):
+            self.unfused.extend(rest.nonlinearity(width, factory) for width in hidden_dims)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "unfused"):  # an older pickle
+            self.unfused = nn.ModuleList()
 
     def forward(
         self, x: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
     ) -> Tensor:
-        for layer, gate in zip(self.layers, self.gates, strict=True):
-            x = self.dropout(gate(layer(x), code, group, context=context))
+        for i, (layer, gate) in enumerate(zip(self.layers, self.gates, strict=True)):
+            h = layer(x)
+            if self.unfused:
+                h = self.unfused[i](h.flatten(0, -2)).reshape_as(h)
+            x = self.dropout(gate(h, code, group, context=context))
         return x

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from .._fx import leaf
 from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
-from ._common import Device, Factory, check_positive, check_widths, relu_stack
+from ._common import Device, Factory, check_positive, check_widths
+from ._dense import Stack
 from ._inner import in_features
 from .poso import POSOGate, for_mixture
 
@@ -23,8 +24,9 @@ def _checked(x: Tensor, tasks: nn.Module) -> Tensor:
 class POSOMMoE(nn.Module):
     """`out_t = scale * sum_i g_i * softmax(W_t x)_i * expert_i(x)`, as `[B, T, expert_dims[-1]]`.
 
-    Each expert is a ReLU MLP with one scalar gate g_i, which the tasks share. Put each task's own
-    tower on `out[:, t]`. `code`, `group` and `context` are as in `POSOGate`.
+    Each expert is an MLP with one scalar gate g_i, which the tasks share. Put each task's own
+    tower on `out[:, t]`. `code`, `group` and `context` are as in `POSOGate`. The experts'
+    `activation`, `batch_norm` and `dropout` are as in `POSOMLP`.
 
     Example:
         >>> mmoe = gatekern.nn.POSOMMoE(128, [64, 32], num_experts=8, num_tasks=3, code_dim=8)
@@ -43,6 +45,8 @@ class POSOMMoE(nn.Module):
         context_dim: int = 0,
         gate_hidden_dim: int = 32,
         scale: float = 2.0,
+        activation: str = "relu",
+        batch_norm: bool = False,
         dropout: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -52,8 +56,9 @@ class POSOMMoE(nn.Module):
         check_widths("expert_dims", expert_dims)
         self.scale = scale
         factory = Factory(device=device, dtype=dtype)
+        stack = Stack(activation, batch_norm, dropout)
         self.experts = nn.ModuleList(
-            relu_stack([in_features, *expert_dims], dropout, factory) for _ in range(num_experts)
+            stack.layers([in_features, *expert_dims], factory) for _ in range(num_experts)
         )
         self.tasks = nn.Linear(in_features, num_tasks * num_experts, bias=False, **factory)
         self.gate = POSOGate(

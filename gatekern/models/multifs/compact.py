@@ -202,7 +202,7 @@ class CompactMultiFS(FieldModel):
         contents = {
             stored.FORMAT_KEY: 1 if self.scale is None else 2,  # the oldest that can hold it
             "fields": [stored.describe(field) for field in self.layout.fields],
-            "tower": None if self._blueprint is None else list(self._blueprint),
+            "tower": None if self._blueprint is None else self._blueprint.stored(),
             "scenario": self.scenario,
             "answers": stored.fingerprint(towers, count, like),
             "state": state,

@@ -68,7 +68,7 @@ def wanted(scenario: Tensor, labels: Tensor | None, sample_weight: Tensor | None
 def tower_inputs(route: Route, embedded: Any, with_loss: bool) -> Sequence[Tensor]:
     if not with_loss:
         return route.split(embedded)
-    # One call per tower, so that BatchNorm never meets a scenario's single sample alone.
+    # One call per tower, so that BatchNorm has one set of statistics, over B rows or more.
     shared = route.pool(embedded[1])
     return [torch.cat([shared, own]) for own in route.split(embedded[0])]
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...dispatch import checks
 from ...nn._common import Device, Factory, check_not_negative, check_positive
+from ...nn._dense import ACTIVATIONS
 from ...nn.masked_embedding import MaskedEmbedding
 from ..field_model import FieldModel
 from ..fields import Field
@@ -43,7 +44,7 @@ class MultiFS(FieldModel):
         tower: "dnn", "deepfm", "dcn", or a function of F and D that returns a new module from
             `[B, F, D]` to `[B]` or `[B, 1]`. It must accept B = 0.
         hidden_dims: a built-in tower's MLP.
-        dropout: after each of its hidden layers.
+        activation: in that MLP, as in `FiBiNET`, and so are `batch_norm` and `dropout`.
         shared_loss: the weight of every tower's mean loss on the shared-masked batch.
         shared_l1: the weight of the shared gates' L1 norm. This and the next two multiply sums of
             unscaled sigmoids over the whole table, so their useful range depends on the data.
@@ -70,6 +71,8 @@ class MultiFS(FieldModel):
         tower: str | TowerFactory = "dnn",
         hidden_dims: Sequence[int] = (1024, 512, 256),
         *,
+        activation: str = "relu",
+        batch_norm: bool = False,
         dropout: float = 0.0,
         shared_loss: float = 0.1,
         shared_l1: float = 2e-8,
@@ -111,7 +114,13 @@ class MultiFS(FieldModel):
         self.embedding._flipped = torch.zeros_like(
             self.embedding.gates, dtype=torch.bool, device="cpu"
         )
-        blueprint = Blueprint(tower, [int(n) for n in hidden_dims], float(dropout))
+        checks.option("activation", activation, ACTIVATIONS)
+        settings = float(dropout), str.__str__(activation), bool(batch_norm)
+        if not isinstance(tower, str) and (batch_norm or activation != "relu"):
+            raise ValueError(
+                "activation and batch_norm are for built-in towers; yours is a function"
+            )
+        blueprint = Blueprint(tower, [int(n) for n in hidden_dims], *settings)
         towers = blueprint.build(num_scenarios, len(fields), embedding_dim, factory)
         self.towers = towers.to(**factory)
         # A function is not kept: it may not pickle. A NumPy string would not load.

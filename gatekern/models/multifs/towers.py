@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ... import _fx
 from ...dispatch import checks
-from ...nn._common import Factory, check_widths, relu_stack
+from ...nn._common import Factory, check_widths
+from ...nn._dense import Stack
 from ...reference.common import without_wrapping
 from ..layout import FieldLayout, Inputs
 from ..lookup import Lookup
@@ -19,9 +20,9 @@ CROSS_LAYERS = 3
 
 
 class DNN(nn.Module):
-    def __init__(self, widths: Sequence[int], dropout: float, factory: Factory) -> None:
+    def __init__(self, widths: Sequence[int], stack: Stack, factory: Factory) -> None:
         super().__init__()
-        self.hidden = relu_stack(widths, dropout, factory)
+        self.hidden = stack.layers(widths, factory)
         self.output = nn.Linear(widths[-1], 1, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -31,8 +32,8 @@ class DNN(nn.Module):
 class DeepFM(DNN):
     """The linear term reads the masked embeddings, so a dropped id is gone from it too."""
 
-    def __init__(self, widths: Sequence[int], dropout: float, factory: Factory) -> None:
-        super().__init__(widths, dropout, factory)
+    def __init__(self, widths: Sequence[int], stack: Stack, factory: Factory) -> None:
+        super().__init__(widths, stack, factory)
         self.linear = nn.Linear(widths[0], 1, bias=False, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -43,8 +44,8 @@ class DeepFM(DNN):
 class DCN(DNN):
     """Beside the MLP, cross layers `x_0 * (w . x_l) + b + x_l`."""
 
-    def __init__(self, widths: Sequence[int], dropout: float, factory: Factory) -> None:
-        super().__init__(widths, dropout, factory)
+    def __init__(self, widths: Sequence[int], stack: Stack, factory: Factory) -> None:
+        super().__init__(widths, stack, factory)
         self.cross = nn.ModuleList(
             nn.Linear(widths[0], 1, bias=False, **factory) for _ in range(CROSS_LAYERS)
         )
@@ -71,6 +72,12 @@ class Blueprint(NamedTuple):
     tower: str | TowerFactory
     hidden_dims: Sequence[int]
     dropout: float
+    activation: str = "relu"
+    batch_norm: bool = False
+
+    def stored(self) -> list[Any]:
+        """Without the later settings at their defaults, so that the first release reads it."""
+        return list(self[:3] if self == Blueprint(*self[:3]) else self)
 
     def build(self, count: int, fields: int, width: int, factory: Factory) -> nn.ModuleList:
         """`factory` is for built-in towers: a function's may hold layers that others use."""
@@ -78,7 +85,8 @@ class Blueprint(NamedTuple):
             checks.option("tower", self.tower, list(_BUILT_IN))
             check_widths("hidden_dims", self.hidden_dims)
             widths, kind = [fields * width, *self.hidden_dims], _BUILT_IN[self.tower]
-            return nn.ModuleList(kind(widths, self.dropout, factory) for _ in range(count))
+            stack = Stack(self.activation, self.batch_norm, self.dropout)
+            return nn.ModuleList(kind(widths, stack, factory) for _ in range(count))
         if isinstance(self.tower, nn.Module) or not callable(self.tower):
             raise TypeError(
                 f"tower must be one of {', '.join(_BUILT_IN)}, or a function that takes F and D "
