@@ -151,6 +151,19 @@ def test_export_holds_only_pytorch_ops(name, strict):
     assert_accurate(other, *evaluate(by_position(other, program.module())))
 
 
+def test_an_export_with_one_bilinear_matrix_takes_any_number_of_fields():
+    class Pairs(torch.nn.Module):
+        def forward(self, x, weight):
+            return gatekern.bilinear_interaction(x, weight, kind="all")
+
+    weight, size = torch.randn(4, 4), torch.export.Dim.DYNAMIC
+    program = torch.export.export(
+        Pairs(), (torch.randn(3, 5, 4), weight), dynamic_shapes=({0: size, 1: size}, None)
+    )
+    x = torch.randn(6, 9, 4)
+    torch.testing.assert_close(program.module()(x, weight), Pairs()(x, weight))
+
+
 @one_per_op
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
 @pytest.mark.parametrize(

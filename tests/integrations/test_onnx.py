@@ -1,7 +1,6 @@
 """Every layer and model as ONNX, run at other batch sizes in a process with no gatekern."""
 
 import io
-from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -50,12 +49,7 @@ def test_the_legacy_exporter(name, hooked):
     names = [f"input{i}" for i in range(len(tree_leaves(inputs)))]
     axes = {n: {0: "B"} for n, t in zip(names, tree_leaves(inputs), strict=True) if len(t) == 23}
     options = {"input_names": names, "dynamic_axes": axes, "dynamo": False}
-    export = partial(torch.onnx.export, module.eval(), (*inputs, {}), file, **options)
-    if name.startswith("FiBiNET"):
-        with pytest.raises(RuntimeError, match=r"triu_indices.*not supported"):
-            export()
-        return
-    export()
+    torch.onnx.export(module.eval(), (*inputs, {}), file, **options)
     session = onnxruntime.InferenceSession(file.getvalue())
     for batch in (draw(1), draw(40)):
         (got,) = session.run(None, dict(zip(names, map(np.array, tree_leaves(batch)), strict=True)))
