@@ -8,6 +8,7 @@
 #include "params/masked_embedding.h"
 #include "params/squeeze_excite.h"
 #include "params/sums.h"
+#include "params/table_update.h"
 
 namespace gatekern {
 
@@ -30,7 +31,10 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
 
   both(SqueezeExciteForward{}), cpu(SqueezeExciteBackward{}), gpu(SqueezeExciteBackwardInBlocks{});
 
-  gpu(AddUp{}), gpu(SumRows{});
+  cpu(TableUpdateInPlace{}), gpu(TableUpdateInRuns{}), gpu(TableKeys{});
+  cpu(RowGradientNorm{}), gpu(RowGradientSquares{});
+
+  gpu(AddUp{}), gpu(SortedRuns{}), gpu(SumRows{});
 }
 
 }  // namespace gatekern

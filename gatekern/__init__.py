@@ -1,6 +1,6 @@
 """Fused PyTorch kernels for the gates in recommender models: FiBiNET, POSO and MultiFS."""
 
-from . import models, nn
+from . import models, nn, optim
 from ._shift import activation_shift
 from ._version import __version__
 from .backends.forcing import use_backend
@@ -27,6 +27,7 @@ __all__ = [
     "masked_embedding",
     "models",
     "nn",
+    "optim",
     "patch",
     "squeeze_excite",
     "unpatch",

@@ -95,6 +95,18 @@ def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+_indices = _find("Tensor._indices", None, "tables take longer to update")
+_values = _find("Tensor._values", None, "tables take longer to update")
+
+
+def sparse_entries(t: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values as they are stored, duplicates included."""
+    if _indices and _values:
+        return _indices(t), _values(t)
+    t = t.coalesce()
+    return t.indices(), t.values()
+
+
 def onednn_linear() -> Any:
     """oneDNN's `a @ b.T`, with a bias and an activation that we leave out, or None."""
     return _find("ops.mkldnn._linear_pointwise", None, "bilinear_linear's products use MKL")

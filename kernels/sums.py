@@ -9,20 +9,35 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..backends.sums import AddUp, SumRows, ceil_div
+from ..backends.sums import AddUp, SortedRuns, SumRows, ceil_div
 from .common import Launch, Launches, block, load, span
 
 
 @triton.jit
-def _chunk(
-    keys: tl.tensor, n: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK_W: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _tile(WIDTH: tl.constexpr, BLOCK_W: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's chunk and columns."""
     column_blocks = tl.cdiv(WIDTH, BLOCK_W)
     chunk = (tl.program_id(0) // column_blocks).to(tl.int64)
+    return chunk, span(tl.program_id(0) % column_blocks, BLOCK_W)
+
+
+@triton.jit
+def _chunk(
+    keys: tl.tensor, n: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     at = span(chunk, CHUNK)
     key = tl.load(keys + at, at < n, other=-1)
-    before = tl.load(keys + chunk * CHUNK - 1, chunk > 0, other=-1)
-    return chunk, at, key, key == before, span(tl.program_id(0) % column_blocks, BLOCK_W)
+    return at, key, key == tl.load(keys + chunk * CHUNK - 1, chunk > 0, other=-1)
+
+
+@triton.jit
+def own_runs(
+    keys: tl.tensor, n: tl.tensor, table_rows: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The chunk's keys, which are in runs that it writes, and which start those."""
+    at, key, continues = _chunk(keys, n, chunk, CHUNK)
+    own = ~continues & (key >= 0) & (key < table_rows)
+    return key, own, own & (tl.load(keys + at - 1, own & (at > 0), other=-1) != key)
 
 
 @triton.jit
@@ -51,9 +66,44 @@ def sum_rows_carries_kernel(
     CHUNK: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    chunk, at, _, continues, column = _chunk(keys, n, WIDTH, CHUNK, BLOCK_W)
+    chunk, column = _tile(WIDTH, BLOCK_W)
+    at, _, continues = _chunk(keys, n, chunk, CHUNK)
     rows = _sorted_rows(values, order, at, continues & (at < n), column, WIDTH, STRIDE)
     tl.store(carries + chunk * WIDTH + column, tl.sum(rows, 0), column < WIDTH)
+
+
+@triton.jit
+def run_sums(
+    runs: tl.tuple,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    LOG_CHUNK: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> tl.tensor:
+    """`[CHUNK, BLOCK_W]`. The row at which one of the chunk's own runs starts holds its sum."""
+    values, keys, order, carries, n, chunk, key, own = runs
+    sums = _sorted_rows(values, order, span(chunk, CHUNK), own, column, WIDTH, STRIDE)
+
+    # By doubling, each row becomes the sum from itself to the end of its run within the chunk.
+    place = tl.arange(0, CHUNK)
+    for level in tl.static_range(LOG_CHUNK):
+        ahead = tl.minimum(place + (1 << level), CHUNK - 1)
+        same = (place + (1 << level) < CHUNK) & (tl.gather(key, ahead, 0) == key)
+        further = tl.gather(sums, tl.broadcast_to(ahead[:, None], (CHUNK, BLOCK_W)), 0)
+        sums += tl.where(same[:, None], further, 0.0)
+
+    last = tl.sum(tl.where((place == CHUNK - 1) & own, key + 1, 0)) - 1  # -1 if it is not ours
+    carried = tl.zeros((BLOCK_W,), tl.float32)
+    later = chunk + 1
+    while (last >= 0) & (tl.load(keys + later * CHUNK, later * CHUNK < n, other=-1) == last):
+        chunks = later + place
+        reached = tl.load(keys + chunks * CHUNK, chunks * CHUNK < n, other=-1) == last
+        pointers = carries + chunks[:, None] * WIDTH + column
+        carried += tl.sum(load(pointers, reached[:, None] & (column < WIDTH)), 0)
+        later += CHUNK
+    return sums + tl.where((key == last)[:, None], carried, 0.0)
 
 
 @triton.jit(do_not_specialize=["n", "table_rows"])
@@ -73,40 +123,19 @@ def sum_rows_runs_kernel(
     LOG_CHUNK: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    chunk, at, key, continues, column = _chunk(keys, n, WIDTH, CHUNK, BLOCK_W)
-    own = ~continues & (key >= 0) & (key < table_rows)
-    sums = _sorted_rows(values, order, at, own, column, WIDTH, STRIDE)
-
-    # By doubling, each row becomes the sum from itself to the end of its run within the chunk.
-    place = tl.arange(0, CHUNK)
-    for level in tl.static_range(LOG_CHUNK):
-        ahead = tl.minimum(place + (1 << level), CHUNK - 1)
-        same = (place + (1 << level) < CHUNK) & (tl.gather(key, ahead, 0) == key)
-        further = tl.gather(sums, tl.broadcast_to(ahead[:, None], (CHUNK, BLOCK_W)), 0)
-        sums += tl.where(same[:, None], further, 0.0)
-
-    last = tl.sum(tl.where((place == CHUNK - 1) & own, key + 1, 0)) - 1  # -1 if it is not ours
-    carried = tl.zeros((BLOCK_W,), tl.float32)
-    later = chunk + 1
-    while (last >= 0) & (tl.load(keys + later * CHUNK, later * CHUNK < n, other=-1) == last):
-        chunks = later + place
-        reached = tl.load(keys + chunks * CHUNK, chunks * CHUNK < n, other=-1) == last
-        pointers = carries + chunks[:, None] * WIDTH + column
-        carried += tl.sum(load(pointers, reached[:, None] & (column < WIDTH)), 0)
-        later += CHUNK
-    sums += tl.where((key == last)[:, None], carried, 0.0)
-
-    starts = own & (tl.load(keys + at - 1, own & (at > 0), other=-1) != key)
+    chunk, column = _tile(WIDTH, BLOCK_W)
+    key, own, starts = own_runs(keys, n, table_rows, chunk, CHUNK)
+    runs = values, keys, order, carries, n, chunk, key, own
+    sums = run_sums(runs, column, WIDTH, STRIDE, CHUNK, LOG_CHUNK, BLOCK_W)
     row, written = key.to(tl.int64)[:, None], starts[:, None] & (column < WIDTH)
     tl.store(first + row * SPLIT + column, sums, written & (column < SPLIT))
     if second is not None:
         tl.store(second + row * (WIDTH - SPLIT) + column - SPLIT, sums, written & (column >= SPLIT))
 
 
-def _inputs(p: SumRows) -> tuple[int, dict[str, Any]]:
+def run_inputs(p: SortedRuns, widest_block: int) -> dict[str, Any]:
     n, width = p.values.shape
-    block_w = block(width, 32)
-    return len(p.carries) * ceil_div(width, block_w), dict(
+    return dict(
         values=p.values,
         keys=p.keys,
         order=p.order,
@@ -115,22 +144,29 @@ def _inputs(p: SumRows) -> tuple[int, dict[str, Any]]:
         WIDTH=width,
         STRIDE=p.values.stride(0),
         CHUNK=p.chunk,
-        BLOCK_W=block_w,
+        BLOCK_W=block(width, widest_block),
     )
 
 
+def _in_tiles(kernel: Any, p: SortedRuns, **arguments: Any) -> Launch:
+    inputs = run_inputs(p, 32)
+    programs = len(p.carries) * ceil_div(inputs["WIDTH"], inputs["BLOCK_W"])
+    return Launch(kernel, programs, **inputs, **arguments)
+
+
+def sorted_runs(p: SortedRuns) -> Launches:
+    yield _in_tiles(sum_rows_carries_kernel, p)
+
+
 def sum_rows(p: SumRows) -> Launches:
-    programs, inputs = _inputs(p)
-    yield Launch(sum_rows_carries_kernel, programs, **inputs)
-    yield Launch(
+    yield _in_tiles(
         sum_rows_runs_kernel,
-        programs,
+        p.runs,
         first=p.first,
         second=p.second,
         table_rows=len(p.first),
         SPLIT=p.first.shape[1],
-        LOG_CHUNK=p.chunk.bit_length() - 1,
-        **inputs,
+        LOG_CHUNK=p.runs.chunk.bit_length() - 1,
     )
 
 

@@ -231,11 +231,13 @@ def test_selfcheck_passes():
     assert printed.endswith("all passed\n")
 
 
-def test_selfcheck_fails_on_a_gradient_that_is_slightly_off(monkeypatch, capsys):
+def test_selfcheck_fails_on_a_gradient_or_an_update_that_is_slightly_off(monkeypatch, capsys):
     def launch(self, p, original=CpuBackend.launch):
         original(self, p)
         if (self.name, type(p).__name__) == ("cpu:portable", "GateMultiplyBackward"):
             p.dz.mul_(1.0005)
+        if (self.name, type(p).__name__) == ("cpu:portable", "TableUpdateInPlace"):
+            p.out.mul_(1.0005)
 
     monkeypatch.setattr(CpuBackend, "launch", launch)
     monkeypatch.setattr(selfcheck, "TYPES", (torch.float32,))
@@ -243,7 +245,9 @@ def test_selfcheck_fails_on_a_gradient_that_is_slightly_off(monkeypatch, capsys)
     assert importlib.import_module("gatekern.__main__").main() == 1
     printed = capsys.readouterr().out
     assert "cpu:portable, gate_multiply, torch.float32: z is off by 0.0005" in printed
-    assert printed.endswith("\n1 failed\n")
+    for rule in ("TableAdam", "RowwiseAdagrad"):
+        assert f"cpu:portable, {rule}, torch.float32: the table at step 1 is off" in printed
+    assert printed.endswith("\n3 failed\n")
 
 
 CANNOT_START = """

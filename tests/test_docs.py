@@ -12,7 +12,7 @@ import gatekern
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = [
     getattr(module, name)
-    for module in (gatekern, gatekern.nn, gatekern.models)
+    for module in (gatekern, gatekern.nn, gatekern.models, gatekern.optim)
     for name in module.__all__
 ]
 

@@ -69,6 +69,19 @@ def test_nothing_waits_for_the_device(name):
     assert_accurate(case, outcome, grads)
 
 
+@pytest.mark.parametrize("rule", [gatekern.optim.TableAdam, gatekern.optim.RowwiseAdagrad])
+def test_no_optimizer_step_waits_for_the_device(rule):
+    model = torch.nn.Sequential(torch.nn.Embedding(99, 10, sparse=True), torch.nn.Linear(10, 1))
+    model.cuda()(torch.randint(99, (300,), device="cuda")).sum().backward()
+    optimizer = rule(model.parameters(), max_grad_norm=1.0)
+    optimizer.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 @pytest.mark.parametrize("name", [name for name in LARGE if "sparse" not in name])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_results_repeat_bit_for_bit(name, deterministic):

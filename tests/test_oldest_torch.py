@@ -25,7 +25,7 @@ def test_selfcheck():
     ("files", "options"),
     [
         ("matrix by_hand numerics autograd bad_input", "--one-in 10"),
-        ("layers models multifs docs", "--one-in 2"),
+        ("layers models multifs optimizers docs", "--one-in 2"),
         ("tracing stack", "--one-in 10 --slow"),
     ],
     ids=["ops", "layers, models and stored files", "tracing"],

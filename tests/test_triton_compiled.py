@@ -9,7 +9,9 @@ from support import GPU, ROOT, with_batch
 from tables import ALL, BENCH, EDGES, LARGEST, SMALL, TYPES
 
 import gatekern
+from gatekern._diagnostics import optimizers
 from gatekern._diagnostics.accuracy import evaluate
+from gatekern.optim import RowwiseAdagrad, TableAdam
 
 triton = pytest.importorskip("triton")
 import ptx  # noqa: E402
@@ -64,6 +66,12 @@ def compiled(target, types, names, batch=None):
         return kernels_of(step, target)
 
 
+def compiled_update(target, types, rule, count=300, width=16):
+    step = partial(optimizers.measure, rule, TYPES[types][0], "cpu", count, width)
+    with gatekern.use_backend("triton"):
+        return kernels_of(step, target)
+
+
 def forbidden(kernels):
     return [kernel.name for kernel in kernels if uses_plain_tf32(kernel) or uses_atomics(kernel)]
 
@@ -78,7 +86,8 @@ def forbidden(kernels):
     ids=["sm_90", "sm_80", "gfx942"],
 )
 def test_every_option_compiles_without_plain_tf32_or_atomics(target, types, names):
-    kernels = compiled(target, types, names)
+    kernels = compiled(target, types, names) + compiled_update(target, types, TableAdam)
+    kernels += compiled_update(target, types, RowwiseAdagrad, width=131)
     assert {kernel.name for kernel in kernels} == KERNELS
     assert forbidden(kernels) == []
 
@@ -152,3 +161,10 @@ def test_a_new_batch_size_compiles_nothing(name):
         for batch in (1, 2, 17, 64, 1025)
     }
     assert len(variants) == 1
+
+
+def test_the_table_update_checks_its_index_spills_nothing_and_compiles_once():
+    first, *others = (compiled_update("sm_90", "float32", TableAdam, n) for n in (300, 1, 64, 1025))
+    assert "__assertfail" in first[0].asm["ptx"]
+    assert [kernel.name for kernel in first if ptx.resources(kernel).spilled_bytes] == []
+    assert all([k.hash for k in kernels] == [k.hash for k in first] for kernels in others)

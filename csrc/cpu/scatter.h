@@ -14,8 +14,9 @@ constexpr int64_t kRowsAligned = 2 * kLanes;  // that many rows of any type are 
 
 // Each task owns the ids in [bounds[task], bounds[task + 1]), so no two write one row. The bounds
 // even out the work, as estimated from a sample of the batch, however skewed the ids are.
-inline std::vector<int64_t> id_bounds(const Tensor& ids, int64_t rows, int64_t padding, int tasks) {
-  constexpr double kRowsPerPosition = 12;  // that many rows of zeros take as long as one position
+// `rows_per_position` rows that the batch lacks take as long as one position.
+inline std::vector<int64_t> id_bounds(const Tensor& ids, int64_t rows, int64_t padding, int tasks,
+                                      double rows_per_position = 12) {
   const int samples = tasks > 1 ? 256 + 16 * tasks : 0;
   std::vector<int64_t> sample, bounds(tasks + 1, 0);
   for (uint64_t i = 1; i <= uint64_t(samples); ++i) {
@@ -26,7 +27,7 @@ inline std::vector<int64_t> id_bounds(const Tensor& ids, int64_t rows, int64_t p
   std::sort(sample.begin(), sample.end());
   const auto work_below = [&](int64_t id) {
     const auto positions = std::lower_bound(sample.begin(), sample.end(), id) - sample.begin();
-    return double(id) + kRowsPerPosition * double(positions) * double(ids.numel()) / samples;
+    return double(id) + rows_per_position * double(positions) * double(ids.numel()) / samples;
   };
   for (int task = 1; task < tasks; ++task) {
     int64_t& bound = bounds[task];

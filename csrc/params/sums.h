@@ -9,11 +9,17 @@ struct AddUp {
   GK_RECORD(AddUp, partials, first, second, third, fourth)
 };
 
-struct SumRows {
+struct SortedRuns {
   Tensor values, keys, order;
   int64_t chunk;
-  Tensor carries, first, second;
-  GK_RECORD(SumRows, values, keys, order, chunk, carries, first, second)
+  Tensor carries;
+  GK_RECORD(SortedRuns, values, keys, order, chunk, carries)
+};
+
+struct SumRows {
+  SortedRuns runs;
+  Tensor first, second;
+  GK_RECORD(SumRows, runs, first, second)
 };
 
 }  // namespace gatekern

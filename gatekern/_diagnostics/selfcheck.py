@@ -1,17 +1,20 @@
 """`python -m gatekern selfcheck`: every backend that runs here, against float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from ..backends import selection
 from ..backends.cpu import INSTRUCTION_SETS
 from ..backends.forcing import use_backend
-from . import accuracy
+from ..optim import RowwiseAdagrad, TableAdam
+from . import accuracy, optimizers
 from .cases import Case, samples
 from .info import no_gpu
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
+Measure = Callable[[torch.dtype, str], list[accuracy.Error]]
 
 
 def _where(name: str) -> tuple[str, int] | str:
@@ -26,12 +29,28 @@ def _where(name: str) -> tuple[str, int] | str:
     return ("cpu", 1031) if name.startswith("cpu") else no_gpu() or ("cuda", 1031)
 
 
-def _check(builders: list[Callable[..., Case]], dtype: torch.dtype, device: str) -> tuple[str, str]:
+def _measure(build: Callable[..., Case], dtype: torch.dtype, device: str) -> list[accuracy.Error]:
+    return accuracy.measure(build(types=(dtype, dtype)).to(device).learning())
+
+
+def _rows(batch: int) -> dict[str, Sequence[Measure]]:
+    rows: dict[str, Sequence[Measure]] = {
+        op: [partial(_measure, build) for build in builders]
+        for op, builders in samples(batch).items()
+    }
+    for rule in (TableAdam, RowwiseAdagrad):
+        rows[rule.__name__] = [
+            partial(optimizers.measure, rule, count=8 * batch, width=width) for width in (10, 16)
+        ]
+    return rows
+
+
+def _check(measures: Sequence[Measure], dtype: torch.dtype, device: str) -> tuple[str, str]:
     """The worst error as a share of its tolerance, and what is wrong, if anything."""
     errors = []
     try:
-        for build in builders:
-            errors += accuracy.measure(build(types=(dtype, dtype)).to(device).learning())
+        for measure in measures:
+            errors += measure(dtype, device)
     except Exception as error:  # a kernel that cannot run is a finding, and the others still run
         return "FAILED", f"{type(error).__name__}: {error}"
     if wrong := [e for e in errors if not e.ok]:
@@ -51,9 +70,9 @@ def run() -> bool:
             print(f"{name:<14}not checked: {where}")
             continue
         device, batch = where
-        for op, builders in samples(batch).items():
+        for op, measures in _rows(batch).items():
             with use_backend(name):
-                found = {dtype: _check(builders, dtype, device) for dtype in TYPES}
+                found = {dtype: _check(measures, dtype, device) for dtype in TYPES}
             cells = "".join(f"{cell:<10}" for cell, _ in found.values())
             print(f"{name:<14}{device:<8}{op:<22}{cells}".rstrip(), flush=True)
             faults += [f"{name}, {op}, {dtype}: {why}" for dtype, (_, why) in found.items() if why]

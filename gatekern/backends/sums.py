@@ -31,11 +31,10 @@ class AddUp(NamedTuple):
 
 
 @kernel("gpu")
-class SumRows(NamedTuple):
-    """Row `key` of the two tables, side by side, gets the sum of the values with that key.
+class SortedRuns(NamedTuple):
+    """Fills `carries`: for each chunk of keys, its part of a run that began in an earlier one.
 
-    `keys[i]` is sorted, and belongs to `values[order[i]]`. A key outside the tables is skipped, and
-    a row that has no key is left alone.
+    `keys[i]` is sorted, and belongs to `values[order[i]]`.
     """
 
     values: Tensor
@@ -43,6 +42,16 @@ class SumRows(NamedTuple):
     order: Tensor
     chunk: int
     carries: Tensor
+
+
+@kernel("gpu")
+class SumRows(NamedTuple):
+    """Row `key` of the two tables, side by side, gets the sum of the values with that key.
+
+    A key outside the tables is skipped, and a row that has no key is left alone.
+    """
+
+    runs: SortedRuns
     first: Tensor
     second: Tensor | None
 
@@ -82,22 +91,20 @@ def sort_keys(backend: Backend, keys: Tensor) -> tuple[Tensor, Tensor]:
     return ordered, order
 
 
+def sort_runs(backend: Backend, values: Tensor, keys: Tensor, chunk: int) -> SortedRuns:
+    """All that a kernel needs to sum the values that share a key."""
+    keys, order = sort_keys(backend, keys)
+    carries = backend.empty(values, (ceil_div(len(values), chunk), values.shape[1]), torch.float32)
+    runs = SortedRuns(values=values, keys=keys, order=order, chunk=chunk, carries=carries)
+    backend.launch(runs)
+    return runs
+
+
 def sum_rows(backend: Backend, values: Tensor, keys: Tensor, tables: Sequence[Tensor]) -> None:
     """Row i of the one or two tables, side by side, becomes the sum of the values with key i."""
-    keys, order = sort_keys(backend, keys)
+    runs = sort_runs(backend, values, keys, SORTED_CHUNK)
     for table in tables:
         backend.call(Tensor.zero_, table)
     first, second, *_ = *tables, None
-    carries = backend.empty(values, (ceil_div(len(values), SORTED_CHUNK), values.shape[1]))
     assert first is not None
-    backend.launch(
-        SumRows(
-            values=values,
-            keys=keys,
-            order=order,
-            chunk=SORTED_CHUNK,
-            carries=carries,
-            first=first,
-            second=second,
-        )
-    )
+    backend.launch(SumRows(runs=runs, first=first, second=second))

@@ -1,0 +1,161 @@
+// The table optimizers. Each task sorts the positions in its own range of rows, and updates a row
+// as soon as it has the row's sum. So the results do not depend on the number of threads.
+#include <cmath>
+#include <numeric>
+
+#include "cpu/entry.h"
+#include "cpu/indices.h"
+#include "cpu/scatter.h"
+
+namespace gatekern::GK_TARGET {
+
+GK_INLINE V square_root(V x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#elif defined(__SSE2__)
+  return _mm_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
+#endif
+}
+
+}  // namespace gatekern::GK_TARGET
+
+#include "update_rule.h"
+
+namespace gatekern::GK_TARGET {
+namespace {
+
+constexpr int64_t kPositionsAhead = 64;
+constexpr int64_t kTermsPerSum = 256;  // a longer sum has two levels, or it would drift
+
+template <int Distance>
+struct Across {
+  static constexpr int32_t of(int32_t lane) { return lane ^ Distance; }
+};
+
+// Every lane gets the sum of them all.
+template <int Distance = kLanes / 2>
+GK_INLINE V total(V v) {
+  v += shuffle<Across<Distance>>(v, v);
+  if constexpr (Distance > 1) return total<Distance / 2>(v);
+  return v;
+}
+
+template <class Width>
+GK_INLINE void prefetch_row(const Tensor& t, int64_t row, Width width) {
+  if (t.dtype == DType::kFloat32) return prefetch(t.row<float>(row), width);
+  prefetch(t.row<Half>(row), width);
+}
+
+// The tasks of one gradient, and their ranges of rows.
+class Rows {
+ public:
+  Rows(const RowGradient& gradient, int threads)
+      : gradient_(gradient),
+        tasks_(threads, gradient.index.rows, gradient.values.width() + 16),
+        bounds_(id_bounds(gradient.index, gradient.rows, -1, tasks_.count(), 1e12)) {
+    check_range("a sparse gradient's index", gradient.index, gradient.rows, threads);
+  }
+
+  // Calls use(row, its summed gradient times `scale`, the sum of that's squares) for each row, a
+  // while after expect(row). Returns the sum of all the squares.
+  template <class Width, class Expect, class Use>
+  double each(Width width, float scale, Expect expect, Use use) const {
+    std::vector<double> parts(tasks_.count());
+    tasks_.run([&](int task, int64_t, int64_t) {
+      parts[task] = in_range(bounds_[task], bounds_[task + 1], width, scale, expect, use);
+    });
+    return std::accumulate(parts.begin(), parts.end(), 0.0);
+  }
+
+ private:
+  template <class Width, class Expect, class Use>
+  double in_range(int64_t first, int64_t last, Width width, float scale, Expect expect,
+                  Use use) const {
+    const SortedPositions positions(gradient_.index, first, last, -1);
+    const Tensor values = gradient_.values;
+    Floats recent_floats(width.size()), earlier_floats(width.size());
+    float *const recent = recent_floats, *const earlier = earlier_floats;
+    double all_squares = 0;
+    for (int64_t i = 0, terms = 0, n = positions.size(); i < n; ++i) {
+      const Position at = positions[i], later = positions[std::min(i + kPositionsAhead, n - 1)];
+      prefetch_row(values, later.sample, width);
+      expect(later.id);
+      width.each([&](int64_t d, auto lanes) GK_LAMBDA {
+        add_to(recent + d, load(values, at.sample * values.stride + d, lanes));
+      });
+      if (i + 1 < n && positions[i + 1].id == at.id) {
+        if (++terms % kTermsPerSum) continue;
+        width.each([&](int64_t d, auto) GK_LAMBDA {
+          add_to(earlier + d, load(recent + d)), store(recent + d, V{});
+        });
+        continue;
+      }
+      V squares{};
+      width.each([&](int64_t d, auto) GK_LAMBDA {
+        const V g = (load(recent + d) + load(earlier + d)) * scale;
+        store(recent + d, g), squares = fused(g, g, squares);
+      });
+      squares = total(squares), all_squares += squares[0], terms = 0;
+      if (squares[0] != 0) use(at.id, recent, squares);
+      width.each([&](int64_t d, auto)
+                     GK_LAMBDA { store(recent + d, V{}), store(earlier + d, V{}); });
+    }
+    return all_squares;
+  }
+
+  RowGradient gradient_;
+  Tasks tasks_;
+  std::vector<int64_t> bounds_;
+};
+
+template <class Width>
+void update(const TableUpdate& p, const Rows& rows, Width width) {
+  const UpdateRule rule(p);
+  const Tensor weight = p.weight, state = p.squares, row_step = p.row_step;
+  const bool adam = p.adam();
+  const auto expect = [=](int64_t row) GK_LAMBDA {
+    prefetch_row(weight, row, width);
+    if (!adam) return prefetch(state.row<float>(row));
+    prefetch(state.row<float>(row), width), prefetch(row_step.row<int32_t>(row));
+  };
+  const auto use = [=](int64_t row, const float* sum, V squares) GK_LAMBDA {
+    float* const kept = state.row<float>(row);
+    Exponential decay{};
+    if (adam) {
+      decay = rule.power(float(rule.step - std::exchange(*row_step.row<int32_t>(row), rule.step)));
+    } else {
+      squares = splat(*kept += squares[0] / float(width.size()));
+    }
+    width.each([&](int64_t d, auto lanes) GK_LAMBDA {
+      const V g = load(sum + d);
+      if (adam) store(kept + d, squares = rule.average(load(kept + d, lanes), decay, g), lanes);
+      const int64_t at = row * weight.stride + d;
+      store(weight, at, rule.moved(load(weight, at, lanes), g, squares), lanes);
+    });
+  };
+  rows.each(width, element_or(p.clip, 0, 1.f), expect, use);
+}
+
+void launch(const TableUpdateInPlace& p, int threads) {
+  const Rows rows({p.values, p.index, p.weight.rows}, threads);
+  with_width(p.values.width(), [&](auto width) { update(p, rows, width); });
+}
+
+void launch(const RowGradientNorm& p, int threads) {
+  const Rows rows(p, threads);
+  const auto nothing = [](auto...) {};
+  with_width(p.values.width(), [&](auto width) {
+    *p.out.row<float>(0) = float(std::sqrt(rows.each(width, 1.f, nothing, nothing)));
+  });
+}
+
+}  // namespace
+}  // namespace gatekern::GK_TARGET
+
+GK_EXPORT_KERNEL(TableUpdateInPlace, launch)
+GK_EXPORT_KERNEL(RowGradientNorm, launch)

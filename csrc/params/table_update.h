@@ -1,0 +1,51 @@
+#pragma once
+
+#include "params/sums.h"
+
+namespace gatekern {
+
+struct TableUpdate {
+  Tensor weight, values, index, squares, row_step, step, clip;
+  float lr, eps, shrink, log_beta;
+  GK_RECORD(TableUpdate, weight, values, index, squares, row_step, step, clip, lr, eps, shrink,
+            log_beta)
+
+  GK_INLINE bool adam() const { return step.present(); }
+};
+
+struct TableUpdateInPlace : TableUpdate {
+  Tensor out;
+  GK_RECORD_WITH(TableUpdate, TableUpdateInPlace, out)
+};
+
+struct TableUpdateInRuns : TableUpdate {
+  SortedRuns runs;
+  GK_RECORD_WITH(TableUpdate, TableUpdateInRuns, runs)
+};
+
+struct TableKeys {
+  Tensor index;
+  int64_t rows;
+  Tensor keys;
+  GK_RECORD(TableKeys, index, rows, keys)
+};
+
+struct RowGradient {
+  Tensor values, index;
+  int64_t rows;
+  GK_RECORD(RowGradient, values, index, rows)
+};
+
+struct RowGradientNorm : RowGradient {
+  Tensor out;
+  GK_RECORD_WITH(RowGradient, RowGradientNorm, out)
+};
+
+struct RowGradientSquares {
+  SortedRuns runs;
+  int64_t rows;
+  Tensor partials;
+  GK_RECORD(RowGradientSquares, runs, rows, partials)
+};
+
+}  // namespace gatekern

@@ -1,0 +1,188 @@
+"""The table optimizers' two passes over a sparse gradient: its norm, and the update.
+
+Neither is differentiable or traced, so they have the ops' runners and no dispatcher.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _modes
+from ..backends import selection, sums
+from ..backends.base import Allocator, Backend
+from ..backends.forcing import forced_backend
+from ..backends.records import kernel
+from ..dispatch import checks
+from ..dispatch.op import Op
+from ..dispatch.runners import Runner, Runners
+from ..reference import table_update as reference
+
+WIDEST_BLOCK = 128  # columns that a GPU block sums at once
+
+
+class TableUpdate(NamedTuple):
+    """Position i adds `values[i]` to the gradient of row `index[i]`. A row whose gradient is zero
+    is left alone, because padding may come that way."""
+
+    weight: Tensor
+    values: Tensor  # [n, W]
+    index: Tensor
+    squares: Tensor  # Adam's v, [V, W], or Adagrad's s, [V]
+    row_step: Tensor | None  # Adam's, as is the next: when each row was last updated
+    step: Tensor | None
+    clip: Tensor | None  # a factor on the gradient
+    lr: float
+    eps: float
+    shrink: float
+    log_beta: float
+
+
+class RowGradient(NamedTuple):
+    values: Tensor
+    index: Tensor
+    rows: int
+
+
+@kernel("cpu")
+class TableUpdateInPlace(NamedTuple):
+    call: TableUpdate
+    out: Tensor  # the weight
+
+
+@kernel("cpu")
+class RowGradientNorm(NamedTuple):
+    call: RowGradient
+    out: Tensor
+
+
+@kernel("gpu")
+class TableKeys(NamedTuple):
+    """Asserts that each index is a row, before anything is updated, and narrows it for the sort."""
+
+    index: Tensor
+    rows: int
+    keys: Tensor
+
+
+@kernel("gpu")
+class TableUpdateInRuns(NamedTuple):
+    call: TableUpdate
+    runs: sums.SortedRuns
+
+
+@kernel("gpu")
+class RowGradientSquares(NamedTuple):
+    """Each chunk leaves the sum of the squares of the rows that start in it."""
+
+    runs: sums.SortedRuns
+    rows: int
+    partials: Tensor
+
+
+class _NoBackward(NamedTuple):
+    call: TableUpdate | RowGradient
+
+
+def _sort(backend: Backend, values: Tensor, index: Tensor, rows: int) -> sums.SortedRuns:
+    keys = backend.empty(index, dtype=torch.int32 if rows < 2**31 else torch.int64)
+    backend.launch(TableKeys(index=index, rows=rows, keys=keys))
+    block = min(WIDEST_BLOCK, 1 << (values.shape[1] - 1).bit_length())
+    return sums.sort_runs(backend, values, keys, min(sums.SORTED_CHUNK, 2048 // block))
+
+
+def _check_gradient(values: Tensor, index: Tensor) -> None:
+    checks.tensor("a sparse gradient", values, checks.FLOATS)
+    checks.tensor("its index", index, checks.INTEGERS, values)
+    checks.shape("its index", index, "[n]", len(values))
+
+
+class _Update(Op[TableUpdate, TableUpdateInPlace, _NoBackward]):
+    def check(self, c: TableUpdate) -> None:
+        _check_gradient(c.values, c.index)
+        checks.tensor("a table", c.weight, checks.FLOATS, c.values)
+        rows, width = len(c.weight), math.prod(c.weight.shape[1:])
+        checks.shape("a sparse gradient", c.values, "[n, W]", len(c.index), width)
+        floats = torch.float32, torch.float64
+        checks.tensor("the state", c.squares, floats, c.weight)
+        if c.clip is not None:
+            checks.tensor("the clipping factor", c.clip, floats, c.weight)
+        if c.step is None or c.row_step is None:
+            return checks.shape("the state", c.squares, "[V]", rows)
+        checks.shape("the state", c.squares, "[V, W]", rows, width)
+        for name, t, sizes in ("row_step", c.row_step, (rows,)), ("step", c.step, ()):
+            checks.tensor(name, t, [torch.int32], c.weight)
+            checks.shape(name, t, "[V]" if sizes else "[]", *sizes)
+
+    def formula(self, c: TableUpdate) -> tuple[Tensor]:
+        reference.table_update(*c)
+        return (c.weight,)
+
+    def allocate(self, c: TableUpdate, empty: Allocator, training: bool) -> TableUpdateInPlace:
+        return TableUpdateInPlace(call=c, out=c.weight)
+
+    def forward(self, backend: Backend, p: TableUpdateInPlace) -> None:
+        c = p.call
+        if c.step is not None:
+            backend.call(Tensor.add_, c.step, 1)
+        if len(c.index) and backend.on_gpu:
+            runs = _sort(backend, c.values, c.index, len(c.weight))
+            backend.launch(TableUpdateInRuns(call=c, runs=runs))
+        elif len(c.index):
+            backend.launch(p)
+
+
+class _Norm(Op[RowGradient, RowGradientNorm, _NoBackward]):
+    def check(self, c: RowGradient) -> None:
+        _check_gradient(c.values, c.index)
+
+    def formula(self, c: RowGradient) -> tuple[Tensor]:
+        return (reference.row_gradient_norm(c.values, c.index),)
+
+    def allocate(self, c: RowGradient, empty: Allocator, training: bool) -> RowGradientNorm:
+        return RowGradientNorm(call=c, out=empty(c.values, (), torch.float32))
+
+    def forward(self, backend: Backend, p: RowGradientNorm) -> None:
+        c = p.call
+        if not c.values.numel():
+            backend.call(Tensor.zero_, p.out)
+        elif backend.on_gpu:
+            runs = _sort(backend, c.values, c.index, c.rows)
+            partials = backend.empty(p.out, (len(runs.carries), 1))
+            backend.launch(RowGradientSquares(runs=runs, rows=c.rows, partials=partials))
+            backend.launch(sums.AddUp(partials=partials, first=p.out))
+            backend.call(Tensor.sqrt_, p.out)
+        else:
+            backend.launch(p)
+
+
+_update = _Update("table_update", TableUpdate, TableUpdateInPlace, _NoBackward)
+_norm = _Norm("row_gradient_norm", RowGradient, RowGradientNorm, _NoBackward)
+_RUNNERS = {op: Runners(op) for op in (_update, _norm)}
+
+
+def _prepared(op: Op[Any, Any, Any], call: Any, obstacle: str | None) -> Callable[[], Any]:
+    forced = forced_backend()
+    runner: Runner | None = None
+    if obstacle or _modes.observed():
+        op.check(call)
+        if obstacle:  # this warns or raises
+            selection.choose(op.name, call[0].device.type, forced, obstacle)
+    else:
+        runner = _RUNNERS[op].cache.find(call, forced) or _RUNNERS[op].for_call(call, forced)
+    return partial((runner and runner.forward(call, False)) or op.formula, call)
+
+
+def prepare_update(c: TableUpdate) -> Callable[[], object]:
+    """Does all that can fail, but for reading the index, and gives the update to run."""
+    written = c.weight, c.squares, c.row_step
+    contiguous = all(t is None or t.is_contiguous() for t in written)
+    return _prepared(_update, c, None if contiguous else "the table or its state is not contiguous")
+
+
+def row_gradient_norm(values: Tensor, index: Tensor, rows: int) -> Tensor:
+    """The 2-norm, once duplicate rows are summed."""
+    return _prepared(_norm, RowGradient(values=values, index=index, rows=rows), None)()[0]

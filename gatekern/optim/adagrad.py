@@ -1,0 +1,80 @@
+"""Adagrad for dense parameters, and one accumulator per row for tables."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.optimizer import ParamsT
+
+from ._base import Group, State, TableOptimizer
+from ._gradients import working_type
+
+
+class RowwiseAdagrad(TableOptimizer):
+    """Adagrad for a whole model, in which a table with sparse gradients keeps one number per row.
+
+    With g a row's summed gradient, `s += mean(g²)` and `w -= lr g / (sqrt(s) + eps)`.
+
+    Args:
+        params: parameters or groups of them, dense and sparse together.
+        weight_decay: decoupled. On a table it shrinks only the rows that have a gradient.
+        initial_accumulator_value: s before the first step.
+        max_grad_norm: clips the norm of all the gradients together, sparse ones included.
+
+    Example:
+        >>> table = torch.nn.Embedding(1000, 16, sparse=True)
+        >>> optimizer = gatekern.optim.RowwiseAdagrad(table.parameters())
+        >>> table(torch.randint(1000, (32, 39))).square().mean().backward()
+        >>> optimizer.step()
+    """
+
+    _TABLE_KEY, _FUSED_ON = "row_sum", ("cpu",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        initial_accumulator_value: float = 0.0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            eps=eps,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            max_grad_norm=max_grad_norm,
+        )
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+
+    def _dense_state(self, group: Group, p: Tensor) -> State:
+        value = group["initial_accumulator_value"] * (1 + 1j if p.is_complex() else 1)
+        layout = torch.contiguous_format
+        return {"sum": torch.full_like(p, value, dtype=working_type(p), memory_format=layout)}
+
+    def _dense_step(
+        self,
+        group: Group,
+        params: list[Tensor],
+        grads: list[Tensor],
+        states: list[State],
+        **how: Any,
+    ) -> None:
+        for p in params if group["weight_decay"] else ():  # PyTorch's is not decoupled
+            p.mul_(1 - group["lr"] * group["weight_decay"])
+        sums, steps = ([s[k] for s in states] for k in ("sum", "step"))
+        how |= {"lr": group["lr"], "eps": group["eps"]}
+        adagrad(params, grads, sums, steps, weight_decay=0.0, lr_decay=0.0, maximize=False, **how)
+
+    def _table_state(self, group: Group, p: Tensor, dense: State) -> State:
+        if dense:
+            return {"row_sum": dense["sum"].unsqueeze(-1).flatten(1).mean(1)}
+        value = group["initial_accumulator_value"]
+        return {"row_sum": p.new_full((len(p),), value, dtype=working_type(p))}
+
+    def _table_fields(self, group: Group, state: State) -> dict[str, Any]:
+        return {"squares": state["row_sum"], "row_step": None, "step": None, "log_beta": 0.0}
