@@ -17,9 +17,9 @@ SEARCH_EPOCHS, SNAPSHOT_AT = 2, 0.05  # the second is a share of the search
 UNSEEN = dict.fromkeys(FIELDS, 0)  # each field's id for rare and new values
 
 
-def search(wrapper: MultiFS, data: Data, batch_size: int, lr: float) -> None:
+def search(wrapper: MultiFS, data: Data, batch_size: int, lr: float, kind: str = "adam") -> None:
     model = wrapper.model
-    optimizer, parallel = training.adam(wrapper, lr), training.across_processes(wrapper)
+    optimizer, parallel = training.adam(wrapper, lr, kind), training.across_processes(wrapper)
     step, steps = 0, SEARCH_EPOCHS * -(-len(data.train) // batch_size)
     for number in range(1, SEARCH_EPOCHS + 1):
         for _ in training.epoch(parallel, optimizer, data.train, batch_size, f"search {number}"):
@@ -37,7 +37,7 @@ def keep_best(wrapper: MultiFS, keep: float | None) -> Selection:
 
 
 def keep_by_penalty(
-    wrapper: MultiFS, data: Data, sparsity: float, batch_size: int, lr: float
+    wrapper: MultiFS, data: Data, sparsity: float, batch_size: int, lr: float, kind: str = "adam"
 ) -> Selection:
     """The paper's way, in which the gates' signs decide. A sparsity of 0 keeps every id."""
     if sparsity == 0:
@@ -46,7 +46,7 @@ def keep_by_penalty(
     model.shared_l1, model.own_l1, model.orthogonality = sparsity, sparsity / 4, sparsity
     table.gates.detach().fill_(0.1)  # near enough to 0 for so short a search
     table.scale = 1 + math.exp(-0.1)
-    search(wrapper, data, batch_size, lr)
+    search(wrapper, data, batch_size, lr, kind)
     return keep_best(wrapper, None)
 
 

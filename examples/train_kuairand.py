@@ -10,6 +10,7 @@ from typing import Any
 import command_line
 import feature_search
 import kuairand
+import optimizers
 import torch
 import torch.distributed as dist
 import training
@@ -25,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--epochs", type=count, default=training.EPOCHS, help="validation AUC may stop it sooner")
     add("--batch-size", type=count, default=training.BATCH_SIZE, help="of all processes together")
     add("--lr", type=not_negative, default=training.LR)
+    add("--optimizer", choices=optimizers.KINDS, default="adam", help="the last two are sparse")
     add("--runs", type=count, default=1, help="train from this many seeds in a row")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     multifs = parser.add_argument_group("with --model multifs")
@@ -77,7 +79,7 @@ def run(arguments: argparse.Namespace, data: kuairand.Data, seed: int) -> dict[s
     torch.manual_seed(seed)
     model = MODELS[arguments.model](data).to(arguments.device)
     figures: dict[str, Any] = {"model": arguments.model, "seed": seed}
-    steps = arguments.batch_size, arguments.lr
+    steps = arguments.batch_size, arguments.lr, arguments.optimizer
     if isinstance(model, MultiFS) and arguments.sparsity is not None:
         feature_search.keep_by_penalty(model, data, arguments.sparsity, *steps)
     elif isinstance(model, MultiFS):

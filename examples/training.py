@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from click_models import MultiFS
 from kuairand import LABELS, TABS, Data, Rows
+from optimizers import Optimizer
+from optimizers import adam as adam
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -29,12 +30,6 @@ def across_processes(model: nn.Module) -> nn.Module:
     return nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
 
 
-def adam(model: nn.Module, lr: float) -> torch.optim.Adam:
-    if isinstance(model, MultiFS):
-        return torch.optim.Adam(model.model.parameter_groups(lr), fused=True)
-    return torch.optim.Adam(model.parameters(), lr, fused=True)
-
-
 def loss_of(model: nn.Module, batch: Rows) -> Tensor:
     result = model(batch)
     if isinstance(result, MultiFSLoss):
@@ -44,7 +39,7 @@ def loss_of(model: nn.Module, batch: Rows) -> Tensor:
 
 
 def epoch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, rows: Rows, batch_size: int, title: str = ""
+    model: nn.Module, optimizer: Optimizer, rows: Rows, batch_size: int, title: str = ""
 ) -> Iterator[float]:
     """Trains on the rows once, in random order, and yields each step's loss.
 
@@ -76,10 +71,15 @@ def auc(labels: Tensor, scores: Tensor) -> float | None:
 
 
 def fit(
-    model: nn.Module, data: Data, epochs: int = EPOCHS, batch_size: int = BATCH_SIZE, lr: float = LR
+    model: nn.Module,
+    data: Data,
+    epochs: int = EPOCHS,
+    batch_size: int = BATCH_SIZE,
+    lr: float = LR,
+    kind: str = "adam",
 ) -> dict[str, Any]:
     """Trains until the validation AUC falls, and leaves the model at its best epoch."""
-    optimizer, parallel = adam(model, lr), across_processes(model)
+    optimizer, parallel = adam(model, lr, kind), across_processes(model)
     best_auc, best_epoch, best_state = -1.0, 0, model.state_dict()
     seconds = samples = 0.0
     for number in range(1, epochs + 1):

@@ -7,6 +7,7 @@ from itertools import islice
 
 import diagnose_poso
 import kuairand
+import optimizers
 import pandas as pd
 import pytest
 import sweep_multifs
@@ -79,6 +80,32 @@ def test_model_learns_and_fused_training_follows_the_reference(source, name, com
     assert list(figures.get("field_gates", [])) == (kuairand.FIELDS if name == "senet" else [])
     if name == "multifs" and real:
         assert figures["kept_share"] == pytest.approx(0.5, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mlp", "fibinet", "multifs"])
+def test_each_optimizer_reaches_every_table(source, name):
+    """The first step of every Adam is the same, and the later ones are not."""
+    _, data, batch_size = source
+    found = []
+    for kind in optimizers.KINDS:
+        torch.manual_seed(0)
+        model = MODELS[name](data)
+        steps = training.epoch(model, training.adam(model, 1e-3, kind), data.train, batch_size)
+        found.append(list(islice(steps, 4)))
+        tables = [m.weight for m in model.modules() if isinstance(m, optimizers.TABLES)]
+        assert {table.grad.is_sparse for table in tables} == {kind != "adam"}
+    assert [losses[1] for losses in found] == pytest.approx([found[0][1]] * 3, rel=1e-3)
+    assert len({losses[-1] for losses in found}) == 3
+
+
+def test_table_adam_learns_as_well_as_dense_adam(source, command, tmp_path):
+    folder, saved, aucs = source[0], tmp_path / "figures.json", []
+    options = ["--epochs", 3] if folder == REAL else ["--batch-size", 128, "--epochs", 2]
+    options += ["--data", folder, "--model", "mlp", "--json", saved]
+    for kind in ("adam", "table-adam"):
+        command(train_kuairand, *options, "--optimizer", kind)
+        aucs.append(json.loads(saved.read_text())["test_auc"])
+    assert 0 < abs(aucs[1] - aucs[0]) <= (0.002 if folder == REAL else 0.01)
 
 
 def test_several_runs_report_their_mean_and_spread(command, tmp_path):
