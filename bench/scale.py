@@ -25,12 +25,12 @@ class NoTower(nn.Module):
         return x.flatten(1).sum(1)
 
 
-def build(rows: int, towers: bool, device: str) -> tuple[MultiFS, Batch]:
+def build(rows: int, towers: bool, device: str, sparse: bool = False) -> tuple[MultiFS, Batch]:
     torch.manual_seed(0)
     size = rows // FIELDS
     fields = [Categorical(f"f{i}", size) for i in range(FIELDS)]
     tower: Any = "dnn" if towers else lambda *_: NoTower()
-    model = MultiFS(fields, WIDTH, SCENARIOS, tower, device=device)
+    model = MultiFS(fields, WIDTH, SCENARIOS, tower, sparse=sparse, device=device)
     nn.init.normal_(model.embedding.gates, 0.5)
     ids = zipf_ids(BATCH, FIELDS, rows, torch.default_generator) % size
     scenario, labels = torch.randint(SCENARIOS, (BATCH,)), torch.rand(BATCH).round()
