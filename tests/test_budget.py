@@ -1,6 +1,7 @@
 """Selecting to a budget."""
 
 import copy
+import io
 import warnings
 
 import numpy as np
@@ -12,7 +13,7 @@ from test_multifs import through_file, with_gates
 from test_multifs_tools import MIXED, cut
 from torch.testing import assert_close
 
-from gatekern.models import Categorical, MultiFS
+from gatekern.models import Categorical, CompactMultiFS, MultiFS, MultiValued, Numeric
 
 pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the selection")
 
@@ -21,9 +22,9 @@ def fresh(**options):
     return MultiFS([Categorical("a", 100), Categorical("b", 101)], 4, 2, "dnn", [8], **options)
 
 
-def searched(steps, optimizer=torch.optim.Adam, **options):
+def searched(steps, optimizer=torch.optim.Adam, model=None, **options):
     """Field a decides the label, b is noise, and ids from 80 up never come."""
-    model = fresh(**options)
+    model = model or fresh(**options)
     optimizer = optimizer(model.parameter_groups(1e-3), fused=True)
     for _ in range(steps):
         ids, scenario = torch.randint(80, (256, 2)), torch.randint(2, (256,))
@@ -74,6 +75,60 @@ def test_unseen_ids_go_first(optimizer, options):
     model.embedding.gates.detach()[:10] -= 1  # far below the unseen ones
     assert rows(model.select(keep=160)) == seen
     assert rows(model.select({"b": 100}, keep=163)) == sorted([*seen, 80, 81, 200])
+
+
+def test_a_warm_start_takes_the_searched_logits_and_still_knows_the_unseen_ids():
+    old = searched(10)
+    old.embedding.gates.detach()[:10] -= 1
+    logits = old.embedding.gates.detach().clone()
+    old.select(keep=0.2)
+    new = MultiFS([Categorical("a", 100), Categorical("b", 140)], 4, 2, "dnn", [8])
+    report = new.warm_start(old.state_dict())
+    assert torch.equal(new.embedding.gates[:201], logits)
+    assert "_flipped" not in repr(report)
+    assert rows(searched(10, model=new).select(keep=160)) == [*range(80), *range(100, 180)]
+
+
+def test_the_open_ids_of_small_fields_go_before_the_cut():
+    fields = [Categorical("large", 2000), *(Categorical(f"small {i}", 3) for i in range(20))]
+    model = MultiFS(fields, 2, 2, hidden_dims=[2])
+    gates = model.embedding.gates.detach().fill_(-1)
+    gates[:, 1] = torch.linspace(3, 1, 2060)
+    gates[:2000, 2] = gates[:2000, 1] - 0.5  # above the small fields' logits, and below the cut
+    gates[2001, 1] = -0.1
+    assert rows(model.select(keep=299)) == list(range(299))  # of which 3 is over a hundredth
+    selection = model.select(keep=300)
+    assert rows(selection) == [*range(270), 2000, *range(2002, 2031)]
+    assert selection.per_scenario() == [300, 0]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.int8])
+def test_fields_that_share_rows_or_take_unknown_ids(dtype):
+    fields = [
+        Categorical("item", 40, unknown="row"),
+        MultiValued("history", 40, shares="item"),
+        Categorical("user", 18, unknown="hash"),
+        Numeric("price"),
+    ]
+    model = scrambled(MultiFS(fields, 8, 2, hidden_dims=[8])).eval()
+    model.embedding.gates.detach()[40] = -9
+    selection = model.select({"item": 40, "history": 7}, keep=0.5)
+    assert (len(rows(selection)), selection.kept[[7, 40]].all()) == (30, True)
+    inputs = {"item": torch.arange(50), "history": torch.randint(40, (50, 3))}
+    inputs |= {"user": torch.randint(10**9, (50,)), "price": torch.rand(50)}
+    model.compact(dtype=dtype).save(file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()))["gatekern_compact_multifs"] == 2
+    compact = CompactMultiFS.load(io.BytesIO(file.getvalue()))
+    assert_close(compact.rows("item", [40]), model.rows("item", [40]), rtol=0.01, atol=0.02)
+    expected = model(inputs, scenario := torch.arange(50) % 2)
+    assert (compact(inputs, scenario) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_long_search_that_closed_nothing_is_not_called_short():
+    model = fresh()
+    model.embedding.gates.detach().uniform_(0.4, 3)
+    with pytest.warns(UserWarning, match=r"shared_l1 and own_l1 are too low.*keep="):
+        model.select()
 
 
 def test_a_short_search_at_default_settings_is_explained_and_keep_mends_it():

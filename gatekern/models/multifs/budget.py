@@ -1,9 +1,12 @@
 """Which gates stay on when only so many ids may."""
 
+from collections.abc import Iterable
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+
+_CROWDS = 4  # of unseen ids: those that a warm start adds end on other logits than the older ones
 
 
 def count_of(keep: float, rows: int) -> int:
@@ -28,26 +31,43 @@ def unseen(logits: Tensor, init_logit: float) -> Tensor:
     for column in logits.unbind(1):
         keys.mul_(1.37).add_(column)
     _, groups, sizes = keys.unique(return_inverse=True, return_counts=True)
-    crowds = sizes[groups]
-    common = logits[crowds.argmax()]
-    # A vectorised optimizer may round the table's last few rows differently.
-    alike = ((logits - common).abs() <= 1e-6 * (common.abs() + abs(init_logit))).all(1)
-    others = crowds[~alike]
-    by_chance = int(others.max()) if len(others) else 1
-    searched = by_chance <= 1 + (len(others) + 50) // 100  # gates set by hand repeat more
-    return alike & (searched and int(alike.sum()) > 2 * by_chance)
+    crowds, found = sizes[groups], torch.zeros_like(keys, dtype=torch.bool)
+    for later in range(_CROWDS):
+        size, row = crowds.max(0)
+        # A vectorised optimizer may round the table's last few rows differently.
+        slack = 1e-6 * (logits[row].abs() + abs(init_logit))
+        alike = ((logits - logits[row]).abs() <= slack).all(1)
+        others = int(crowds.masked_fill_(alike, 0).count_nonzero())
+        by_chance = max(1, int(crowds.max()))
+        # Gates that were set by hand repeat more, or leave few others.
+        searched = by_chance <= 1 + (others + 50) // 100 and others >= 20 * later
+        if searched and (alike.sum() if by_chance == 1 else size) > 2 * by_chance:
+            found = crowds == 0
+    return found
 
 
-def gates_on(logits: Tensor, count: int, protected: Tensor, init_logit: float) -> Tensor:
-    """`[V, 1+K]`: one cut through all logits, at the height that leaves `count` ids a gate."""
+def gates_on(
+    logits: Tensor, count: int, protected: Tensor, fields: Iterable[slice], init_logit: float
+) -> Tensor:
+    """`[V, 1+K]`: one cut through all logits, at the height that leaves `count` ids a gate.
+
+    Under Adam a logit shows how steadily an id helps, and not in how many samples. So noise would
+    drop ids of small fields, which cost few rows and are in many samples. Those that the search
+    left open go before the cut, into at most a tenth of the budget.
+    """
     if (needed := int(protected.sum())) > count:
         raise ValueError(f"keep leaves room for {count} ids, and protect names {needed}")
-    best = logits.amax(1)
-    tier = torch.where(protected, 2, (~unseen(logits, init_logit)).long())
-    order = torch.arange(len(logits), device=logits.device)
-    for key in (logits[:, 0], best, tier):  # each settles the ties of the next
-        order = order[key[order].argsort(descending=True, stable=True)]
-    chosen = order[needed:count]
-    cut = best[chosen].min() if len(chosen) else torch.inf
-    kept = protected.index_fill(0, chosen, True)
-    return (logits >= cut) & kept.unsqueeze(1)
+    best, seen = logits.amax(1), ~unseen(logits, init_logit)
+    order = logits[:, 0].argsort(descending=True, stable=True)
+    order = order[best[order].argsort(descending=True, stable=True)]
+    cheap = torch.zeros_like(protected)
+    for rows in fields:
+        cheap[rows] = 100 * (rows.stop - rows.start) <= count
+    cheap &= seen & (best > 0) & ~protected
+    cheap[order[cheap[order]][count // 10 :]] = False
+    tier = 3 * protected + seen + cheap
+    chosen = order[tier[order].argsort(descending=True, stable=True)][needed:count]
+    ranked = chosen[~cheap[chosen]]
+    cut = best[ranked].min() if len(ranked) else torch.inf
+    cuts = torch.where(cheap, best.clamp(max=cut), cut)
+    return (logits >= cuts.unsqueeze(1)) & protected.index_fill(0, chosen, True).unsqueeze(1)

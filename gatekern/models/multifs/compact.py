@@ -195,14 +195,17 @@ class CompactMultiFS(FieldModel):
         if self._blueprint is not None:
             towers = stored.as_built(towers, self._blueprint, count, like)
         state = towers.state_dict(prefix="towers.")
-        if any(stored.LATER.keys() & stored.describe(field)[1] for field in self.layout.fields):
+        fields = [stored.describe(field) for field in self.layout.fields]
+        recipe = None if self._blueprint is None else self._blueprint.stored()
+        if later_fields := any(stored.LATER.keys() & settings for _, settings in fields):
             state[f"layout.{_record.KEY}"] = self.layout.get_extra_state()
         else:  # which the first release reads too
             state["layout.bounds"] = self.layout.bounds
+        later = later_fields or self.scale is not None or len(recipe or ()) > 3
         contents = {
-            stored.FORMAT_KEY: 1 if self.scale is None else 2,  # the oldest that can hold it
-            "fields": [stored.describe(field) for field in self.layout.fields],
-            "tower": None if self._blueprint is None else self._blueprint.stored(),
+            stored.FORMAT_KEY: 2 if later else 1,  # the oldest that can hold it
+            "fields": fields,
+            "tower": recipe,
             "scenario": self.scenario,
             "answers": stored.fingerprint(towers, count, like),
             "state": state,

@@ -16,7 +16,7 @@ from ...nn.masked_embedding import MaskedEmbedding
 from ..field_model import FieldModel
 from ..fields import Field
 from ..layout import FieldLayout, Inputs
-from ..warm_start import Axes
+from ..warm_start import Axes, WarmStart
 from . import loss, packing, selecting, sharding
 from .compact import CompactMultiFS
 from .copying import compact_table, independent, refreshed
@@ -169,8 +169,12 @@ class MultiFS(FieldModel):
         """The temperature, the phase and the snapshot belong to this model's own search."""
         if self.phase != "search":
             raise RuntimeError("warm_start() cannot run after select(): the selection is fixed")
-        own = "_snapshot.", "embedding.temperature", "embedding._hardness"
+        own = "_snapshot.", "embedding.temperature", "embedding._flipped"
         return {key: t for key, t in self.state_dict().items() if not key.startswith(own)}
+
+    def warm_start(self, state_dict: Mapping[str, Any]) -> WarmStart:
+        """As in the other models. The gates come as the checkpoint's search left them."""
+        return super().warm_start(selecting.as_searched(state_dict, self._TABLES))
 
     @property
     def phase(self) -> str:
@@ -262,7 +266,8 @@ class MultiFS(FieldModel):
                 as out-of-vocabulary rows. A numeric field's id is 0.
             keep: a float share of the ids, or an int number of them, protected ones included.
                 Those whose largest logit is highest stay, and those that the search never saw go
-                first. Without it, each logit's sign decides, and the penalties set the share.
+                first. The open ids of very small fields stay too. Without `keep`, each logit's
+                sign decides, and the penalties set the share.
         """
         self._require("select", "search", "selected")
         selecting.select(self._table, self._logits(), self._field_rows, protect, keep)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,8 @@ def _sign_problem(found: Selection, logits: Tensor, init_logit: float) -> str | 
     share, advice = found.share, "Pass keep, as in select(keep=0.3), to choose the share."
     if share > 0.95:
         problem = f"keeps nearly everything ({share:.1%} of ids)"
-        if int((logits <= 0).sum()) < 0.05 * logits.numel():
+        short = (logits - init_logit).abs().max() < 2 * init_logit
+        if short and int((logits <= 0).sum()) < 0.05 * logits.numel():
             return (
                 f"{problem}, because hardly any gate has had the steps to reach 0. Their logits "
                 f"start at {init_logit:g}, and the median is now {float(logits.median()):.2g}. "
@@ -60,6 +62,16 @@ def _mirrored(logits: Tensor, flipped: Tensor) -> Tensor:
     tiny = torch.finfo(torch.float32).tiny
     mirror = (-logits).masked_fill(logits == 0, tiny).masked_fill(logits == tiny, 0)
     return torch.where(flipped, mirror, logits)
+
+
+def as_searched(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """A checkpoint with the logits that its search left."""
+    state, key = dict(state), f"{prefix}gates"
+    flipped = state.pop(f"{prefix}_flipped", None)
+    if flipped is not None and key in state and flipped.any():
+        gates = sharding.whole(state[key])
+        state[key] = _mirrored(gates, flipped.to(gates.device, torch.bool))
+    return state
 
 
 @torch.no_grad()
@@ -84,7 +96,7 @@ def select(
         on[:, 0] |= protected
     else:
         count = budget.count_of(keep, len(logits))
-        on = budget.gates_on(searched, count, protected, table.init_logit)
+        on = budget.gates_on(searched, count, protected, fields.values(), table.init_logit)
         on[:, 0] |= protected
         counts, problem = Selection(on[:, 0], on[:, 1:], fields).per_scenario(), None
         if 0 in counts:

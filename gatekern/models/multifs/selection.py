@@ -54,9 +54,8 @@ class Selection:
     def __repr__(self) -> str:
         fields = self.per_field()
         names = list(next(iter(fields.values())))
-        blocks = {
-            self.fields[field].start: counts for field, counts in fields.items()
-        }  # shared once
+        # Rows that fields share count once.
+        blocks = {self.fields[field].start: counts for field, counts in fields.items()}
         total = {name: sum(counts[name] for counts in blocks.values()) for name in names}
         width = max(map(len, [*fields, "all fields"]))
         lines = ["field".ljust(width) + "".join(f"{name:>13}" for name in names)]

@@ -18,7 +18,8 @@ from . import archive
 from .copying import independent
 from .towers import Blueprint, run_tower
 
-FORMAT_KEY, FORMAT = "gatekern_compact_multifs", 2  # which adds `scale`, for float16 and int8 rows
+# Format 2 adds `scale` for float16 and int8 rows, `LATER`, and the towers' later settings.
+FORMAT_KEY, FORMAT = "gatekern_compact_multifs", 2
 LATER = {"shares": None, "unknown": "raise"}  # settings that are left out at their defaults
 _FIELDS = {kind.__name__: kind for kind in (Categorical, Numeric, MultiValued)}
 
