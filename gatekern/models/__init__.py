@@ -6,6 +6,7 @@ from .fields import Categorical, Dense, MultiValued, Numeric
 from .multifs.compact import CompactMultiFS
 from .multifs.model import MultiFS, MultiFSLoss
 from .multifs.selection import Selection
+from .ranker import Ranker
 from .two_tower import TwoTower
 from .warm_start import WarmStart
 
@@ -19,6 +20,7 @@ __all__ = [
     "MultiFSLoss",
     "MultiValued",
     "Numeric",
+    "Ranker",
     "Selection",
     "TwoTower",
     "WarmStart",

@@ -1,6 +1,6 @@
 """FiBiNET (Huang et al., RecSys 2019)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -17,10 +17,12 @@ from ..nn._inner import is_plain
 from ..nn.senet import SENet
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
 from ..ops.bilinear_linear import bilinear_linear
-from .embedding import FieldEmbedding, embedding_for, unshared
+from .embedding import FieldEmbedding, ReadyEmbeddings, embedding_for, unshared
 from .field_model import FieldModel
 from .fields import Dense, Field
 from .layout import FieldLayout, Inputs
+from .ranker import Ranker, require_foldable, settled
+from .ranker_pairs import Weights
 from .warm_start import Axes, Axis, senet_axes
 
 
@@ -182,3 +184,27 @@ class FiBiNET(FieldModel):
         )
         linear = self.linear(x if self._ready else inputs)
         return linear.flatten(1).sum(1) + self.head(first).squeeze(1)
+
+    def ranker(self, request_fields: Iterable[str | int]) -> Ranker:
+        """A frozen copy for inference, which does the request's share of the work once.
+
+        Args:
+            request_fields: the names of the fields that all of a call's items have in common, such
+                as the user's. For ready embeddings, their places in the list.
+        """
+        model = settled(self)
+        require_foldable("the model", model, FiBiNET)
+        require_foldable("embedding", model.embedding, FieldEmbedding, ReadyEmbeddings)
+        require_foldable("senet", model.senet, SENet)
+        require_foldable("bilinear", model.bilinear, _Matrices, nn.ParameterList)
+        require_foldable("dense", model.dense, _Halves, nn.ParameterList, nn.Linear)
+        dense: Any = model.dense
+        bias, bilinear = model.bias.detach(), [model.bilinear[0], model.bilinear[-1]]
+        if isinstance(dense, nn.Linear):
+            bias = bias if dense.bias is None else bias + dense.bias
+            dense = dense.weight.chunk(2, 1)
+        halves = list(dense) or [bias.new_ones(1, self.columns)] * 2
+        weights = Weights(bilinear, halves, self.kind)
+        return Ranker(
+            request_fields, model.embedding, model.senet, weights, bias, model.head, model.linear
+        )

@@ -1,0 +1,157 @@
+"""FiBiNET for one request and many items."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+
+from .._fx import leaf
+from ..dispatch import checks
+from ..nn._inner import has_plain_weight, is_plain
+from ..nn.senet import SENet
+from ..reference.common import without_autocast
+from .embedding import FieldEmbedding
+from .layout import Inputs
+from .multifs.copying import independent
+from .ranker_pairs import Weights, parts
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def settled(model: Module) -> Module:
+    """An independent copy, in which the masks of pruning are part of the weights."""
+    model = independent(model)
+    for module in filter(prune.is_pruned, model.modules()):
+        for name, t in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if name.endswith("_orig") and hasattr(module, f"{name[:-5]}_mask"):
+                setattr(module, name, nn.Parameter(t, False))  # another layer may hold it unpruned
+                prune.remove(module, name[:-5])
+    return model
+
+
+def require_foldable(name: str, module: nn.Module, *kinds: type[nn.Module]) -> None:
+    """The ranker does this module's work in another order, so it must be known what that is."""
+    kind: Any = parametrize.type_before_parametrizations(module)
+    if not any(kind.forward is k.forward for k in kinds):
+        cause = f"is a {kind.__module__}.{kind.__name__}. Merge it into the layer that it replaced"
+    elif isinstance(module, nn.Linear) and not has_plain_weight(module):
+        cause = f"has a {type(module.weight).__name__} for a weight. Make that a plain tensor"
+    elif not is_plain(module, type(module)):
+        cause = "has a hook, global or its own, or a replaced forward. Remove that"
+    else:
+        return
+    raise RuntimeError(f"ranker() rearranges the work of {name}, which {cause} first.")
+
+
+def _places(chosen: Iterable[Any], names: Sequence[Any]) -> list[int]:
+    if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        raise TypeError(f"request_fields must be a list of fields' names; got {chosen!r}")
+    places = []
+    for name in chosen:
+        if name not in names:
+            known = ", ".join(map(str, names))
+            raise ValueError(f"request field {name!r} is not one of the fields: {known}")
+        if (place := names.index(name)) in places:
+            raise ValueError(f"request_fields has {name!r} more than once")
+        places.append(place)
+    return sorted(places)
+
+
+@leaf
+def _embed(embedding: nn.Module, inputs: Any, names: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """All the fields, `[N, F, D]`, and the request's, `[R, D]`, which N = 0 has too."""
+    by_name = isinstance(embedding, FieldEmbedding)
+    if not isinstance(inputs, Mapping if by_name else Sequence):
+        wanted = "map field names to tensors" if by_name else "be a list of embeddings"
+        raise TypeError(
+            f"a ranker's inputs must {wanted}, with one row for each request field; "
+            f"got {type(inputs).__name__}"
+        )
+    for name in names:  # the embedding refuses those that are missing
+        t = inputs.get(name) if by_name else inputs[name] if name < len(inputs) else None
+        if isinstance(t, Tensor) and (t.dim() == 0 or t.shape[0] != 1):
+            raise checks.wrong_shape(f"request field {name!r}", t, "[1, ...], with one row")
+    x = embedding(inputs)
+    if not names:
+        request = x.new_zeros(0, x.shape[2])
+    else:
+        request = embedding(inputs, names)[0] if by_name else torch.cat([inputs[i] for i in names])
+    return x.detach(), request.detach()
+
+
+@leaf
+def _first_layer(pairs: nn.ModuleDict, bias: Tensor, *sides: Tensor) -> Tensor:
+    sides = tuple([t.to(bias.dtype) for t in sides])
+    with without_autocast(bias):
+        return sum([part(*sides) for part in pairs.values()], bias)
+
+
+class Ranker(nn.Module):
+    """A frozen copy of a FiBiNET, from `FiBiNET.ranker`, that scores N items for one request.
+
+    It takes the model's mapping, with one row for each of `request_fields` and N for the others,
+    and gives the logits of the model in eval mode, `[N]`. They have no gradient.
+
+    Example:
+        >>> from gatekern.models import Categorical, FiBiNET
+        >>> model = FiBiNET([Categorical(name, 100) for name in ("user", "hour", "item")], 8, [32])
+        >>> ranker = model.ranker(["user", "hour"])
+        >>> user, hour, items = torch.tensor([7]), torch.tensor([20]), torch.arange(50)
+        >>> ranker({"user": user, "hour": hour, "item": items}).shape
+        torch.Size([50])
+    """
+
+    bias: Tensor
+    request: Tensor  # its fields' places among the model's
+    items: Tensor
+
+    def __init__(
+        self,
+        request_fields: Iterable[str | int],
+        embedding: nn.Module,
+        senet: SENet,
+        weights: Weights,
+        bias: Tensor,
+        head: nn.Module,
+        linear: nn.Module,
+    ) -> None:
+        super().__init__()
+        names: list[Any] = list(range(weights.fields))
+        if isinstance(embedding, FieldEmbedding):
+            names = [field.name for field in embedding.layout.fields]
+        request = _places(request_fields, names)
+        items = [i for i in range(len(names)) if i not in request]
+        self.request_fields, self._places = tuple(names[i] for i in request), request
+        self.embedding, self.senet, self.head, self.linear = embedding, senet, head, linear
+        self.pairs = parts(weights, request, items)
+        self.register_buffer("bias", bias.detach())
+        self.register_buffer("request", bias.new_tensor(request, dtype=torch.int64))
+        self.register_buffer("items", bias.new_tensor(items, dtype=torch.int64))
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """It stays in eval mode."""
+        return super().train(False)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
+        saved = state_dict.get(prefix + "request", self.request)
+        if not saved.is_meta and saved.tolist() != self._places:
+            raise RuntimeError(
+                f"the checkpoint's ranker has other request fields than {list(self.request_fields)}"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kw)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        x, request = _embed(self.embedding, inputs, self.request_fields)
+        gates = self.senet.importances(x)
+        by_side = gates.index_select(1, self.request), gates.index_select(1, self.items)
+        first = _first_layer(
+            self.pairs, self.bias, request, x.index_select(1, self.items), *by_side
+        )
+        linear = self.linear(inputs if isinstance(self.embedding, FieldEmbedding) else x)
+        return linear.flatten(1).sum(1).detach() + self.head(first).squeeze(1)
+
+    def extra_repr(self) -> str:
+        return f"request_fields={list(self.request_fields)}"

@@ -1,0 +1,164 @@
+"""A ranker's first layer, as the sum of three kinds of pair.
+
+Each part takes the request's R fields, `[R, D]`, and the items' I fields, `[N, I, D]`, with their
+gates, `[N, R]` and `[N, I]`. It gives its pairs' share of the layer, `[N, H]`. A gate is a scalar,
+so a reweighted pair is the product of the plain fields, times both gates.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations, product
+from math import isqrt
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _fx, _modes
+from ..backends import gemm
+from ..ops.bilinear_interaction import bilinear_interaction
+from ..ops.bilinear_linear import bilinear_linear
+
+Pairs = Sequence[tuple[int, int]]
+
+
+class Weights(NamedTuple):
+    """The model's own. Each list has the raw branch's, then the reweighted one's."""
+
+    bilinear: Sequence[Tensor]
+    dense: Sequence[Tensor]  # [H, P * D]
+    kind: str
+
+    @property
+    def fields(self) -> int:
+        """F, from P = F * (F - 1) / 2."""
+        return isqrt(2 * self.dense[0].shape[1] // self.bilinear[0].shape[-1]) + 1
+
+    def _places(self, pairs: Pairs) -> list[int]:
+        count = self.fields
+        return [i * (2 * count - i - 1) // 2 + j - i - 1 for i, j in map(sorted, pairs)]
+
+    def matrices(self, pairs: Pairs) -> Tensor:
+        """Each pair's bilinear matrix: `[2, pairs, D, D]`."""
+        both = torch.stack(list(self.bilinear))
+        if self.kind == "all":
+            return both.unsqueeze(1).repeat(1, len(pairs), 1, 1)
+        return both[:, self._places(pairs) if self.kind == "interaction" else list(map(min, pairs))]
+
+    def among(self, fields: Sequence[int]) -> Tensor:
+        """Both branches' `weight` for `bilinear_interaction` on these fields alone."""
+        if self.kind == "interaction":
+            return self.matrices(list(combinations(fields, 2)))
+        both = torch.stack(list(self.bilinear))
+        return both if self.kind == "all" else both[:, list(fields[:-1])]
+
+    def rows(self, pairs: Pairs, branch: int) -> Tensor:
+        """What each element of each pair adds to the layer: `[pairs, D, H]`."""
+        every = self.dense[branch].unflatten(1, (-1, self.bilinear[0].shape[-1]))
+        return every[:, self._places(pairs)].permute(1, 2, 0).contiguous()
+
+
+@_fx.leaf
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, on the fused ops' library unless a graph is being recorded."""
+    if torch.compiler.is_compiling() or _modes.observed():
+        return a @ b
+    return gemm.product(a, b)
+
+
+class RequestPairs(nn.Module):
+    """The raw pairs are one bias, and each reweighted pair is one row that its gates scale."""
+
+    bilinear: Tensor
+    raw: Tensor
+    reweighted: Tensor
+    left: Tensor
+    right: Tensor
+
+    def __init__(self, weights: Weights, request: Sequence[int]) -> None:
+        super().__init__()
+        self.kind, pairs, count = weights.kind, list(combinations(request, 2)), len(request)
+        self.register_buffer("bilinear", weights.among(request))
+        self.register_buffer("raw", weights.rows(pairs, 0).flatten(0, 1))
+        self.register_buffer("reweighted", weights.rows(pairs, 1))
+        left, right = torch.triu_indices(count, count, 1, device=self.raw.device)
+        self.register_buffer("left", left.clone())
+        self.register_buffer("right", right.clone())
+
+    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
+        raw, reweighted = (
+            bilinear_interaction(request.unsqueeze(0), self.bilinear[branch], kind=self.kind)
+            for branch in (0, 1)
+        )
+        rows = (reweighted.transpose(0, 1) @ self.reweighted).squeeze(1)
+        by_field = gates.t().contiguous()  # whole rows are faster to gather
+        scales = by_field.index_select(0, self.left) * by_field.index_select(0, self.right)
+        return _product(scales.t(), rows) + raw.flatten(1) @ self.raw
+
+
+class MixedPairs(nn.Module):
+    """Given the request, each pair is a linear function of its item field.
+
+    The raw pairs add up to one matrix on the items. The reweighted ones have such a matrix for each
+    request field, whose gate differs from item to item.
+    """
+
+    bilinear: Tensor
+    request_is_left: Tensor
+    identity: Tensor
+    raw: Tensor
+    reweighted: Tensor
+
+    def __init__(self, weights: Weights, request: Sequence[int], items: Sequence[int]) -> None:
+        super().__init__()
+        pairs, sizes = list(product(request, items)), (len(request), len(items))
+        matrices = weights.matrices(pairs).unflatten(1, sizes)
+        left = matrices.new_tensor([r < i for r, i in pairs], dtype=torch.bool)
+        raw = weights.rows(list(product(items, request)), 0)
+        self.register_buffer("bilinear", matrices)
+        self.register_buffer("request_is_left", left.view(*sizes, 1, 1))
+        self.register_buffer("identity", matrices.new_ones(matrices.shape[-1]).diag())
+        self.register_buffer("raw", raw.view(len(items), -1, raw.shape[2]))
+        self.register_buffer("reweighted", weights.rows(pairs, 1))
+
+    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
+        # A pair is `item @ maps[branch, r, i]`: `(r @ W) * item`, or else `(item @ W) * r`.
+        r = request[:, None, None, :]
+        diagonal = (r @ self.bilinear) * self.identity
+        maps = torch.where(self.request_is_left, diagonal, self.bilinear * r)
+        raw = (maps[0].permute(1, 2, 0, 3).flatten(2) @ self.raw).flatten(0, 1)
+        reweighted = (maps[1].flatten(0, 1) @ self.reweighted).flatten(0, 1)
+        scaled = gates.unsqueeze(2) * (item_gates.unsqueeze(2) * items).flatten(1).unsqueeze(1)
+        return _product(items.flatten(1), raw) + _product(scaled.flatten(1), reweighted)
+
+
+class ItemPairs(nn.Module):
+    """These are as in the model."""
+
+    bilinear: Tensor
+    dense: Tensor
+
+    def __init__(self, weights: Weights, items: Sequence[int]) -> None:
+        super().__init__()
+        self.kind, pairs = weights.kind, list(combinations(items, 2))
+        halves = [weights.rows(pairs, branch).flatten(0, 1).t() for branch in (0, 1)]
+        self.register_buffer("bilinear", weights.among(items))
+        self.register_buffer("dense", torch.stack(halves).contiguous())
+
+    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
+        raw, reweighted = (
+            bilinear_linear(x, self.bilinear[branch], self.dense[branch], kind=self.kind)
+            for branch, x in enumerate((items, item_gates.unsqueeze(2) * items))
+        )
+        return raw + reweighted
+
+
+def parts(weights: Weights, request: Sequence[int], items: Sequence[int]) -> nn.ModuleDict:
+    """Those that have any pairs."""
+    found = nn.ModuleDict()
+    if len(request) > 1:
+        found["request"] = RequestPairs(weights, request)
+    if request and items:
+        found["mixed"] = MixedPairs(weights, request, items)
+    if len(items) > 1:
+        found["item"] = ItemPairs(weights, items)
+    return found
