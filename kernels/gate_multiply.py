@@ -33,6 +33,26 @@ _TILE = 1024
 
 
 @triton.jit
+def _rows(
+    z_rows: tl.tensor,
+    group: tl.tensor,
+    group_stride: tl.tensor,
+    sample: tl.tensor,
+    batch: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each sample's row of z, and whether it may be read."""
+    live = sample < batch
+    if group is None:
+        row = tl.where(z_rows == 1, 0, sample)
+    else:
+        row = tl.load(group + sample * group_stride, live, other=0).to(tl.int64)
+        known = (row >= 0) & (row < z_rows)
+        tl.device_assert(known | ~live, "gatekern: group out of range")
+        live &= known
+    return row, live
+
+
+@triton.jit
 def _gate(
     z: tl.tensor,
     z_stride: tl.tensor,
@@ -44,18 +64,11 @@ def _gate(
     j: tl.tensor,
     gates: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """Each sample's row of z, then the [sample, j] tile's mask, sigmoid and slope."""
-    live = sample < batch
-    if group is None:
-        row = tl.where(z_rows == 1, 0, sample)
-    else:
-        row = tl.load(group + sample * group_stride, live, other=0).to(tl.int64)
-        known = (row >= 0) & (row < z_rows)
-        tl.device_assert(known | ~live, "gatekern: group out of range")
-        live &= known
+    """The [sample, j] tile's mask, sigmoid and slope."""
+    row, live = _rows(z_rows, group, group_stride, sample, batch)
     mask = live[:, None] & (j < gates)[None, :]
     value, slope = sigmoid(load(z + row[:, None] * z_stride + j[None, :], mask))
-    return row, mask, value, slope
+    return mask, value, slope
 
 
 @triton.jit
@@ -88,7 +101,7 @@ def gate_multiply_forward_kernel(
     BLOCK_S: tl.constexpr,
 ) -> None:
     sample, j = _tile(gates, BLOCK_B, BLOCK_G)
-    _, live, gate, _ = _gate(z, z_stride, z_rows, group, group_stride, sample, batch, j, gates)
+    live, gate, _ = _gate(z, z_stride, z_rows, group, group_stride, sample, batch, j, gates)
     b = sample[:, None, None]
     for first in range(0, shared, BLOCK_S):
         k = (first + tl.arange(0, BLOCK_S)).to(tl.int64)[None, None, :]
@@ -123,7 +136,7 @@ def gate_multiply_backward_kernel(
     BLOCK_S: tl.constexpr,
 ) -> None:
     sample, j = _tile(gates, BLOCK_B, BLOCK_G)
-    _, live, gate, slope = _gate(z, z_stride, z_rows, group, group_stride, sample, batch, j, gates)
+    live, gate, slope = _gate(z, z_stride, z_rows, group, group_stride, sample, batch, j, gates)
     b = sample[:, None, None]
     total = tl.zeros((BLOCK_B, BLOCK_G), tl.float32)
     for start in range(0, shared, 256 * BLOCK_S):  # a long sum has two levels, or it would drift
@@ -163,29 +176,35 @@ def gate_multiply_backward_by_group_kernel(
     gates: tl.tensor,
     scale: tl.tensor,
     ACTIVATION: tl.constexpr,
-    GROUPS: tl.constexpr,
+    CHUNK: tl.constexpr,
     BLOCK_B: tl.constexpr,
     BLOCK_G: tl.constexpr,
 ) -> None:
-    part, j = tl.program_id(0) % parts, span(tl.program_id(0) // parts, BLOCK_G)
-    groups = tl.arange(0, GROUPS)
-    sums = tl.zeros((GROUPS, BLOCK_B, BLOCK_G), tl.float32)
-    for first in range(part.to(tl.int64) * BLOCK_B, batch, parts * BLOCK_B):
-        sample = first + tl.arange(0, BLOCK_B).to(tl.int64)
-        row, mask, gate, slope = _gate(
-            z, z_stride, z_rows, group, group_stride, sample, batch, j, gates
-        )
-        b = sample[:, None]
-        g = scale * load(grad + b * grad_stride + j, mask)
-        value, back = activate(load(h + b * h_stride + j, mask), g * gate, ACTIVATION)
-        if dh is not None:
-            tl.store(dh + b * gates + j, back, mask)
-        # A choice, not a product with a one-hot matrix: that would spread a NaN to every group.
-        sums += tl.where(
-            groups[:, None, None] == row[None, :, None], (g * value * slope)[None], 0.0
-        )
-    at = (part * z_rows + groups[:, None]) * gates + j
-    tl.store(partials + at, tl.sum(sums, 1), (groups[:, None] < z_rows) & (j < gates))
+    """A program picks one group's samples out of its part of the batch, so it needs one gate and
+    one sum for each column, however many groups there are."""
+    gate_blocks = tl.cdiv(gates, BLOCK_G)
+    j, line = span(tl.program_id(0) % gate_blocks, BLOCK_G), tl.program_id(0) // gate_blocks
+    part = (line // z_rows.to(tl.int32)).to(tl.int64)
+    own = line - part * z_rows
+    gate, slope = sigmoid(load(z + own * z_stride + j, j < gates))
+    total = tl.zeros((BLOCK_G,), tl.float32)
+    for first in range(part * CHUNK, batch, parts * CHUNK):
+        sample = first + tl.arange(0, CHUNK).to(tl.int64)
+        row, live = _rows(z_rows, group, group_stride, sample, batch)
+        member = (live & (row == own)).to(tl.int32)
+        so_far, members = tl.cumsum(member, 0), tl.sum(member, 0)
+        sums = tl.zeros((BLOCK_G,), tl.float32)  # a long sum has two levels, or it would drift
+        for done in range(0, members, BLOCK_B):
+            n = done + tl.arange(0, BLOCK_B)[:, None]
+            b = first + tl.sum((so_far <= n).to(tl.int32), 1)[:, None]  # where member n is
+            mask = (n < members) & (j < gates)
+            g = scale * load(grad + b * grad_stride + j, mask)
+            value, back = activate(load(h + b * h_stride + j, mask), g * gate, ACTIVATION)
+            if dh is not None:
+                tl.store(dh + b * gates + j, back, mask)
+            sums += tl.sum(g * value, 0) * slope
+        total += sums
+    tl.store(partials + line.to(tl.int64) * gates + j, total, j < gates)
 
 
 def _inputs(c: GateMultiply) -> dict[str, Any]:
@@ -244,14 +263,15 @@ def gate_multiply_backward_by_group(p: GateMultiplyBackwardByGroup) -> Launches:
     block_g = block(gates, 128)
     yield Launch(
         gate_multiply_backward_by_group_kernel,
-        parts * ceil_div(gates, block_g),
+        parts * len(c.z) * ceil_div(gates, block_g),
         grad=p.grad,
         grad_stride=p.grad.stride(0),
         dh=p.dh,
         partials=p.partials,
         parts=parts,
         **_inputs(c),
-        GROUPS=block(len(c.z), len(c.z) * 2),
-        BLOCK_B=2048 // c.h.element_size() // block_g,  # 16 bytes for each of 128 threads
+        CHUNK=64,
+        BLOCK_B=min(16, 512 // block_g),  # 16 values for each thread
         BLOCK_G=block_g,
+        num_warps=1,
     )

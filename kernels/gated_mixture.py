@@ -12,6 +12,13 @@ _STRIDES = ["z_stride", "logits_stride"]
 
 
 @triton.jit
+def _rows(
+    matrix: tl.tensor, i: tl.tensor, ROWS: tl.constexpr, h: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    return load(matrix + i.to(tl.int64)[:, None] * H + h, (i < ROWS)[:, None] & (h < H))
+
+
+@triton.jit
 def _mixing(
     z: tl.tensor,
     z_stride: tl.tensor,
@@ -61,10 +68,7 @@ def gated_mixture_forward_kernel(
     weights = (gate * softmax)[:, :, None]
     for first in range(0, H, BLOCK_H):
         h = first + tl.arange(0, BLOCK_H)
-        x = load(
-            experts + b * experts_stride + e.to(tl.int64)[:, None] * H + h,
-            (e < E)[:, None] & (h < H),
-        )
+        x = _rows(experts + b * experts_stride, e, E, h, H)
         tl.store(
             out + (b * T + t[:, None]) * H + h,
             # With the factors swapped, Triton 3.6 and 3.7 would make this a wrong TF32 dot.
@@ -97,18 +101,25 @@ def gated_mixture_backward_kernel(
     b, t, e, gate, slope, softmax = _mixing(
         z, z_stride, logits, logits_stride, scale, T, E, BLOCK_T, BLOCK_E
     )
-    weights, real = (gate * softmax)[:, :, None], (t < T)[:, None] & (e < E)
+    real = (t < T)[:, None] & (e < E)
+    grad += b * grad_stride
+    # Two walks, since one would hold the weights and their gradients in registers together.
+    if dexperts is not None:
+        weights = (gate * softmax)[:, :, None]
+        for first in range(0, H, BLOCK_H):
+            h = first + tl.arange(0, BLOCK_H)
+            value = tl.sum(_rows(grad, t, T, h, H)[:, None, :] * weights, 0)
+            tl.store(dexperts + (b * E + e[:, None]) * H + h, value, (e < E)[:, None] & (h < H))
+    experts += b * experts_stride
     dweights = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
-    for first in range(0, H, BLOCK_H):
-        h = first + tl.arange(0, BLOCK_H)
-        at, mask = e.to(tl.int64)[:, None] * H + h, (e < E)[:, None] & (h < H)
-        g = load(
-            grad + b * grad_stride + t.to(tl.int64)[:, None] * H + h, (t < T)[:, None] & (h < H)
-        )[:, None, :]
-        if dz is not None or dlogits is not None:
-            dweights += tl.sum(g * load(experts + b * experts_stride + at, mask)[None], 2)
-        if dexperts is not None:
-            tl.store(dexperts + b * E * H + at, tl.sum(g * weights, 0), mask)
+    if dz is not None or dlogits is not None:
+        for start in range(0, H, 256 * BLOCK_H):  # a long sum has two levels, or it would drift
+            sums = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+            for first in range(start, tl.minimum(start + 256 * BLOCK_H, H), BLOCK_H):
+                h = first + tl.arange(0, BLOCK_H)
+                g = _rows(grad, t, T, h, H)[:, None, :]
+                sums += tl.sum(g * _rows(experts, e, E, h, H)[None], 2)
+            dweights += sums
     dweights = tl.where(real, dweights, 0.0)
     if dz is not None:
         tl.store(dz + b * E + e, tl.sum(dweights * softmax, 0) * slope, e < E)
@@ -117,8 +128,8 @@ def gated_mixture_backward_kernel(
         likeliest = e == tl.argmax(tl.where(softmax > 0, softmax, 0.0), 1)[:, None]  # never of NaN
         dsoftmax = dweights * gate
         relative = dsoftmax - tl.sum(tl.where(likeliest, dsoftmax, 0.0), 1)[:, None]
-        value = softmax * (relative - tl.sum(softmax * relative, 1)[:, None])
-        tl.store(dlogits + (b * T + t[:, None]) * E + e, value, real)
+        centred = relative - tl.sum(softmax * relative, 1)[:, None]
+        tl.store(dlogits + (b * T + t[:, None]) * E + e, softmax * centred, real)
 
 
 def _launch(kernel: Any, c: GatedMixture, **arguments: Any) -> Launch:

@@ -1,4 +1,4 @@
-"""SENet. A program takes 16 samples at a time, the fewest that tl.dot accepts.
+"""SENet. A program takes a few samples at a time.
 
 Forward keeps them in registers between squeeze and reweighting when they fit (WHOLE). Larger
 samples are walked in blocks, twice, and the second walk is meant to find them in the cache.
@@ -13,7 +13,8 @@ from ..backends.sums import ceil_div
 from ..ops.squeeze_excite import SqueezeExcite, SqueezeExciteBackwardInBlocks, SqueezeExciteForward
 from .common import Launch, Launches, activate, block, dot, load, row_stride, span
 
-SAMPLES = tl.constexpr(16)
+_HELD = 1024  # values that forward keeps in a warp's registers
+_WALKED = 16  # samples in a tile that is walked, the fewest that tl.dot can sum over
 
 
 @triton.jit
@@ -82,8 +83,9 @@ def squeeze_excite_forward_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_F: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> None:
-    WHOLE: tl.constexpr = F <= BLOCK_F and D <= BLOCK_D
     sample, r = span(tl.program_id(0), SAMPLES), tl.arange(0, BLOCK_R)
     live, b = sample < batch, sample[:, None]
     x += sample[:, None, None] * x_stride
@@ -103,7 +105,10 @@ def squeeze_excite_forward_kernel(
         z = tl.where(live[:, None] & (f < F), z, 0.0)
         if state is not None:
             tl.store(state + b * (R + 2 * F) + R + F + f, z, live[:, None] & (f < F))
-        hidden += dot(z, _matrix(w1, f, 1, F, r, w1_stride, R))
+        if WHOLE:  # for so few samples, a dot would take more registers and shared memory
+            hidden += tl.sum(_matrix(w1, f, 1, F, r, w1_stride, R)[None] * z[:, :, None], 1)
+        else:
+            hidden += dot(z, _matrix(w1, f, 1, F, r, w1_stride, R))
     if b1 is not None:
         hidden += load(b1 + r.to(tl.int64) * b1_stride, r < R)
     hidden = tl.where((hidden <= 0) | (r >= R), 0.0, hidden)
@@ -112,7 +117,10 @@ def squeeze_excite_forward_kernel(
 
     for first_f in range(0, F, BLOCK_F):
         f = first_f + tl.arange(0, BLOCK_F)
-        logit = dot(hidden, _matrix(w2, r, 1, R, f, w2_stride, F))
+        if WHOLE:
+            logit = tl.sum(_matrix(w2, f, w2_stride, F, r, 1, R)[None] * hidden[:, None, :], 2)
+        else:
+            logit = dot(hidden, _matrix(w2, r, 1, R, f, w2_stride, F))
         if b2 is not None:
             logit += load(b2 + f.to(tl.int64) * b2_stride, f < F)
         a = activate(logit, logit, ACTIVATION)[0]
@@ -161,6 +169,7 @@ def squeeze_excite_backward_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_F: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    SAMPLES: tl.constexpr,
 ) -> None:
     program, r = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_R)
     own = program * PARTIALS_STRIDE
@@ -236,20 +245,25 @@ def _inputs(c: SqueezeExcite) -> dict[str, Any]:
         D=width,
         SQUEEZE=c.squeeze,
         ACTIVATION=c.activation,
-        BLOCK_R=block(len(c.w1), 512, 16),
-        num_warps=8,
         num_stages=1,
     )
 
 
 def squeeze_excite_forward(p: SqueezeExciteForward) -> Launches:
     c = p.call
-    block_f, block_d = block(c.x.shape[1], 512, 16), block(c.x.shape[2], 1024)
-    if block_f * block_d > 1024 or block_f * block(len(c.w1), 512, 16) > 2048:
-        block_f, block_d = 16, min(block_d, 32)
+    _, fields, width = c.x.shape
+    block_f, block_d, block_r = block(fields, 512), block(width, 1024), block(len(c.w1), 512)
+    tile = block_f * max(block_d, block_r)
+    whole = tile <= 4 * _HELD and block_f * block_r <= 2 * _HELD
+    if whole:
+        warps = 2 if tile <= _HELD else 4
+        samples = min(8, warps * _HELD // tile)
+    else:
+        samples, warps = _WALKED, 8
+        block_f, block_d, block_r = 16, min(block_d, 32), max(block_r, 16)
     yield Launch(
         squeeze_excite_forward_kernel,
-        ceil_div(len(c.x), SAMPLES.value),
+        ceil_div(len(c.x), samples),
         out=p.out,
         gates=p.gates,
         state=p.state,
@@ -258,8 +272,12 @@ def squeeze_excite_forward(p: SqueezeExciteForward) -> Launches:
         b2=c.b2,
         b2_stride=row_stride(c.b2),
         **_inputs(c),
+        BLOCK_R=block_r,
         BLOCK_F=block_f,
         BLOCK_D=block_d,
+        SAMPLES=samples,
+        WHOLE=whole,
+        num_warps=warps,
     )
 
 
@@ -278,6 +296,9 @@ def squeeze_excite_backward_in_blocks(p: SqueezeExciteBackwardInBlocks) -> Launc
         b2_partials=p.b2_partials,
         PARTIALS_STRIDE=max(map(row_stride, partials)),
         **_inputs(p.call),
+        BLOCK_R=block(len(p.call.w1), 512, 16),
         BLOCK_F=16,
         BLOCK_D=block(p.call.x.shape[2], 16),
+        SAMPLES=_WALKED,
+        num_warps=8 if len(p.call.w1) <= 16 else 16,  # or too few would be resident
     )
