@@ -28,9 +28,9 @@ def step(case: Case, backward: bool) -> Step:
 class Contest:
     """One workload's inputs, and its rivals once they have given the right answer."""
 
-    def __init__(self, workload: Workload, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, workload: Workload, device: str, dtype: torch.dtype, graphed: bool) -> None:
         torch.compiler.reset()
-        self.device, self.in_float32 = device, None
+        self.device, self.graphed, self.in_float32 = device, graphed, None
         self.case = workload.build(types=(dtype, dtype)).to(device).learning()
         self.grads = accuracy.random_gradients(self.case())
         self.truth = accuracy.Truth(self.case, self.grads)
@@ -45,12 +45,14 @@ class Contest:
         errors = self.truth.errors(outcome)
         assert [e for e in errors if not e.relative <= looser * e.allowed] == []
 
+    def sampler(self, case: Case, backward: bool) -> Sampler:
+        # New leaves: autograd ties a leaf to the stream that first used it.
+        return Sampler(step(case.learning(), backward), self.device, self.graphed)
+
     def _rivals(self, backward: bool) -> dict[str, Sampler]:
         rivals = {}
         for name, formulas in self.formulas.items():
-            samplers = [
-                Sampler(step(replace(self.case, op=f), backward), self.device) for f in formulas
-            ]
+            samplers = [self.sampler(replace(self.case, op=f), backward) for f in formulas]
             rivals[name] = fastest(samplers)
             if self.in_float32 is None:  # in half precision they round too often to be held to this
                 self.check(formulas[samplers.index(rivals[name])], looser=10)
@@ -59,7 +61,8 @@ class Contest:
 
 @pytest.fixture(scope="module")
 def contest(workload: Workload, device: str, pytestconfig: pytest.Config) -> Contest:
-    return Contest(workload, device, getattr(torch, pytestconfig.getoption("dtype")))
+    option = pytestconfig.option
+    return Contest(workload, device, getattr(torch, option.dtype), option.cuda_graphs)
 
 
 def bench_op(
@@ -74,10 +77,8 @@ def bench_op(
     with gatekern.use_backend(backend):
         contest.check(contest.case.op)
         if contest.in_float32:
-            rivals = rivals | {
-                "float32": Sampler(step(contest.in_float32, backward), contest.device)
-            }
-        ours = Sampler(step(contest.case, backward), contest.device)
+            rivals = rivals | {"float32": contest.sampler(contest.in_float32, backward)}
+        ours = contest.sampler(contest.case, backward)
         figures = alternate(benchmark, ours, rivals, pytestconfig.getoption("rounds"))
 
     benchmark.extra_info.update(

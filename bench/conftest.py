@@ -9,7 +9,7 @@ import pytest
 import report
 import torch
 from measuring import PlainBenchmark, keep_heap_warm
-from workloads import SUITES
+from workloads import SUITES, Workload
 
 from gatekern.backends import selection
 
@@ -27,6 +27,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--rounds", type=int, default=25)
     add("--short", action="store_true", help="only forward plus backward, and only fused backends")
     add("--default-allocator", action="store_true", help="leave glibc's allocator as it is")
+    add("--cuda-graphs", action="store_true", help="time every contestant as a graph's replay")
+    add("--gpu-counts", action="store_true", help="print what can be counted with no GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not config.option.gpu_counts:
+        return None
+    if torch.cuda.is_available():
+        raise pytest.UsageError("--gpu-counts stands in for the driver, so it needs no GPU present")
+    import gpu_counts  # only this needs Triton
+
+    print(gpu_counts.tables(_workloads(config.option), config.option.dtype))
+    return 0
+
+
+def _workloads(option: Any) -> list[Workload]:
+    return [w for suite in option.suite or ["main"] for w in SUITES[suite]]
 
 
 class _WithoutThePlugin:
@@ -44,6 +62,8 @@ def pytest_configure(config: pytest.Config) -> None:
     else:
         config.pluginmanager.register(_WithoutThePlugin())
     config.option.device = config.option.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if config.option.cuda_graphs and config.option.device != "cuda":
+        raise pytest.UsageError("--cuda-graphs needs a GPU, and --device cuda")
     if config.option.report:
         config.option.report.mkdir(parents=True, exist_ok=True)
         config.option.suite = config.option.suite or ["main", "shapes", "batches"]
@@ -70,8 +90,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     option = metafunc.config.option
     if "workload" not in metafunc.fixturenames:
         return
-    workloads = [w for suite in option.suite or ["main"] for w in SUITES[suite]]
-    metafunc.parametrize("workload", workloads, ids=lambda w: w.name, scope="module")
+    metafunc.parametrize("workload", _workloads(option), ids=lambda w: w.name, scope="module")
     passes = [True] if option.short else [False, True]
     metafunc.parametrize("backward", passes, ids=lambda both: "training" if both else "forward")
     metafunc.parametrize("backend", _backends(option))
@@ -94,6 +113,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if not _rows:
         return
     setup, table = report.heading(config.option), report.table(_rows)
+    setup += "; replayed CUDA graphs" if config.option.cuda_graphs else ""
     terminalreporter.section("speed-ups")
     terminalreporter.line(f"{setup}\n\n{table}")
     if path := config.option.figures:

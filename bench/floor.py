@@ -40,9 +40,12 @@ def arithmetic_rate(device: str, dtype: torch.dtype = torch.float32) -> float:
     return 2 * n**3 / min(_seconds(lambda f=f: f(a, b), device) for f in (torch.mm, product))
 
 
-def unavoidable(workload: Workload, case: Case, backward: bool, device: str) -> dict[str, float]:
-    """Each pass reads each input once, or a table's distinct rows, and each result is written once
-    and its gradient read once. Each input's gradient is written whole."""
+def traffic(case: Case, backward: bool) -> tuple[int, int]:
+    """The bytes moved, and the distinct bytes touched.
+
+    Each pass reads each input once, or a table's distinct rows, and each result is written once
+    and its gradient read once. Each input's gradient is written whole.
+    """
     inputs = {name: t.nbytes for name, t in case.tensors.items()}
     if "ids" in inputs:
         rows = len(case.tensors["ids"].unique())
@@ -52,6 +55,11 @@ def unavoidable(workload: Workload, case: Case, backward: bool, device: str) -> 
     if backward:
         gradients = sum(t.nbytes for t in case.tensors.values() if t.requires_grad)
         moved, footprint = 2 * moved + gradients, 2 * moved - sum(inputs.values()) + gradients
+    return moved, footprint
+
+
+def unavoidable(workload: Workload, case: Case, backward: bool, device: str) -> dict[str, float]:
+    (moved, footprint), results = traffic(case, backward), case()
     operations = workload.operations * (3 if backward else 1)
     # Only bilinear_linear multiplies in half precision.
     dtype = product_type(results[0], results[0])

@@ -31,17 +31,39 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
+def captured(step: Step) -> Step:
+    """Runs the step three times, and captures it in a CUDA graph that the result replays.
+
+    The caller keeps the step's inputs alive. Each replay returns the same tensors, overwritten.
+    """
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # compiling, and whatever is set up once, cannot be captured
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+
+    def replay() -> object:
+        graph.replay()
+        return results
+
+    return replay
+
+
 class Sampler:
     """Repeats a step for long enough that one sample outweighs the clock's noise."""
 
-    def __init__(self, step: Step, device: str) -> None:
+    def __init__(self, step: Step, device: str, graphed: bool = False) -> None:
         self.step, self.device, self.calls = step, device, 1
+        self._timed = captured(step) if graphed else step
         self.run()
         self.calls = max(1, round(SAMPLE_SECONDS / self.seconds()))
 
     def run(self) -> None:
         for _ in range(self.calls):
-            self.step()
+            self._timed()
         synchronize(self.device)
 
     def seconds(self) -> float:
@@ -122,7 +144,8 @@ def alternate(
 
 def race(benchmark: Any, name: str, steps: dict[str, Step], config: Any, most_rounds: int) -> None:
     """Times whole steps against the one named "gatekern"."""
-    rivals = {label: Sampler(step, config.option.device) for label, step in steps.items()}
+    device, graphed = config.option.device, config.option.cuda_graphs
+    rivals = {label: Sampler(step, device, graphed) for label, step in steps.items()}
     rounds = min(most_rounds, config.option.rounds)
     figures = alternate(benchmark, rivals.pop("gatekern"), rivals, rounds)
     benchmark.extra_info.update(model=name, **figures)

@@ -11,14 +11,18 @@ from floor import arithmetic_rate, copy_bandwidth
 import gatekern
 
 
+def processor() -> str:
+    name = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())
+    return (name and name[1]) or "CPU"
+
+
 def heading(option: Any) -> str:
     if option.device == "cuda":
         hardware = torch.cuda.get_device_name()
     else:
-        name = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())
         heap = "default allocator" if option.default_allocator else "warm heap"
         hardware = (
-            f"{(name and name[1]) or 'CPU'} ({torch.backends.cpu.get_cpu_capability()}), "
+            f"{processor()} ({torch.backends.cpu.get_cpu_capability()}), "
             f"{torch.get_num_threads()} of {os.cpu_count()} cores, {heap}"
         )
     return (

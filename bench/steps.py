@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import peers
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +51,8 @@ def three_ways(model: nn.Module, *inputs: Tensor) -> dict[str, Step]:
 
 
 def peer_step(library: str, ids: Tensor, patched: bool = False) -> Step:
+    import peers  # a GPU machine with no network may lack them
+
     torch.manual_seed(0)
     model = peers.BUILD[library]([VALUES] * FIELDS, WIDTH, HIDDEN, "interaction").to(ids.device)
     if patched:
@@ -74,11 +75,13 @@ def bench_fibinet(benchmark: Any, device: str, pytestconfig: pytest.Config) -> N
     # The same fusion, on the rivals' library.
     if uses_onednn(torch.empty(0, device=device), *HIDDEN):
         steps["gatekern without oneDNN"] = without_onednn
-    steps |= {name: peer_step(name, ids) for name in ("deepctr-torch", "torch-rechub")}
+    if not pytestconfig.option.cuda_graphs:
+        steps |= {name: peer_step(name, ids) for name in ("deepctr-torch", "torch-rechub")}
     race(benchmark, "FiBiNET", steps, pytestconfig, 7)
 
 
-@pytest.mark.parametrize("library", peers.BUILD)
+@pytest.mark.skipif("config.option.cuda_graphs", reason="the peers were not written for capture")
+@pytest.mark.parametrize("library", ["deepctr-torch", "torch-rechub", "fuxictr"])
 def bench_patch(benchmark: Any, library: str, device: str, pytestconfig: pytest.Config) -> None:
     ids = torch.randint(VALUES, (2048, FIELDS), device=device)
     steps = {"gatekern": peer_step(library, ids, patched=True), library: peer_step(library, ids)}

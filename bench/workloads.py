@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import baselines
+from torch.utils._pytree import tree_map_only
 
 from gatekern._diagnostics import cases
 
@@ -17,7 +18,7 @@ class Workload:
     op: str
     sizes: str
     batch: int | None
-    build: Callable[..., cases.Case]
+    build: partial[cases.Case]
     formulas: tuple[baselines.Formula, ...]
     # The formula's operations in forward, each exp or division counted as one. Backward has at
     # least twice as many: one product for each factor.
@@ -31,6 +32,11 @@ class Workload:
 
     def aiming(self, target: Target, label: str = "") -> "Workload":
         return replace(self, target=target, label=label)
+
+    def resized(self, change: Callable[[int], int]) -> "Workload":
+        """Its cases have other sizes. It keeps its description."""
+        sizes = tree_map_only(int, change, self.build.args)
+        return replace(self, build=partial(self.build.func, *sizes, **self.build.keywords))
 
 
 def senet(b: int, f: int = 39, d: int = 16, r: int = 13) -> Workload:

@@ -154,3 +154,21 @@ def batch_is_dynamic(inputs, batch):
 def longer(inputs):
     """The same inputs, with a multi-valued field of another length."""
     return tuple(t | {"tags": t["tags"].repeat(1, 2)} if type(t) is dict else t for t in inputs)
+
+
+# MultiFS splits a batch among its towers by counts that the host reads.
+CAPTURABLE = [name for name in MODULES if "MultiFS" not in name]
+
+
+def training_step(module, inputs):
+    """Forward, backward and an update, on whatever `inputs` then hold. The step gives the loss."""
+    optimizer = torch.optim.SGD(module.parameters(), lr=1e-3)
+
+    def step():
+        optimizer.zero_grad()
+        loss = sum(t.sin().mean() for t in tree_leaves(module(*inputs)))
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step

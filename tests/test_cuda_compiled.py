@@ -32,6 +32,8 @@ def test_no_spills_no_atomics_and_16_byte_accesses(source, tmp_path):
 
     assert kernels
     assert {name: local_bytes[name] for name in kernels} == dict.fromkeys(kernels, 0)
+    if "bilinear" not in source.stem:  # the rest are bound by memory: 16 warps must be resident
+        assert max(map(int, re.findall(r"Used (\d+) registers", log))) <= 65536 // (16 * 32)
     assert "bytes smem" not in log  # a launch's own count is then all that it uses
     for name, code in kernels.items():
         assert not re.search(r"\b(atom|red)\.", code), name

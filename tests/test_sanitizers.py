@@ -18,7 +18,7 @@ FILES = [
     f"tests/test_{name}.py"
     for name in ("matrix", "by_hand", "numerics", "autograd", "bad_input", "backends", "properties")
 ] + ["tests/test_table_update.py"]
-GPU_FILES = [f"tests/test_{name}.py" for name in ("blocks", "gpu_modules")]
+GPU_FILES = [f"tests/test_{name}.py" for name in ("blocks", "gpu_modules", "launches")]
 
 
 def shell(*command):

@@ -16,7 +16,7 @@ from ..dispatch.op import Op
 from ..reference import gate_multiply as reference
 
 ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh", "gelu", "silu")
-FEW_GROUPS = 16  # up to here, a GPU block keeps a sum for each group
+FEW_GROUPS = 16  # up to here, a GPU kernel sums each group without a sort
 
 
 class GateMultiply(NamedTuple):

@@ -20,6 +20,7 @@ uint4 shared_memory[kSharedBytes / sizeof(uint4)];
 }
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
+__attribute__((visibility("default"))) unsigned emulated_launches = 0;  // test_launches.py reads it
 
 namespace {
 
@@ -115,10 +116,9 @@ cudaError_t emulate(const cudaLaunchConfig_t& config, const std::function<void()
     return cudaErrorInvalidConfiguration;
   }
   static std::mutex one_at_a_time;
-  static unsigned launches = 0;
   const std::lock_guard<std::mutex> lock(one_at_a_time);
   // By the parity of the count's bits, so that no fixed cycle of launches always gets one order.
-  const bool reversed = __builtin_parity(launches++);
+  const bool reversed = __builtin_parity(emulated_launches++);
   body = &thread, gridDim = config.gridDim, blockDim = config.blockDim;
   for (unsigned i = 0; i < blocks; ++i) {
     blockIdx.x = nth(i, blocks, reversed);

@@ -1,0 +1,86 @@
+"""What a GPU step costs, as far as it can be counted with no GPU."""
+
+import re
+
+import counting
+import pytest
+import torch
+from support import GPU
+from tables import BENCH, TYPES, gate
+from workloads import MAIN, REAL_SHAPES
+
+import gatekern
+from gatekern._diagnostics.optimizers import measure
+from gatekern.optim import RowwiseAdagrad, TableAdam
+
+pytest.importorskip("triton")
+import ptx
+from compile_triton import kernels_of
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(GPU, reason="it stands in for the driver")]
+dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+def shrunk(size):
+    """A size this large is a batch's or a table's, and no kernel is compiled for those."""
+    return 256 if size >= 4096 else size
+
+
+MEMORY_BOUND = {
+    name: build
+    for name, build in {
+        **{w.name: w.resized(shrunk).build for w in (*MAIN, *REAL_SHAPES)},
+        **BENCH,
+        "gate_multiply-16-groups": gate((64, 1024), (16, 1024), grouped=True, activation="relu"),
+    }.items()
+    if not name.startswith("bilinear")
+}
+NEAREST_THE_LIMIT = "squeeze_excite", "gate_multiply-16-groups", "gated_mixture"
+
+
+def crowded(kernels):
+    used = {kernel.name: ptx.resources(kernel) for kernel in kernels}
+    assert used
+    return {name: r for name, r in used.items() if r.resident_warps < 16 or r.spilled_bytes}
+
+
+def fused(name, dtype):
+    return counting.fused(MEMORY_BOUND[name](types=TYPES[dtype]).learning())
+
+
+@dtypes
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.every_triton] * (name in NEAREST_THE_LIMIT))
+        for name in MEMORY_BOUND
+    ],
+)
+def test_16_warps_are_resident_and_nothing_spills(name, dtype):
+    assert crowded([launch.kernel for launch in fused(name, dtype)[0]]) == {}
+
+
+@pytest.mark.every_triton
+@pytest.mark.parametrize("width", [16, 128])
+@pytest.mark.parametrize("rule", [TableAdam, RowwiseAdagrad])
+def test_nor_does_a_tables_update_crowd_out_warps(rule, width):
+    with gatekern.use_backend("triton"):
+        kernels = kernels_of(lambda: measure(rule, torch.float32, "cpu", 300, width), "sm_90")
+    assert crowded(kernels) == {}
+
+
+@pytest.mark.parametrize("name", [n for n in MEMORY_BOUND if re.match(r"squeeze_excite\b", n)])
+def test_senets_forward_loads_x_once(name):
+    (forward, *_), _ = fused(name, "float32")
+    code = forward.kernel.asm["ttir"]
+    assert len(re.findall(r"tt\.load .* tensor<\d+x\d+x\d+x!tt\.ptr", code)) == 1
+    assert "scf.for" not in code
+
+
+def test_pytorchs_calls_and_their_bytes():
+    table, ids = torch.ones(100, 4), torch.zeros(5, dtype=torch.int64)
+    with counting.pytorch_calls() as calls:
+        rows = table.index_select(0, ids).view(20)
+        torch.empty(20).copy_(rows * table[0, :1].expand(20))
+    found = [(call.name, call.bytes) for call in calls]
+    assert found == [("index_select", 80 + 40 + 80), ("mul", 80 + 4 + 80), ("copy", 80 + 80)]

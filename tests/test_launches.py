@@ -1,0 +1,49 @@
+"""How many launches a forward and a backward pass take, on both GPU backends."""
+
+import ctypes
+import importlib
+
+import counting
+import pytest
+from support import GPU, on_gpu_backends
+from tables import BENCH, TYPES
+
+from gatekern.backends.forcing import forced_backend
+
+pytestmark = pytest.mark.skipif(GPU, reason="the executor and the emulator do the counting")
+
+# PyTorch's own launches are included, and a sort is left out.
+LAUNCHES = {
+    "squeeze_excite-bench": 3,
+    "gate_multiply-bench": 2,
+    "gate_multiply-bench-groups": 3,
+    "gated_mixture-bench": 2,
+    "masked_embedding-bench": 7,
+    "mask_rows-bench": 6,
+    "gate_penalties-bench": 3,
+}
+
+
+@pytest.fixture
+def _poisoned():
+    """Not here: filling the new tensors would count as launches."""
+
+
+def launches_so_far():
+    if forced_backend() == "triton":
+        return importlib.import_module("ptx").launch_count()
+    emulator = ctypes.CDLL(importlib.import_module("gatekern._cuda").__file__)
+    return ctypes.c_uint.in_dll(emulator, "emulated_launches").value
+
+
+@on_gpu_backends
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_forward_plus_backward(fused_device, name, dtype):
+    step = counting.training_step(BENCH[name](types=TYPES[dtype]).learning())
+    before = launches_so_far()
+    with counting.pytorch_calls() as calls:
+        step()
+    own, names = launches_so_far() - before, [call.name for call in calls]
+    assert names.count("sort") == name.startswith("mask")
+    assert own + len(names) - names.count("sort") == LAUNCHES[name], (own, names)
