@@ -4,6 +4,7 @@ Where two spellings compete, both are listed. Eager and torch.compile each get t
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -11,6 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Formula = Callable[..., Any]
+
+
+def widened(formula: Formula) -> Formula:
+    """In float32 from the inputs to the results, for a processor with no half-precision product."""
+
+    @wraps(formula)
+    def in_float32(**given: Any) -> Any:
+        floats = {k: t for k, t in given.items() if torch.is_tensor(t) and t.is_floating_point()}
+        dtype = next(iter(floats.values())).dtype
+        results = formula(**given | {name: t.float() for name, t in floats.items()})
+        return results.to(dtype) if torch.is_tensor(results) else (*(r.to(dtype) for r in results),)
+
+    return in_float32
 
 
 def squeeze_excite(x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
@@ -48,19 +62,31 @@ def _masked(rows: Tensor, s: Tensor, o: Tensor, threshold: Tensor) -> tuple[Tens
 
 
 def mask_rows_by_rows(
-    rows: Tensor, ids: Tensor, scenario: Tensor, gates: Tensor, threshold: Tensor, **_: bool
+    rows: Tensor,
+    ids: Tensor,
+    scenario: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    squash: Formula = torch.sigmoid,
+    **_: bool,
 ) -> tuple[Tensor, Tensor]:
-    every = torch.sigmoid(F.embedding(ids, gates))
+    every = squash(F.embedding(ids, gates))
     own = every.gather(2, (scenario + 1).view(-1, 1, 1).expand(*ids.shape, 1))
     return _masked(rows, every[..., :1], own, threshold)
 
 
 def mask_rows_by_elements(
-    rows: Tensor, ids: Tensor, scenario: Tensor, gates: Tensor, threshold: Tensor, **_: bool
+    rows: Tensor,
+    ids: Tensor,
+    scenario: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    squash: Formula = torch.sigmoid,
+    **_: bool,
 ) -> tuple[Tensor, Tensor]:
     first = ids * gates.shape[1]
     places = torch.stack([first, first + 1 + scenario.unsqueeze(1)])
-    s, o = torch.sigmoid(gates.view(-1).index_select(0, places.view(-1))).view(*places.shape, 1)
+    s, o = squash(gates.view(-1).index_select(0, places.view(-1))).view(*places.shape, 1)
     return _masked(rows, s, o, threshold)
 
 
@@ -116,5 +142,9 @@ def bilinear_by_fields(x: Tensor, weight: Tensor, kind: str) -> Tensor:
     return torch.cat([t * x[:, i + 1 :] for i, t in enumerate(left)], 1)
 
 
-def bilinear_linear(x: Tensor, weight: Tensor, dense: Tensor, bias: Tensor, kind: str) -> Tensor:
+def dense_by_pairs(x: Tensor, weight: Tensor, dense: Tensor, bias: Tensor, kind: str) -> Tensor:
     return F.linear(bilinear_by_pairs(x, weight, kind).flatten(1), dense, bias)
+
+
+def dense_by_fields(x: Tensor, weight: Tensor, dense: Tensor, bias: Tensor, kind: str) -> Tensor:
+    return F.linear(bilinear_by_fields(x, weight, kind).flatten(1), dense, bias)

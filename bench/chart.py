@@ -1,13 +1,14 @@
 """The report's chart."""
 
 import textwrap
+from math import nan
 from pathlib import Path
-from typing import Any
 
+from figures import Rows
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Rows = list[dict[str, Any]]
+NAMES = {"eager": "eager", "compiled": "torch.compile", "ours": "gatekern"}
 COLOURS = {"eager": "#9aa5b1", "compiled": "#e8a33d", "ours": "#2b6cb0"}
 
 
@@ -23,39 +24,55 @@ def _bars(panel: Axes, title: str, series: dict[str, tuple[str, list[float]]], s
         panel.legend(fontsize=8)
 
 
-def _by_batch(panel: Axes, rows: Rows, rival: str, title: str) -> None:
+def _by_batch(panel: Axes, rows: Rows) -> None:
     for op in dict.fromkeys(row["op"] for row in rows):
-        points = sorted((row["batch"], row["speed_up"][rival]) for row in rows if row["op"] == op)
+        points = sorted((row["batch"], row["speed_up"]["eager"]) for row in rows if row["op"] == op)
         panel.loglog(*zip(*points, strict=True), marker=".", label=op)
     panel.axhline(1, color="black", linewidth=0.8)
-    panel.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5x", "1x", "2x", "4x", "8x", "16x"])
+    panel.set_yticks([0.5, 1, 2, 4, 8], ["0.5x", "1x", "2x", "4x", "8x"])
     panel.minorticks_off()
     panel.set_xlabel("batch size")
-    panel.set_title(title, fontsize=10)
+    panel.set_title("speed-up over eager", fontsize=10)
+    panel.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
 
 
-def draw(rows: Rows, setup: str, path: Path) -> None:
-    """Forward plus backward on the first backend: the main workloads, and their smaller batches."""
-    rows = [r for r in rows if r.get("backward") and r["backend"] == rows[0]["backend"]]
-    main = [row for row in rows if not row["label"]] or rows
+def _speed_ups(panel: Axes, title: str, rows: Rows) -> None:
+    over = {
+        who: (f"over {NAMES[who]}", [row["speed_up"].get(who, nan) for row in rows])
+        for who in ("eager", "compiled")
+    }
+    panel.axvline(1, color="black", linewidth=0.8)
+    _bars(panel, title, over, "%.1fx")
+
+
+def _label(panel: Axes, names: list[str]) -> None:
+    panel.set_yticks(range(len(names)), names)
+    panel.invert_yaxis()
+
+
+def draw(rows: Rows, setup: str, path: Path, **metadata: str) -> None:
+    """The ops' forward plus backward on the first backend, and the whole steps."""
+    steps = [row for row in rows if "model" in row and "eager" in row["seconds"]]
+    ops = [row for row in rows if row.get("mode") == "training"]
+    ops = [row for row in ops if row["backend"] == ops[0]["backend"]]
+    main = [row for row in ops if not row["label"]] or ops
+    batches = [r for r in ops if r["batch"] and r["label"] in ("", f"b{r['batch']}")]
+
     figure = Figure(figsize=(12, 8), layout="constrained")
-    figure.suptitle("\n".join(["Forward plus backward", *textwrap.wrap(setup, 140)]), fontsize=9)
+    figure.suptitle("\n".join(textwrap.wrap(setup, 140)), fontsize=9)
     top, bottom = figure.subfigures(2, height_ratios=[3, 2.2])
     speed, floor, memory = top.subplots(1, 3, sharey=True, width_ratios=[3, 1.6, 2.4])
-    speed.set_yticks(range(len(main)), [row["workload"] for row in main])
-    speed.invert_yaxis()
-    speed.axvline(1, color="black", linewidth=0.8)
-    names = {"eager": "eager", "compiled": "torch.compile", "ours": "gatekern"}
-    over = {k: (f"over {names[k]}", [r["speed_up"][k] for r in main]) for k in list(names)[:2]}
-    _bars(speed, "speed-up", over, "%.1fx")
-    shares = [100 * row["floor_seconds"] / row["seconds"]["ours"] for row in main]
+    _label(speed, [row["workload"] for row in main])
+    _speed_ups(speed, "speed-up of forward plus backward", main)
+    shares = [100 * row.get("floor_seconds", nan) / row["seconds"]["ours"] for row in main]
     _bars(floor, "floor as % of our time", {"ours": ("", shares)}, "%.0f")
-    peaks = {k: (names[k], [row["peak_bytes"][k] / 2**20 for row in main]) for k in names}
+    peaks = {k: (NAMES[k], [row["peak_bytes"].get(k, nan) / 2**20 for row in main]) for k in NAMES}
     _bars(memory, "peak memory, MiB", peaks, "%.0f")
 
-    batches = [r for r in rows if r["batch"] and r["label"] in ("", f"b{r['batch']}")]
-    for panel, rival in zip(bottom.subplots(1, 2, sharey=True), over, strict=True):
-        _by_batch(panel, batches, rival, f"speed-up over {names[rival]}")
+    panels = bottom.subplots(1, max(1, bool(steps) + bool(batches)), squeeze=False)[0]
+    if steps:
+        _label(panels[0], [row["model"] for row in steps])
+        _speed_ups(panels[0], "speed-up of a whole training step", steps)
     if batches:
-        panel.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
-    figure.savefig(path, dpi=90)
+        _by_batch(panels[-1], batches)
+    figure.savefig(path, dpi=90, metadata=metadata)

@@ -1,14 +1,14 @@
 """The bench suite's options, and the table that ends a run."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import figures
 import pytest
 import report
 import torch
-from measuring import PlainBenchmark, keep_heap_warm
+from measuring import keep_heap_warm, takes_onednn
 from workloads import SUITES, Workload
 
 from gatekern.backends import selection
@@ -24,7 +24,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     add("--figures", type=Path, metavar="FILE", help="save the figures as JSON")
     add("--report", type=Path, metavar="DIR", help="write report.md and chart.png")
-    add("--rounds", type=int, default=25)
+    add("--publish", action="store_true", help="remake the docs' tables and chart from figures/")
+    add("--processor", metavar="NAME", help="for the heading, where a virtual machine hides it")
+    add("--rounds", type=int, help="default: as many as fit in --benchmark-max-time, up to 25")
+    add(
+        "--compile",
+        choices=["auto", "always", "never"],
+        default="auto",
+        help="whether torch.compile is a rival (default: not for small batches)",
+    )
+    add("--batch", type=int, help="another batch size for the whole steps")
+    add("--targets", action="store_true", help="also show the speed-ups that workloads.py aims for")
     add("--short", action="store_true", help="only forward plus backward, and only fused backends")
     add("--default-allocator", action="store_true", help="leave glibc's allocator as it is")
     add("--cuda-graphs", action="store_true", help="time every contestant as a graph's replay")
@@ -33,6 +43,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if config.option.publish:
+        import publish
+
+        publish.main()
+        return 0
     if not config.option.gpu_counts:
         return None
     if torch.cuda.is_available():
@@ -47,20 +62,7 @@ def _workloads(option: Any) -> list[Workload]:
     return [w for suite in option.suite or ["main"] for w in SUITES[suite]]
 
 
-class _WithoutThePlugin:
-    """A GPU machine with no network may lack pytest-benchmark."""
-
-    @pytest.fixture
-    def benchmark(self) -> PlainBenchmark:
-        return PlainBenchmark()
-
-
-@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    if config.pluginmanager.hasplugin("benchmark"):
-        config.option.benchmark_quiet = True  # its own table has rounds, not calls, and no rivals
-    else:
-        config.pluginmanager.register(_WithoutThePlugin())
     config.option.device = config.option.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if config.option.cuda_graphs and config.option.device != "cuda":
         raise pytest.UsageError("--cuda-graphs needs a GPU, and --device cuda")
@@ -86,14 +88,27 @@ def _backends(option: Any) -> list[str]:
     return usable if option.backend or option.short else [*usable, "reference"]
 
 
+def _modes(suite: str, workload: Workload, option: Any) -> list[str]:
+    modes = ["training"] if option.short else ["forward", "training"]
+    if suite in ("main", "tiny") and not option.benchmark_disable:
+        modes.append("consumer")
+        in_float32 = workload.op == "bilinear_linear" and option.dtype == "float32"
+        modes += ["without_onednn"] if in_float32 and takes_onednn(option.device) else []
+    return modes
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     option = metafunc.config.option
     if "workload" not in metafunc.fixturenames:
         return
-    metafunc.parametrize("workload", _workloads(option), ids=lambda w: w.name, scope="module")
-    passes = [True] if option.short else [False, True]
-    metafunc.parametrize("backward", passes, ids=lambda both: "training" if both else "forward")
-    metafunc.parametrize("backend", _backends(option))
+    cases = [
+        pytest.param(suite, workload, mode, backend, id=f"{workload.name}-{mode}-{backend}")
+        for suite in option.suite or ["main"]
+        for workload in SUITES[suite]
+        for mode in _modes(suite, workload, option)
+        for backend in _backends(option)
+    ]
+    metafunc.parametrize(("suite", "workload", "mode", "backend"), cases)
 
 
 @pytest.fixture(scope="session")
@@ -102,24 +117,23 @@ def device(pytestconfig: pytest.Config) -> str:
 
 
 @pytest.fixture(autouse=True)
-def _collect(benchmark: Any) -> Iterator[None]:
+def _collect(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[None]:
     yield
     if benchmark.extra_info:
-        _rows.append(benchmark.extra_info)
+        _rows.append({"file": request.path.name} | benchmark.extra_info)
+        if path := request.config.option.figures:  # each time, as a run may be stopped
+            figures.save(path, report.heading(request.config.option), _rows)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if not _rows:
         return
-    setup, table = report.heading(config.option), report.table(_rows)
-    setup += "; replayed CUDA graphs" if config.option.cuda_graphs else ""
+    setup, tables = report.heading(config.option), report.everything(_rows)
     terminalreporter.section("speed-ups")
-    terminalreporter.line(f"{setup}\n\n{table}")
-    if path := config.option.figures:
-        path.write_text(json.dumps({"setup": setup, "rows": _rows}, indent=1))
+    terminalreporter.line(f"{setup}\n\n{tables}")
     if folder := config.option.report:
         import chart  # only this needs matplotlib
 
-        (folder / "report.md").write_text(f"{setup}\n\n{table}\n")
+        (folder / "report.md").write_text(f"{setup}\n\n{tables}\n")
         chart.draw(_rows, setup, folder / "chart.png")

@@ -42,7 +42,8 @@ def _count(workload: Workload, dtype: torch.dtype) -> tuple[Row, list[Row]]:
     case = workload.build(types=(dtype, dtype)).learning()
     # Where one kernel leaves ids for the next to follow, every block has to run.
     launches, calls = counting.fused(case, 2**30 if "ids" in case.tensors else SAMPLED_BLOCKS)
-    rivals, least = counting.eager(workload, case), floor.traffic(case, backward=True)[0]
+    rivals = counting.eager(workload, case)
+    least = floor.traffic(floor.passes(workload, case, backward=True))
     requested = sum(launch.counts.loaded_bytes + launch.counts.stored_bytes for launch in launches)
     requested += sum(call.bytes for call in calls)
     row = {

@@ -1,19 +1,23 @@
-"""Clocks, peak memory and the allocator."""
+"""Rounds that alternate between contestants, peak memory and the allocator.
+
+pytest-benchmark times one function to the end before the next, and a machine's speed drifts.
+"""
 
 import ctypes
 import re
 import statistics
 import time
-import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from gatekern.backends.gemm import uses_onednn
+
 Step = Callable[[], object]
 SAMPLE_SECONDS = 0.02
+MOST_ROUNDS = 25
 
 _libc = ctypes.CDLL(None)
 
@@ -52,6 +56,21 @@ def captured(step: Step) -> Step:
     return replay
 
 
+def takes_onednn(device: str) -> bool:
+    """Whether our large float32 products do, on this machine."""
+    return uses_onednn(torch.empty(0, device=device), 1024)
+
+
+def without_onednn(step: Step) -> Step:
+    """Our float32 products then go to MKL, as the rivals' do."""
+
+    def run() -> object:
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return step()
+
+    return run
+
+
 class Sampler:
     """Repeats a step for long enough that one sample outweighs the clock's noise."""
 
@@ -59,7 +78,8 @@ class Sampler:
         self.step, self.device, self.calls = step, device, 1
         self._timed = captured(step) if graphed else step
         self.run()
-        self.calls = max(1, round(SAMPLE_SECONDS / self.seconds()))
+        self.estimate = self.seconds()
+        self.calls = max(1, round(SAMPLE_SECONDS / self.estimate))
 
     def run(self) -> None:
         for _ in range(self.calls):
@@ -74,25 +94,15 @@ class Sampler:
         return (time.perf_counter() - start) / self.calls
 
 
-class PlainBenchmark:
-    """As much of pytest-benchmark's fixture as the suite uses."""
-
-    def __init__(self) -> None:
-        self.extra_info: dict[str, object] = {}
-        self.stats = SimpleNamespace(stats=SimpleNamespace(data=[]))
-
-    def pedantic(self, target: Step, setup: Step, rounds: int) -> None:
-        for _ in range(rounds):
-            setup()
-            self.stats.stats.data.append(timeit.timeit(target, number=1))
-
-
-def fastest(samplers: list[Sampler]) -> Sampler:
-    if len(samplers) == 1:
-        return samplers[0]
-    rounds = [[sampler.seconds() for sampler in samplers] for _ in range(5)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    return samplers[medians.index(min(medians))]
+def fastest(samplers: Sequence[Sampler]) -> Sampler:
+    """By each one's best sample. After each round, those far behind drop out."""
+    best, deadline = {sampler: sampler.estimate for sampler in samplers}, time.perf_counter() + 2
+    for _ in range(5):
+        if len(best) == 1 or time.perf_counter() > deadline:
+            break
+        best = {sampler: min(seconds, sampler.seconds()) for sampler, seconds in best.items()}
+        best = {sampler: s for sampler, s in best.items() if s <= 1.3 * min(best.values())}
+    return min(best, key=best.__getitem__)
 
 
 def _resident(field: str) -> int:
@@ -113,6 +123,15 @@ def peak_bytes(step: Step, device: str) -> int:
     resting = _resident("VmRSS")
     step()
     return _resident("VmHWM") - resting
+
+
+def count_rounds(samplers: Sequence[Sampler], option: Any, most: int = MOST_ROUNDS) -> int:
+    """As many as --rounds says, or else as fit in --benchmark-max-time."""
+    if option.rounds:
+        return option.rounds
+    one = sum(sampler.calls * sampler.estimate for sampler in samplers)
+    fitting = min(most, int(float(option.benchmark_max_time) / one))
+    return max(option.benchmark_min_rounds, fitting)
 
 
 def alternate(
@@ -136,16 +155,31 @@ def alternate(
             name: statistics.median(a / b for a, b in zip(samples, times["ours"], strict=True))
             for name, samples in times.items()
         },
-        "peak_bytes": {
-            name: peak_bytes(s.step, s.device) for name, s in (rivals | {"ours": ours}).items()
-        },
+        "rounds": times,
     }
 
 
-def race(benchmark: Any, name: str, steps: dict[str, Step], config: Any, most_rounds: int) -> None:
-    """Times whole steps against the one named "gatekern"."""
+def peaks(ours: Sampler, rivals: dict[str, Sampler]) -> dict[str, int]:
+    return {name: peak_bytes(s.step, s.device) for name, s in (rivals | {"ours": ours}).items()}
+
+
+def race(
+    benchmark: Any,
+    name: str,
+    steps: dict[str, Step | list[Step]],
+    config: Any,
+    most_rounds: int = MOST_ROUNDS,
+) -> None:
+    """Times whole steps against the one named "gatekern". A list holds a contestant's spellings,
+    of which the fastest runs."""
+    if benchmark.disabled:
+        return
     device, graphed = config.option.device, config.option.cuda_graphs
-    rivals = {label: Sampler(step, device, graphed) for label, step in steps.items()}
-    rounds = min(most_rounds, config.option.rounds)
-    figures = alternate(benchmark, rivals.pop("gatekern"), rivals, rounds)
-    benchmark.extra_info.update(model=name, **figures)
+    rivals = {
+        label: fastest([Sampler(s, device, graphed) for s in ([ways] if callable(ways) else ways)])
+        for label, ways in steps.items()
+    }
+    rounds = count_rounds(list(rivals.values()), config.option, most_rounds)
+    ours = rivals.pop("gatekern")
+    figures = alternate(benchmark, ours, rivals, rounds)
+    benchmark.extra_info.update(model=name, **figures, peak_bytes=peaks(ours, rivals))

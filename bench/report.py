@@ -1,71 +1,43 @@
-"""The table of speed-ups, in Markdown."""
+"""The figures as Markdown tables, for the terminal and for the docs."""
 
 import os
-import re
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from floor import arithmetic_rate, copy_bandwidth
+from figures import Row, Rows
+from floor import gpu_copy_rate
 
 import gatekern
 
+Cells = dict[str, str]
+PRODUCTS_ALONE = "its dense layers' products alone"
+CONTESTANTS = {"eager": "eager", "compiled": "compiled", "ours": "gatekern"}
+PASSES = {"forward": "forward", "consumer": "training, with a consumer"}
+
 
 def processor() -> str:
-    name = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())
-    return (name and name[1]) or "CPU"
+    return torch.cpu.get_capabilities()["cpu_name"]
 
 
 def heading(option: Any) -> str:
     if option.device == "cuda":
-        hardware = torch.cuda.get_device_name()
+        hardware = f"{torch.cuda.get_device_name()}, which copies {gpu_copy_rate() / 1e9:.0f} GB/s"
+        hardware += ", replayed CUDA graphs" if option.cuda_graphs else ""
     else:
         heap = "default allocator" if option.default_allocator else "warm heap"
         hardware = (
-            f"{processor()} ({torch.backends.cpu.get_cpu_capability()}), "
+            f"{option.processor or processor()}, {torch.backends.cpu.get_cpu_capability()}, "
             f"{torch.get_num_threads()} of {os.cpu_count()} cores, {heap}"
         )
-    return (
-        f"{hardware}; copy {copy_bandwidth(option.device) / 1e9:.0f} GB/s; "
-        f"{arithmetic_rate(option.device) / 1e9:.0f} GFLOP/s; gatekern {gatekern.__version__}, "
-        f"torch {torch.__version__}; {option.dtype}"
-    )
+    return f"{hardware}; gatekern {gatekern.__version__}, torch {torch.__version__}; {option.dtype}"
 
 
-def _milliseconds(seconds: float) -> str:
-    return f"{1e3 * seconds:.{'3g' if seconds < 0.1 else '0f'}}"
-
-
-def _cells(row: dict[str, Any]) -> dict[str, str]:
-    seconds, speed_up = row["seconds"], row["speed_up"]
-    over, target = (speed_up["eager"], speed_up["compiled"]), ""
-    if any(row["target"] or ()):
-        met = all(got >= wanted for got, wanted in zip(over, row["target"], strict=True))
-        target = " / ".join(f"{t:.2g}" if t else "-" for t in row["target"])
-        target += "" if met else " MISSED"
-    three = "eager", "compiled", "ours"
-    cells = {
-        "op": row["op"],
-        "sizes": row["sizes"],
-        "pass": "fwd+bwd" if row["backward"] else "fwd",
-        "backend": row["backend"],
-        "ms: eager / compiled / ours": " / ".join(_milliseconds(seconds[who]) for who in three),
-        "over eager": f"{over[0]:.2f}x",
-        "over compiled": f"{over[1]:.2f}x",
-        "target": target,
-        "MB / MFLOP": f"{row['bytes'] / 1e6:.1f} / {row['operations'] / 1e6:.0f}",
-        "floor": f"{row['floor_seconds'] / seconds['ours']:.0%}",
-        "peak MiB": " / ".join(f"{row['peak_bytes'][who] / 2**20:.0f}" for who in three),
-    }
-    if row["backend"] in ("triton", "cuda"):
-        cells["of copy"] = f"{row['copy_seconds'] / seconds['ours']:.0%}"
-    if "float32" in speed_up:
-        cells["over our float32"] = f"{speed_up['float32']:.2f}x"
-    return cells
-
-
-def markdown(rows: list[dict[str, str]]) -> str:
+def markdown(rows: list[Cells]) -> str:
+    if not rows:
+        return ""
     names = list(dict.fromkeys(name for row in rows for name in row))
+    names = [name for name in names if any(row.get(name) for row in rows)]
     lines = [names, ["---"] * len(names), *([row.get(n, "") for n in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
@@ -76,20 +48,133 @@ def markdown(rows: list[dict[str, str]]) -> str:
     )
 
 
-def _step_cells(row: dict[str, Any]) -> list[dict[str, str]]:
-    return [
-        {
-            "model": row["model"],
-            "run by": "gatekern" if name == "ours" else name,
-            "ms": _milliseconds(seconds),
-            "times ours": f"{row['speed_up'][name]:.2f}x",
-            "peak MiB": f"{row['peak_bytes'][name] / 2**20:.0f}",
+def _number(value: float | None, unit: float = 1) -> str:
+    """Three digits, or all that come before the point."""
+    if value is None:
+        return ""
+    return f"{value / unit:.0f}" if value / unit >= 99.95 else f"{value / unit:#.3g}"
+
+
+def _ms(seconds: float | None) -> str:
+    return _number(seconds, 1e-3)
+
+
+def _mib(count: int | None) -> str:
+    return "" if count is None else f"{count / 2**20:.0f}"
+
+
+def _ratio(value: float | None) -> str:
+    return f"{value:.2f}" if value else ""
+
+
+def _percent(part: float | None, whole: float) -> str:
+    return "" if part is None else f"{100 * part / whole:.0f}"
+
+
+def _op(row: Row) -> str:
+    return row["op"] + (" without oneDNN" if row["mode"] == "without_onednn" else "")
+
+
+def _which(rows: Rows) -> Iterator[tuple[Row, Cells]]:
+    """Each row, with the cells that tell it from the others."""
+    passes = [PASSES.get(row["mode"], "training") for row in rows]
+    backends = {row["backend"] for row in rows}
+    for row, which_pass in zip(rows, passes, strict=True):
+        cells = {
+            "op": _op(row),
+            "as in": row["label"] if row["suite"] == "shapes" else "",
+            "sizes": row["sizes"],
+            "pass": which_pass if len(set(passes)) > 1 else "",
+            "backend": row["backend"] if len(backends) > 1 else "",
         }
-        for name, seconds in row["seconds"].items()
-    ]
+        yield row, cells
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    ops = [_cells(row) for row in rows if "workload" in row]
-    steps = [cells for row in rows if "model" in row for cells in _step_cells(row)]
-    return "\n\n".join(markdown(part) for part in (ops, steps) if part)
+def times(rows: Rows) -> str:
+    rivals = {"eager": "eager", "compiled": "compiled", "float32": "our float32"}
+    table = []
+    for row, cells in _which(rows):
+        cells |= {f"{name}, ms": _ms(row["seconds"].get(who)) for who, name in CONTESTANTS.items()}
+        cells |= {f"speed-up over {n}": _ratio(row["speed_up"].get(k)) for k, n in rivals.items()}
+        for name, target in zip(rivals, row.get("target", (0, 0)), strict=False):
+            cells[f"target over {name}"] = _ratio(target)
+        table.append(cells)
+    return markdown(table)
+
+
+def floors(rows: Rows) -> str:
+    return markdown(
+        [
+            cells
+            | {
+                "MB to move": _number(row["bytes"], 1e6),
+                "MFLOP": _number(row["operations"], 1e6),
+                "floor, ms": _ms(row.get("floor_seconds")),
+                "floor, % of our time": _percent(row.get("floor_seconds"), row["seconds"]["ours"]),
+                "% of the copy rate": _percent(row.get("copy_seconds"), row["seconds"]["ours"]),
+            }
+            for row, cells in _which([r for r in rows if {"floor_seconds", "copy_seconds"} & {*r}])
+        ]
+    )
+
+
+def memory(rows: Rows) -> str:
+    return markdown(
+        [
+            cells
+            | {f"{n}, peak MiB": _mib(row["peak_bytes"].get(who)) for who, n in CONTESTANTS.items()}
+            for row, cells in _which([row for row in rows if "peak_bytes" in row])
+        ]
+    )
+
+
+def by_batch(rows: Rows) -> str:
+    table: dict[str, Cells] = {}
+    for row in rows:
+        cells = table.setdefault(row["op"], {"op": row["op"]})
+        cells[f"speed-up at B {row['batch']}"] = _ratio(row["speed_up"]["eager"])
+    return markdown(list(table.values()))
+
+
+def steps(rows: Rows) -> str:
+    return markdown(
+        [
+            {
+                "step": row["model"] if who == "ours" else "",
+                "run by": "gatekern" if who == "ours" else who,
+                "ms": _ms(row["seconds"][who]),
+                "its time over gatekern's": "" if who == "ours" else _ratio(row["speed_up"][who]),
+                "peak MiB": "" if who == PRODUCTS_ALONE else _mib(row["peak_bytes"][who]),
+            }
+            for row in rows
+            for who in dict.fromkeys(["ours", *row["seconds"]])
+        ]
+    )
+
+
+def _is_rival(who: str) -> bool:
+    return who not in ("ours", "float32", PRODUCTS_ALONE) and not who.startswith("gatekern")
+
+
+def _case(row: Row) -> str:
+    if "model" in row:
+        return row["model"]
+    dtype = row["dtype"] != "float32" and row["dtype"]
+    return ", ".join(filter(None, [_op(row), row["sizes"], PASSES.get(row["mode"]), dtype]))
+
+
+def losses(rows: Rows) -> str:
+    """Every contest that a rival won."""
+    return markdown(
+        [
+            {"case": _case(row), "faster rival": who, "its time over gatekern's": _ratio(ratio)}
+            for row in rows
+            for who, ratio in row["speed_up"].items()
+            if _is_rival(who) and round(ratio, 2) < 1
+        ]
+    )
+
+
+def everything(rows: Rows) -> str:
+    ops, whole = ([row for row in rows if key in row] for key in ("workload", "model"))
+    return "\n\n".join(filter(None, [times(ops), floors(ops), memory(ops), steps(whole)]))

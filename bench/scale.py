@@ -1,23 +1,28 @@
 """MultiFS's search step, and how it grows with the table:  ./run bench scale.py"""
 
-import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
+from itertools import product
 from typing import Any
 
 import baselines
+import plain_models
 import pytest
 import torch
-import torch.nn.functional as F
-from measuring import Step, race
+from measuring import Sampler, Step, fastest, race
+from optimizing import against_plain, fused_adam, training_step
 from torch import Tensor, nn
 
-import gatekern
 from gatekern._diagnostics.cases import masked_embedding_case, zipf_ids
 from gatekern.models import Categorical, MultiFS
 
 BATCH, FIELDS, WIDTH, SCENARIOS = 4096, 39, 16, 3
 Batch = tuple[Tensor, Tensor, Tensor]
+SPELLINGS = list(
+    product(
+        (baselines.masked_embedding_by_rows, baselines.masked_embedding_by_elements),
+        (baselines.penalties_by_columns, baselines.penalties_by_product),
+    )
+)
 
 
 class NoTower(nn.Module):
@@ -41,58 +46,41 @@ def fused_loss(model: MultiFS, *batch: Tensor) -> Tensor:
     return model(*batch).total
 
 
-def plain_loss(model: MultiFS, ids: Tensor, scenario: Tensor, labels: Tensor) -> Tensor:
-    """Every scenario's mask and tower for every sample, as MultiFS's authors run it."""
-    table, ids = model.embedding, ids + model.layout.bounds[:-1]
-    rows = F.embedding(ids, table.weight)
-    gates = table.scale * torch.sigmoid(table.temperature * F.embedding(ids, table.gates))
-    s, *own = gates.split(1, 2)
-    step = baselines.straight_through(s, table.threshold)
-    every = [
-        t(torch.lerp(o, s, step) * rows).flatten() for t, o in zip(model.towers, own, strict=True)
-    ]
-    logits, shared_rows = torch.stack(every, 1).gather(1, scenario[:, None]).flatten(), s * rows
-    shared = sum(model.criterion(tower(shared_rows).flatten(), labels) for tower in model.towers)
-    norms, products = baselines.penalties_by_product(table.temperature * table.gates)
-    return (
-        model.criterion(logits, labels)
-        + model.shared_loss * shared / len(own)
-        + model.shared_l1 * norms[0]
-        + model.own_l1 * norms[1:].sum()
-        + model.orthogonality * products
-    )
+def search_step(model: MultiFS, batch: Batch) -> Step:
+    optimizer = fused_adam(model, model.parameter_groups(1e-4))
+    return training_step(partial(fused_loss, model, *batch), optimizer)
 
 
-def search_step(
-    model: MultiFS, batch: Batch, loss: Callable[..., Tensor] = fused_loss, backend: str = ""
-) -> Step:
-    optimizer = torch.optim.Adam(model.parameter_groups(1e-4), fused=True)
-
-    def step() -> None:
-        with gatekern.use_backend(backend) if backend else nullcontext():
-            loss(model, *batch).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+def contestants(towers: bool, spellings: list[Any], option: Any) -> dict[str, Any]:
+    model, batch = build(10**6, towers, option.device)
+    ids, *others = batch = [t[: option.batch] for t in batch]
+    rows = ids + 10**6 // FIELDS * torch.arange(FIELDS, device=ids.device)
+    plain = [plain_models.multifs(model, rows, *others, *spelling) for spelling in spellings]
+    optimizer = fused_adam(model, model.parameter_groups(1e-4))
+    return against_plain(model, partial(fused_loss, model, *batch), plain, option, optimizer)
 
 
-@pytest.mark.parametrize("towers", [True, False])
-def bench_search(benchmark: Any, towers: bool, pytestconfig: pytest.Config, device: str) -> None:
-    model, batch = build(10**6, towers, device)
-    parameters = list(model.parameters())
-    gradients = (
-        torch.autograd.grad(f(model, *batch), parameters) for f in (fused_loss, plain_loss)
-    )
-    for ours, plain in zip(*gradients, strict=True):  # a few ReLUs are within rounding of zero
-        assert (ours - plain).norm() <= 5e-3 * plain.norm()
-    steps = {
-        "gatekern": search_step(model, batch),
-        "reference": search_step(copy.deepcopy(model), batch, backend="reference"),
-        "the plain way": search_step(copy.deepcopy(model), batch, plain_loss),
-    }
-    name = "MultiFS search step" + ("" if towers else ", outside the towers")
-    race(benchmark, name, steps, pytestconfig, 15)
+@pytest.fixture(scope="module")
+def outside_the_towers(pytestconfig: pytest.Config) -> dict[str, Any]:
+    return contestants(False, SPELLINGS, pytestconfig.option)
+
+
+@pytest.mark.parametrize("towers", [False, True])
+def bench_search(
+    benchmark: Any, towers: bool, outside_the_towers: dict[str, Any], pytestconfig: pytest.Config
+) -> None:
+    steps, option = outside_the_towers, pytestconfig.option
+    if not towers:
+        return race(benchmark, "MultiFS search step, outside the towers", steps, pytestconfig)
+
+    def winner(ways: list[Step]) -> Any:
+        return SPELLINGS[ways.index(fastest([Sampler(way, option.device) for way in ways]).step)]
+
+    # The towers would hide which spelling is the fastest.
+    best = SPELLINGS
+    if not benchmark.disabled:
+        best = list({winner(ways) for name, ways in steps.items() if name != "gatekern"})
+    race(benchmark, "MultiFS search step", contestants(True, best, option), pytestconfig)
 
 
 @pytest.mark.parametrize("towers", [True, False])
@@ -102,7 +90,7 @@ def bench_growth(benchmark: Any, towers: bool, pytestconfig: pytest.Config, devi
         "gatekern, V 10^7": search_step(*build(10**7, towers, device)),
     }
     name = "MultiFS search step" + ("" if towers else ", outside the towers")
-    race(benchmark, name, steps, pytestconfig, 7)
+    race(benchmark, f"{name}, by table size", steps, pytestconfig)
 
 
 def bench_selected_lookup(benchmark: Any, pytestconfig: pytest.Config, device: str) -> None:
@@ -119,4 +107,4 @@ def bench_selected_lookup(benchmark: Any, pytestconfig: pytest.Config, device: s
         "gatekern, V 10^7": step(BATCH, 10**7),
         "gatekern, B 16384": step(4 * BATCH, 10**6),
     }
-    race(benchmark, "hard, sparse lookup", steps, pytestconfig, 25)
+    race(benchmark, "hard, sparse lookup", steps, pytestconfig)

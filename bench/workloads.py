@@ -1,4 +1,4 @@
-"""What is timed, and the speed-ups that are aimed for on a CPU."""
+"""What is timed, and the speed-ups that are aimed for on a CPU, which --targets shows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -99,7 +99,8 @@ def pairs_into_dense(b: int, f: int = 39, d: int = 16, h: int = 400) -> Workload
     build = partial(cases.bilinear_case, b, f, d, h)
     operations = pairs(b, f, d).operations + b * f * (f - 1) * d * h
     sizes = f"B {b}, F {f}, D {d}, H {h}"
-    return Workload("bilinear_linear", sizes, b, build, (baselines.bilinear_linear,), operations)
+    formulas = baselines.dense_by_pairs, baselines.dense_by_fields
+    return Workload("bilinear_linear", sizes, b, build, formulas, operations)
 
 
 MAIN = [
@@ -172,4 +173,10 @@ TINY = [
     pairs_into_dense(4, 4, 4, 8),
 ]
 
-SUITES = {"main": MAIN, "shapes": REAL_SHAPES, "batches": SMALL_BATCHES, "large": PAST_THE_CACHE}
+SUITES = {
+    "main": MAIN,
+    "shapes": REAL_SHAPES,
+    "batches": SMALL_BATCHES,
+    "large": PAST_THE_CACHE,
+    "tiny": TINY,
+}

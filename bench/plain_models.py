@@ -1,0 +1,89 @@
+"""The models as a user would write them for speed in plain PyTorch, on our models' parameters.
+
+`rows` are ids with each field's offset added. Of our modules, only the stock inner layers run.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import baselines
+import torch
+import torch.nn.functional as F
+from baselines import Formula
+from torch import Tensor
+
+from gatekern.models import FiBiNET, MultiFS
+from gatekern.nn import POSOMLP, POSOGate, POSOMMoE
+
+
+def fibinet(model: FiBiNET, rows: Tensor, bilinear: Formula) -> Tensor:
+    """With shared matrices, a reweighted pair is the raw pair times its two fields' gates."""
+    x, senet = F.embedding(rows, model.embedding.weight), model.senet
+    gates = senet.expand(senet.reduce(x.sum(2) / x.shape[2]).relu_()).relu_()
+    i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
+    (matrices,) = model.bilinear
+    raw = bilinear(x, matrices, model.kind)
+    reweighted = raw * (gates.index_select(1, i) * gates.index_select(1, j)).unsqueeze(2)
+    first = F.linear(raw.flatten(1), model.dense[0], model.bias)
+    first = first + F.linear(reweighted.flatten(1), model.dense[1])
+    return F.embedding(rows, model.linear.weight).sum((1, 2)) + model.head(first).squeeze(1)
+
+
+def _gate_logits(gate: POSOGate, code: Tensor) -> Tensor:
+    return gate.output(gate.hidden(code).relu_())
+
+
+def poso_mlp(mlp: POSOMLP, x: Tensor, code: Tensor, *group: Tensor, gated: Formula) -> Tensor:
+    for layer, gate in zip(mlp.layers, mlp.gates, strict=True):
+        x = gated(layer(x), _gate_logits(gate, code), *group, "relu")
+    return x
+
+
+def experts_in_turn(mmoe: POSOMMoE, x: Tensor) -> Tensor:
+    return torch.stack([expert(x) for expert in mmoe.experts], 1)
+
+
+def experts_at_once(mmoe: POSOMMoE, x: Tensor) -> Tensor:
+    """For experts of one layer."""
+    layers = [expert[0] for expert in mmoe.experts]
+    weight, bias = torch.cat([t.weight for t in layers]), torch.cat([t.bias for t in layers])
+    return F.linear(x, weight, bias).relu_().view(len(x), len(layers), -1)
+
+
+def poso_mmoe(mmoe: POSOMMoE, x: Tensor, code: Tensor, experts: Formula) -> Tensor:
+    logits = mmoe.tasks(x).view(len(x), -1, len(mmoe.experts))
+    return baselines.gated_mixture(experts(mmoe, x), _gate_logits(mmoe.gate, code), logits)
+
+
+def multifs(
+    model: MultiFS, rows: Tensor, scenario: Tensor, labels: Tensor, masked: Formula, sums: Formula
+) -> Callable[[], Tensor]:
+    """The search's loss. Each tower runs on the shared-masked batch and on its own samples alone.
+
+    The batch is sorted by scenario beforehand, which lets torch.compile take the counts as fixed.
+    """
+    (scenario, order), table = scenario.sort(), model.embedding
+    rows, labels = rows[order], labels[order]
+    counts = scenario.bincount(minlength=len(model.towers)).tolist()
+    gating: dict[str, Any] = {
+        "scenario": scenario,
+        "gates": table.gates,
+        "threshold": table.threshold,
+        "squash": lambda logits: table.scale * torch.sigmoid(table.temperature * logits),
+    }
+
+    def loss() -> Tensor:
+        own, shared = masked(rows, table.weight, **gating)
+        parts = zip(model.towers, own.split(counts), strict=True)
+        logits = torch.cat([tower(part).flatten() for tower, part in parts])
+        each = [model.criterion(tower(shared).flatten(), labels) for tower in model.towers]
+        norms, products = sums(table.temperature * table.gates)
+        return (
+            model.criterion(logits, labels)
+            + model.shared_loss * sum(each) / len(each)
+            + model.shared_l1 * norms[0]
+            + model.own_l1 * norms[1:].sum()
+            + model.orthogonality * products
+        )
+
+    return loss

@@ -1,0 +1,66 @@
+"""Makes the docs' tables and chart from the raw figures:  ./run bench --publish
+
+In any page, the text between `<!-- figures: NAME -->` and `<!-- end -->` is replaced. NAME is a
+key of TABLES, or a bench file such as `steps.py` for its whole steps.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import figures
+import report
+from figures import Rows
+
+ROOT = Path(__file__).resolve().parents[1]
+FIGURES, CHART = ROOT / "bench/figures", ROOT / "docs/figures/chart.png"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.S)
+
+
+def _ops(rows: Rows, suite: str, *modes: str, dtype: str = "float32") -> Rows:
+    wanted = [(suite, mode, dtype) for mode in modes or ["training"]]
+    return [row for row in rows if (row.get("suite"), row.get("mode"), row.get("dtype")) in wanted]
+
+
+def _setups(rows: Rows) -> list[str]:
+    """Without the dtype, which the tables give."""
+    return sorted({row["setup"].rpartition(";")[0] for row in rows})
+
+
+TABLES: dict[str, Callable[[Rows], str]] = {
+    "setup": lambda rows: "\n".join(f"> {setup}" for setup in _setups(rows)),
+    "main": lambda rows: report.times(_ops(rows, "main", "training", "without_onednn")),
+    "consumer": lambda rows: report.times(_ops(rows, "main", "consumer")),
+    "floor": lambda rows: report.floors(_ops(rows, "main")),
+    "memory": lambda rows: report.memory(_ops(rows, "main")),
+    "shapes": lambda rows: report.times(_ops(rows, "shapes")),
+    "batches": lambda rows: report.by_batch(_ops(rows, "batches")),
+    "bfloat16": lambda rows: report.times(_ops(rows, "main", dtype="bfloat16")),
+    "losses": lambda rows: report.losses(rows) or ("No rival won a contest." if rows else ""),
+}
+
+
+def filled(page: str, rows: Rows) -> str:
+    def table(name: str) -> str:
+        if name.endswith(".py"):
+            return report.steps([row for row in rows if row["file"] == name])
+        return TABLES[name](rows)
+
+    return _MARKED.sub(lambda m: f"{m[1]}\n{table(m[2]) or 'Not measured.'}\n\n{m[3]}", page)
+
+
+def digest(rows: Rows) -> str:
+    """The chart carries it, so that a test can tell which figures it shows."""
+    return hashlib.sha256(repr(rows).encode()).hexdigest()
+
+
+def main() -> None:
+    import chart  # only this needs matplotlib
+
+    rows = figures.load(FIGURES)
+    for page in PAGES:
+        page.write_text(filled(page.read_text(), rows))
+    if drawn := [row for row in rows if row.get("dtype", "float32") == "float32"]:
+        chart.draw(drawn, " / ".join(_setups(drawn)), CHART, Comment=digest(rows))

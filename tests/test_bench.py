@@ -1,0 +1,132 @@
+"""The bench suite runs, its rivals compute what we do, and the docs show its raw figures."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import baselines
+import figures
+import floor
+import plain_models
+import publish
+import pytest
+import scale
+import steps
+import torch
+import workloads
+from bench_ops import Contest
+from measuring import count_rounds
+from optimizing import check_gradients
+from support import GPU, ROOT
+
+from gatekern.models import Categorical, FiBiNET, MultiFS
+from gatekern.nn import POSOMLP, POSOMMoE
+
+PUBLISHED = figures.load(publish.FIGURES)
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_a_pages_tables_are_made_from_the_raw_figures(page):
+    assert publish.filled(page.read_text(), PUBLISHED) == page.read_text(), "./run bench --publish"
+
+
+@pytest.mark.skipif(not PUBLISHED, reason="no figures are published")
+def test_the_chart_is_made_from_the_raw_figures():
+    assert publish.digest(PUBLISHED).encode() in publish.CHART.read_bytes()
+
+
+def test_no_published_time_is_under_its_floor():
+    under = [row for row in PUBLISHED if min(row["seconds"].values()) < row.get("floor_seconds", 0)]
+    assert under == []
+
+
+def test_only_a_rivals_win_is_listed_as_a_loss():
+    ratios = {"ours": 1, "eager": 1.2, "compiled": 0.9, "gatekern, V 10^7": 0.5}
+    rows = [{"model": "M", "speed_up": ratios | {steps.PRODUCTS_ALONE: 0.8}}]
+    page = publish.filled("a\n<!-- figures: losses -->\nstale\n<!-- end -->\nb", rows)
+    table = [line.replace(" ", "") for line in page.splitlines()]
+    assert table[5:] == ["|M|compiled|0.90|", "", "<!--end-->", "b"]
+
+
+@pytest.mark.skipif(GPU, reason="it would time the GPU")
+def test_the_suite_writes_figures_a_report_and_a_chart(tmp_path):
+    options = "-c bench/pytest.ini bench --suite tiny --compile never --rounds 2 -k bilinear_linear"
+    files = ["--report", tmp_path, "--figures", tmp_path / "ops.json"]
+    subprocess.run([sys.executable, "-m", "pytest", *options.split(), *files], cwd=ROOT, check=True)
+    rows = {row["mode"]: row for row in figures.load(tmp_path)}
+    assert {len(times) for times in rows["consumer"]["rounds"].values()} == {2}
+    assert rows["training"]["floor_seconds"] > 0
+    assert str(ROOT) not in json.dumps(rows)
+    assert "target" not in (tmp_path / "report.md").read_text()
+    assert (tmp_path / "chart.png").exists()
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(0.01, 25), (0.1, 10), (3, 5)])
+def test_rounds_fill_the_time_given(seconds, rounds):
+    option = SimpleNamespace(rounds=None, benchmark_max_time="2", benchmark_min_rounds=5)
+    assert count_rounds([SimpleNamespace(calls=1, estimate=seconds)] * 2, option) == rounds
+
+
+def test_the_floor_counts_each_byte_once_in_each_pass():
+    gate = workloads.gate(4, 8)
+    tensor, work = 4 * 8 * 4, floor.passes(gate, gate.build().learning(), backward=True)
+    assert [p[:2] for p in work] == [(2 * tensor, tensor), (3 * tensor, 2 * tensor)]
+
+
+@pytest.mark.parametrize("workload", workloads.TINY, ids=lambda workload: workload.name)
+def test_every_spelling_of_an_op_agrees_with_it(workload):
+    contest = Contest(workload, "cpu", torch.float32, graphed=False, compiled=False)
+    for formula in (*workload.formulas, *map(baselines.widened, workload.formulas)):
+        contest.check_rival(formula)
+
+
+def test_a_wrong_rival_is_refused():
+    contest = Contest(workloads.gate(4, 8), "cpu", torch.float32, graphed=False, compiled=False)
+    with pytest.raises(AssertionError, match=r"^z"):
+        contest.check_rival(lambda h, z, **o: baselines.gate_multiply(h, 2 * z - z.detach(), **o))
+    model = torch.nn.Linear(2, 1)
+    with pytest.raises(AssertionError, match=r"^bias"):
+        check_gradients(
+            model, lambda: model(torch.ones(2)), [lambda: model(torch.ones(2)) + model.bias]
+        )
+
+
+@pytest.fixture
+def batch():
+    """Fields of 7 values, ids, their rows in the table, and labels."""
+    torch.manual_seed(0)
+    fields, ids = [Categorical(name, 7) for name in "abcdef"], torch.randint(7, (32, 6))
+    return fields, ids, ids + 7 * torch.arange(6), torch.rand(32).round()
+
+
+@pytest.mark.parametrize("bilinear", [baselines.bilinear_by_pairs, baselines.bilinear_by_fields])
+def test_plain_fibinet_has_our_gradients(batch, bilinear):
+    fields, ids, rows, labels = batch
+    model = FiBiNET(fields, 4, (8, 8), share_bilinear=True)
+    torch.nn.init.normal_(model.embedding.weight)
+    plain = steps.click_loss(partial(plain_models.fibinet, model, rows, bilinear), labels)
+    check_gradients(model, steps.click_loss(partial(model, ids), labels), [plain])
+
+
+@pytest.mark.parametrize("name", steps.POSO)
+def test_plain_poso_has_our_gradients(name):
+    torch.manual_seed(0)
+    model = POSOMMoE(6, [5], 4, 3, 2) if name == "POSO-MMoE" else POSOMLP(6, [5, 4], 2)
+    inputs = torch.randn(9, 6), torch.randn(9, 2)
+    if name.endswith("by group"):
+        inputs += (torch.randint(9, (9,)),)
+    plain = [lambda f=f: f(model, *inputs).square().sum() for f in steps.POSO[name]]
+    check_gradients(model, lambda: model(*inputs).square().sum(), plain)
+
+
+def test_plain_multifs_has_our_gradients(batch):
+    fields, ids, rows, labels = batch
+    penalties = {"shared_l1": 1e-3, "own_l1": 2e-3, "orthogonality": 3e-3}
+    model, scenario = MultiFS(fields, 4, 3, hidden_dims=[8], **penalties), torch.randint(3, (32,))
+    torch.nn.init.normal_(model.embedding.gates, 0.5)
+    torch.nn.init.normal_(model.embedding.weight)
+    model.anneal(0.2)
+    plain = [plain_models.multifs(model, rows, scenario, labels, *s) for s in scale.SPELLINGS]
+    check_gradients(model, lambda: model(ids, scenario, labels).total, plain)
