@@ -1,12 +1,11 @@
-"""Extreme values, NaN, rounding and long sums."""
+"""Extreme values, NaN and rounding."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 from support import assert_accurate, simulated
-from tables import SMALL, TYPICAL, gate, masked, penalties, se
+from tables import SMALL, TYPICAL, gate, penalties
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
@@ -101,22 +100,3 @@ def test_every_half_value_is_read_exactly_and_results_round_to_nearest(device, d
         out = gatekern.gate_multiply(h.to(device), torch.zeros(1, 1, device=device), scale=scale)
         expected = (h.float() * (scale / 2)).to(dtype)
         torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        se(300_000, 2, 2, 2, bias=True, activation="sigmoid"),
-        gate((300_000, 3), (1, 3), grouped=True),
-        gate((1, 300_000, 3), (1, 1, 3)),
-        masked((300_000,), 1, 3, 1),
-    ],
-)
-def test_long_sums_of_equal_terms_do_not_drift(fused_device, build):
-    if simulated():
-        pytest.skip("too slow without a GPU")
-    case = build()
-    first, t = next(iter(case.tensors.items()))
-    case = replace(case, tensors=case.tensors | {first: torch.full_like(t, 0.3)})
-    case = case.to(fused_device).learning()
-    assert_accurate(case, *evaluate(case, lambda results: [torch.full_like(results[0], 0.7)]))

@@ -16,9 +16,12 @@ pytestmark = [
 ]
 FILES = [
     f"tests/test_{name}.py"
-    for name in ("matrix", "by_hand", "numerics", "autograd", "bad_input", "backends", "properties")
-] + ["tests/test_table_update.py"]
-GPU_FILES = [f"tests/test_{name}.py" for name in ("blocks", "gpu_modules", "launches")]
+    for name in (
+        *("matrix", "by_hand", "numerics", "long_sums", "autograd"),
+        *("bad_input", "backends", "properties", "table_update"),
+    )
+]
+GPU_FILES = [f"tests/test_{name}.py" for name in ("blocks", "gpu_modules", "launches", "plans")]
 
 
 def shell(*command):

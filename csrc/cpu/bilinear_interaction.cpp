@@ -3,7 +3,7 @@
 // Field i's pairs lie side by side in the result, as their partners do in x. With a matrix per
 // pair, those matrices are laid side by side too, and one product fills whole vectors at any D.
 #include "params/bilinear_interaction.h"
-#include "cpu/bilinear_few.h"
+#include "cpu/bilinear_by_matrix.h"
 #include "cpu/bilinear_tile.h"
 #include "cpu/entry.h"
 #include "cpu/row_sums.h"
@@ -50,16 +50,11 @@ class Layout {
 
   // Every matrix transposed, one under the other.
   Matrix transposed(int threads) const {
-    const int64_t count = p_.matrix(p_.left - 1, p_.x.middle - 1) + 1;
+    const int64_t count = count_matrices(p_);
     Matrix all(count * D_, padded(D_));
-    Tasks(threads, count, 4 * D_ * D_).run([&](int, int64_t begin, int64_t end) {
-      Floats w(D_ * D_);
-      for (int64_t m = begin; m < end; ++m) {
-        load_row(p_.weight, m, w);
-        for (int64_t e = 0; e < D_; ++e) {
-          for (int64_t d = 0; d < D_; ++d) all[m * D_ + e][d] = w[d * D_ + e];
-        }
-      }
+    Tasks(threads, count, D_ * D_).run([&](int, int64_t begin, int64_t end) {
+      for (int64_t m = begin; m < end; ++m)
+        transpose(matrix_of(p_.weight, m), {all[m * D_], padded(D_)});
     });
     return all;
   }
@@ -75,14 +70,16 @@ class Layout {
 
 template <class T>
 void forward(const BilinearForward& p, int threads) {
-  const int64_t F = p.x.middle, D = p.x.inner, width = p.out.width(), tile = tile_rows(p);
+  const int64_t F = p.x.middle, D = p.x.inner, width = p.out.width();
   const Layout layout(p);
   Floats weights = layout.packed(threads);
   const Result result(p.out, D);
+  const Tasks tasks(threads, p.x.rows, width * ceil_div(D, 16));
 
-  Tasks(threads, p.x.rows, width).run([&](int, int64_t begin, int64_t end) {
+  tasks.run([&](int, int64_t begin, int64_t end) {
     const Result out = result;
-    Matrix x = sample_tile(p), projected(tile, D);
+    const int64_t tile = std::min(end - begin, tile_rows(p, tasks.count()));
+    Matrix x = sample_tile(p, tile), projected(tile, D);
     for (int64_t first = begin; first < end; first += tile) {
       const int64_t n = std::min(tile, end - first);
       for (int64_t s = 0; s < n; ++s) load_row(p.x, first + s, x[s]);
@@ -91,7 +88,8 @@ void forward(const BilinearForward& p, int threads) {
         const Rows right = from_column(x, (i + 1) * D), w = layout.of(weights, i);
         const int64_t start = first * width + p.first_pair(i) * D, columns = (F - 1 - i) * D;
         if (layout.by_pair()) {
-          multiply_into(left, w, n, D, columns, [=](int64_t s, int64_t c, V t) GK_LAMBDA {
+          constexpr int kWidest = kLanes == 8 ? 2 : 3;  // streamed stores must fill cache lines
+          multiply_into<kWidest>(left, w, n, D, columns, [=](int64_t s, int64_t c, V t) GK_LAMBDA {
             with_lanes(c, columns, [&](auto lanes) GK_LAMBDA {
               out.put_as<T>(start + s * width + c, t * load(right[s] + c), lanes);
             });
@@ -117,17 +115,18 @@ void forward(const BilinearForward& p, int threads) {
 template <class T>
 class Backward {
  public:
-  Backward(const BilinearBackward& p, const Layout& layout, float* weights, Rows transposed)
+  Backward(const BilinearBackward& p, const Layout& layout, float* weights, Rows transposed,
+           int64_t tile)
       : p_(p),
         layout_(layout),
         weights_(weights),
         transposed_(transposed),
         D_(p.x.inner),
-        x_(sample_tile(p)),
-        dx_(sample_tile(p)),
-        projected_(tile_rows(p), D_),
-        u_(tile_rows(p), padded(std::max(kStrip, D_))),
-        dleft_(tile_rows(p), padded(D_)) {}
+        x_(sample_tile(p, tile)),
+        dx_(sample_tile(p, tile)),
+        projected_(tile, D_),
+        u_(tile, padded(std::max(kStrip, D_))),
+        dleft_(tile, padded(D_)) {}
 
   void add_tile(int64_t first, int64_t n, float* dweights, const Result& dx) {
     for (int64_t s = 0; s < n; ++s) {
@@ -220,13 +219,17 @@ void backward(const BilinearBackward& p, int threads) {
   Floats weights = layout.packed(threads);
   Matrix transposed = p.dx.present() ? layout.transposed(threads) : Matrix(0, 0);
   const Result dx(p.dx, p.x.width());
-  const Tasks tasks(threads, p.x.rows, p.grad.width());
+  // Each task has its own sums of dweight, so large ones leave some threads idle.
+  const int64_t most =
+      p.dweight.present() ? std::max<int64_t>(2, 2 * kScratch / layout.size()) : threads;
+  const Tasks tasks(threads, p.x.rows, p.grad.width() * ceil_div(p.x.inner, 16), most);
   std::vector<RowSums> sums(tasks.count());
 
   tasks.run([&](int task, int64_t begin, int64_t end) {
     RowSums own(1, layout.size());
-    Backward<T> part(p, layout, weights, transposed);
-    for (int64_t first = begin, tile = tile_rows(p); first < end; first += tile) {
+    const int64_t tile = std::min(end - begin, tile_rows(p, tasks.count()));
+    Backward<T> part(p, layout, weights, transposed, tile);
+    for (int64_t first = begin; first < end; first += tile) {
       part.add_tile(first, std::min(tile, end - first),
                     p.dweight.present() ? own.row_for(0) : nullptr, dx);
     }
@@ -243,12 +246,12 @@ void backward(const BilinearBackward& p, int threads) {
 }
 
 void launch(const BilinearForward& p, int threads) {
-  if (has_few_samples(p)) return forward_for_few(p, threads);
+  if (p.state.present() || goes_by_matrix(p, threads)) return forward_by_matrix(p, threads);
   with_element_type(p.x, [&](auto type) { forward<decltype(type)>(p, threads); });
 }
 
 void launch(const BilinearBackward& p, int threads) {
-  if (has_few_samples(p)) return backward_for_few(p, threads);
+  if (p.state.present() || goes_by_matrix(p, threads)) return backward_by_matrix(p, threads);
   with_element_type(p.x, [&](auto type) { backward<decltype(type)>(p, threads); });
 }
 

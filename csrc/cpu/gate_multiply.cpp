@@ -1,10 +1,9 @@
 // scale * sigmoid(z) * activation(h). A gate that many elements share is computed once.
-#include <cmath>
-
+#include "params/gate_multiply.h"
 #include "cpu/entry.h"
+#include "cpu/gate_regrouping.h"
 #include "cpu/indices.h"
 #include "cpu/row_sums.h"
-#include "params/gate_multiply.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
@@ -17,11 +16,14 @@ void with_activation(Activation kind, F&& f) {
   if constexpr (Activation(kFirst) != Activation::kSilu) with_activation<kFirst + 1>(kind, f);
 }
 
+bool elementwise(const GateMultiply& p) { return p.spread() == Spread::kNone && !p.shares_rows(); }
+
 // Calls f(activation, element type). A branch on each tensor's type is cheap only for the
 // likeliest, float32, so bfloat16 gets loops of its own.
 template <class F>
 void with_constants(const GateMultiply& p, F&& f) {
-  const bool bfloat16 = p.h.dtype == DType::kBFloat16 && p.z.dtype == DType::kBFloat16;
+  const bool bfloat16 =
+      p.h.dtype == DType::kBFloat16 && (p.z.dtype == DType::kBFloat16 || !elementwise(p));
   with_activation(p.activation,
                   [&](auto kind) { bfloat16 ? f(kind, BFloat16{}) : f(kind, AnyType{}); });
 }
@@ -179,8 +181,6 @@ void finish_gate_gradient(const GateMultiplyBackward& p, int64_t z_row, float* s
 template <Activation kKind, class T>
 void backward_shared(const GateMultiplyBackward& p, int threads) {
   const Lines lines(p);
-  // A long sequence is summed in two levels, or the sum would drift.
-  const int64_t lines_per_sum = std::max<int64_t>(128, int64_t(std::sqrt(lines.count)));
   const int64_t width = p.z.width();
   const Result dh(p.dh, lines.length);
   const bool by_row = p.shares_rows() && p.dz.present();
@@ -191,6 +191,7 @@ void backward_shared(const GateMultiplyBackward& p, int threads) {
     RowSums own(by_row ? p.z.rows : 0, width);
     Gates gates(p);
     Floats sample_sums(width), part(width);
+    EarlierPieces earlier;
     for (int64_t b = begin; b < end; ++b) {
       const int64_t z_row = p.z_row(b);
       const float* gate = gates.row(z_row);
@@ -198,13 +199,15 @@ void backward_shared(const GateMultiplyBackward& p, int threads) {
       if (lines.one_gate || lines.count == 1) {
         backward_lines<kKind, T>(p, lines, dh, b, 0, lines.count, gate, sums);
       } else {
-        for (int64_t line = 0; line < lines.count; line += lines_per_sum) {
-          const int64_t last = std::min(line + lines_per_sum, lines.count);
+        for (int64_t line = 0; line < lines.count; line += kTermsPerPiece) {
+          if (line) earlier.take(part, width);
+          const int64_t last = std::min(line + kTermsPerPiece, lines.count);
           backward_lines<kKind, T>(p, lines, dh, b, line, last, gate, part);
-          for (int64_t i = 0; i < width; i += kLanes) {
-            add_to(sums + i, load(part + i));
-            store(part + i, V{});
-          }
+        }
+        earlier.finish(part);
+        for (int64_t i = 0; i < width; i += kLanes) {
+          add_to(sums + i, load(part + i));
+          store(part + i, V{});
         }
       }
       if (!by_row && p.dz.present()) finish_gate_gradient(p, z_row, sums);
@@ -217,21 +220,25 @@ void backward_shared(const GateMultiplyBackward& p, int threads) {
   merged(row_sums).drain([&](int64_t z_row, float* sums) { finish_gate_gradient(p, z_row, sums); });
 }
 
-bool elementwise(const GateMultiply& p) { return p.spread() == Spread::kNone && !p.shares_rows(); }
-
-void launch(const GateMultiplyForward& p, int threads) {
-  check_range("group", p.group, p.z.rows, threads);
-  with_constants(p, [&](auto kind, auto type) {
-    elementwise(p) ? forward_elementwise<kind.value, decltype(type)>(p, threads)
-                   : forward_shared<kind.value, decltype(type)>(p, threads);
+void launch(const GateMultiplyForward& whole, int threads) {
+  check_range("group", whole.group, whole.z.rows, threads);
+  regrouped({whole, whole.out, {}, {}}, threads, [threads](const GatePass& pass) {
+    const GateMultiplyForward p{pass, pass.result};
+    with_constants(p, [&](auto kind, auto type) {
+      elementwise(p) ? forward_elementwise<kind.value, decltype(type)>(p, threads)
+                     : forward_shared<kind.value, decltype(type)>(p, threads);
+    });
   });
 }
 
-void launch(const GateMultiplyBackward& p, int threads) {
-  check_range("group", p.group, p.z.rows, threads);
-  with_constants(p, [&](auto kind, auto type) {
-    elementwise(p) ? backward_elementwise<kind.value, decltype(type)>(p, threads)
-                   : backward_shared<kind.value, decltype(type)>(p, threads);
+void launch(const GateMultiplyBackward& whole, int threads) {
+  check_range("group", whole.group, whole.z.rows, threads);
+  regrouped({whole, whole.dh, whole.grad, whole.dz}, threads, [threads](const GatePass& pass) {
+    const GateMultiplyBackward p{pass, pass.grad, pass.result, pass.dz};
+    with_constants(p, [&](auto kind, auto type) {
+      elementwise(p) ? backward_elementwise<kind.value, decltype(type)>(p, threads)
+                     : backward_shared<kind.value, decltype(type)>(p, threads);
+    });
   });
 }
 

@@ -13,17 +13,28 @@ namespace {
 constexpr int kRows = 2 * kLanes;
 constexpr int kTilesPerSum = 64;  // then float32 sums move into float64 ones
 
-template <int Part>
+// These two treat each group of kGroup lanes as a vector of its own.
+template <int Part, int kGroup>
 struct Interleave {
   static constexpr int32_t of(int32_t lane) {
-    return Part * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
+    return lane / kGroup * kGroup + Part * kGroup / 2 + lane % kGroup / 2 + lane % 2 * kLanes;
   }
 };
 
-template <int Part>
+template <int Part, int kGroup>
 struct Deinterleave {
-  static constexpr int32_t of(int32_t lane) { return 2 * lane + Part; }
+  static constexpr int32_t of(int32_t lane) {
+    const int32_t source = 2 * (lane % kGroup) + Part;
+    return lane / kGroup * kGroup + source % kGroup + source / kGroup * kLanes;
+  }
 };
+
+// Shuffles within groups of four lanes are the cheapest. They serve where a group is whole rows,
+// and then change the order of the rows.
+template <class Columns>
+constexpr int kGroupFor = kLanes;
+template <int64_t C>
+constexpr int kGroupFor<std::integral_constant<int64_t, C>> = 4 % C ? kLanes : 4;
 
 // With few columns, as is usual, their number is a constant and a tile stays in registers.
 template <class F>
@@ -51,11 +62,11 @@ GK_INLINE void interleave(int times, Columns columns, Tile& tile, Tile& spare) {
 #pragma GCC unroll 6
     for (int64_t i = 0; i < C; ++i) {
       if constexpr (kBack) {
-        spare[i] = shuffle<Deinterleave<0>>(tile[2 * i], tile[2 * i + 1]);
-        spare[C + i] = shuffle<Deinterleave<1>>(tile[2 * i], tile[2 * i + 1]);
+        spare[i] = shuffle<Deinterleave<0, kGroupFor<Columns>>>(tile[2 * i], tile[2 * i + 1]);
+        spare[C + i] = shuffle<Deinterleave<1, kGroupFor<Columns>>>(tile[2 * i], tile[2 * i + 1]);
       } else {
-        spare[2 * i] = shuffle<Interleave<0>>(tile[i], tile[C + i]);
-        spare[2 * i + 1] = shuffle<Interleave<1>>(tile[i], tile[C + i]);
+        spare[2 * i] = shuffle<Interleave<0, kGroupFor<Columns>>>(tile[i], tile[C + i]);
+        spare[2 * i + 1] = shuffle<Interleave<1, kGroupFor<Columns>>>(tile[i], tile[C + i]);
       }
     }
     if constexpr (std::is_integral_v<Columns>) {
@@ -102,22 +113,28 @@ std::vector<double> sum_tiles(const GatePenaltiesForward& p, Columns columns, in
   const int64_t C = columns;
   const Tensor gates = p.gates;
   const float temperature = element_or(p.temperature, 0, p.fixed_temperature);
-  auto logits = new_tile(columns), spare = logits;
+  auto values = new_tile(columns), spare = values;
   Floats staging(kRows * C);
   std::vector<V> sums(C + 1);
   std::vector<double> totals(C + 1);
   for (int64_t t = begin; t < end; ++t) {
     const int64_t n = std::min<int64_t>(kRows, gates.rows - t * kRows);
-    read_tile(gates, t * kRows, n, C, logits, staging);
-    transpose(columns, logits, spare);
+    read_tile(gates, t * kRows, n, C, values, staging);
+#pragma GCC unroll 12
+    for (int64_t i = 0; i < 2 * C; ++i) values[i] = sigmoid(temperature * values[i]).value;
+    if (n < kRows) {
+#pragma GCC unroll 12
+      for (int64_t i = 0; i < 2 * C; ++i)
+        values[i] = or_else(values[i], Tail{int(n * C - i * kLanes)}, V{});
+    }
+    transpose(columns, values, spare);
     V earlier[2] = {}, products[2] = {};
 #pragma GCC unroll 6
     for (int64_t c = 0; c < C; ++c) {
       V g[2];
 #pragma GCC unroll 2
       for (int h = 0; h < 2; ++h) {
-        g[h] = sigmoid(temperature * logits[2 * c + h]).value;
-        g[h] = or_else(g[h], Tail{int(n) - h * kLanes}, V{});
+        g[h] = values[2 * c + h];
         if (c > 1) products[h] = fused(g[h], earlier[h], products[h]);
         if (c > 0) earlier[h] += g[h];
       }

@@ -119,7 +119,7 @@ GK_INLINE void through_expert(const GatedMixtureBackward& p, Mixing& m, int64_t 
     V weights[kTasks], sums[kTasks] = {};
 #pragma GCC unroll 4
     for (int t = 0; t < kTasks; ++t) weights[t] = splat(m.weights[first + t][e]);
-    for_lanes(H, [&](int64_t h, auto lanes) GK_LAMBDA {
+    sum_along(ManyVectors{H}, sums, [&](int64_t h, auto lanes) GK_LAMBDA {
       prefetch(next_grad + h);
       if (dots) prefetch(next + h);
       const V v = dots ? load(expert + h, lanes) : V{};

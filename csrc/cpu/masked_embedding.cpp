@@ -174,8 +174,9 @@ class Backward {
       if (kToGates) prefetch(row_at(later), width);
 
       const V m = splat(masks_.mask[i]), s = splat(masks_.shared[i]);
-      V dm = splat(Sum::kIdentity), ds = dm;
-      width.each([&](int64_t d, auto lanes) GK_LAMBDA {
+      V dots[] = {splat(Sum::kIdentity), splat(Sum::kIdentity)};
+      V &dm = dots[0], &ds = dots[1];
+      sum_along(width, dots, [&](int64_t d, auto lanes) GK_LAMBDA {
         const V g = load(place(grad, at) + d, lanes);
         const V gs = kShared ? load(place(grad_shared, at) + d, lanes) : V{};
         if (kToGates) {

@@ -20,6 +20,40 @@ struct Factor {
 GK_INLINE Factor as_is(Rows m) { return {m.data, m.stride, 1}; }
 GK_INLINE Factor transposed(Rows m) { return {m.data, 1, m.stride}; }
 
+// out[c] gets column c of the first N rows, spread as reduce_each spreads its partial sums.
+template <int N>
+GK_INLINE void transpose_vectors(const V* rows, V* out) {
+  if constexpr (N == 1) {
+    out[0] = rows[0];
+  } else {
+    V a[N / 2], b[N / 2];
+    transpose_vectors<N / 2>(rows, a), transpose_vectors<N / 2>(rows + N / 2, b);
+#pragma GCC unroll 8
+    for (int c = 0; c < N / 2; ++c) {
+      out[c] = shuffle<Alternate<0, (N > 4)>>(a[c], b[c]);
+      out[N / 2 + c] = shuffle<Alternate<1, (N > 4)>>(a[c], b[c]);
+    }
+  }
+}
+
+// to = from^T, for any floating tensor seen as a matrix.
+inline void transpose(const Tensor& from, Rows to) {
+  const Tensor t = from;
+  for (int64_t row = 0; row < t.rows; row += kLanes) {
+    for_lanes(t.width(), [&](int64_t column, auto lanes) GK_LAMBDA {
+      V rows[kLanes], columns[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        rows[i] = row + i < t.rows ? load(t, (row + i) * t.stride + column, lanes) : V{};
+      transpose_vectors<kLanes>(rows, columns);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < lanes.count) store(to[column + i] + row, columns[i]);
+      }
+    });
+  }
+}
+
 class Matrix {
  public:
   Matrix(int64_t rows, int64_t columns)
@@ -33,9 +67,7 @@ class Matrix {
 
   static Matrix transpose_of(const Tensor& t) {
     Matrix m(t.width(), t.rows);
-    for (int64_t i = 0; i < t.rows; ++i) {
-      for (int64_t j = 0; j < t.width(); ++j) m[j][i] = element(t, i, j);
-    }
+    transpose(t, m);
     return m;
   }
 
@@ -83,15 +115,15 @@ __attribute__((noinline)) void multiply_panel(Factor a, Rows b, int64_t rows, in
 }
 
 // Calls sink(row, column, vector) for each vector of a[rows, depth] b[depth, columns].
-template <class Sink>
+template <int kWidest = 3, class Sink>
 void multiply_into(Factor a, Rows b, int64_t rows, int64_t depth, int64_t columns, Sink sink) {
   constexpr int kTall = kRegisters / 4;
   for (int64_t column = 0; column < columns;) {
     const int64_t vectors = ceil_div(columns - column, kLanes);
-    const int64_t width = vectors == 4 ? 2 : std::min<int64_t>(vectors, 3);
+    const int64_t width = vectors == 4 ? 2 : std::min<int64_t>(vectors, kWidest);
     if (width == 1) multiply_panel<8, 1>(a, b, rows, column, depth, sink);
     if (width == 2) multiply_panel<kTall, 2>(a, b, rows, column, depth, sink);
-    if (width == 3) multiply_panel<kTall, 3>(a, b, rows, column, depth, sink);
+    if (width == 3) multiply_panel<kTall, kWidest>(a, b, rows, column, depth, sink);
     column += width * kLanes;
   }
 }

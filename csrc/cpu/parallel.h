@@ -14,10 +14,10 @@ constexpr int64_t kGrain = 16384;
 // A split of [0, n) that depends only on the sizes and the thread count, so sums repeat exactly.
 class Tasks {
  public:
-  Tasks(int threads, int64_t n, int64_t elements_each)
+  Tasks(int threads, int64_t n, int64_t elements_each, int64_t most = INT64_MAX)
       : threads_(threads),
-        count_(
-            int(std::max<int64_t>(1, std::min<int64_t>({threads, n, n * elements_each / kGrain})))),
+        count_(int(std::max<int64_t>(
+            1, std::min<int64_t>({threads, most, n, n * elements_each / kGrain})))),
         n_(n) {}
 
   int count() const { return count_; }

@@ -16,7 +16,7 @@ GK_INLINE void for_lanes(int64_t n, F&& f) {
   if (i < n) f(i, Tail{int(n - i)});
 }
 
-// Embedding rows are often one vector or less, where a loop would cost more than its body.
+// Embedding rows are often a vector or two, where a loop would cost more than its body.
 template <class Lanes>
 struct OneVector {
   Lanes lanes;
@@ -24,6 +24,16 @@ struct OneVector {
   template <class F>
   GK_INLINE void each(F&& f) const {
     f(int64_t{0}, lanes);
+  }
+};
+
+template <class Lanes>
+struct TwoVectors {
+  Lanes last;
+  GK_INLINE int64_t size() const { return kLanes + last.count; }
+  template <class F>
+  GK_INLINE void each(F&& f) const {
+    f(int64_t{0}, Full{}), f(int64_t{kLanes}, last);
   }
 };
 
@@ -40,6 +50,10 @@ template <class F>
 void with_width(int64_t n, F&& f) {
   if (n == kLanes) return f(OneVector<Full>{});
   if (n < kLanes) return f(OneVector<Tail>{{int(n)}});
+  if constexpr (kLanes == 8) {  // for the usual widths, 10 and 16
+    if (n == 2 * kLanes) return f(TwoVectors<Full>{});
+    if (n < 2 * kLanes) return f(TwoVectors<Tail>{{int(n - kLanes)}});
+  }
   f(ManyVectors{n});
 }
 
@@ -56,8 +70,11 @@ GK_INLINE void prefetch_at(const void* p, int64_t bytes_on) {
 
 template <class T, class Width>
 GK_INLINE void prefetch(const T* row, Width width) {
-  width.each([&](int64_t i, auto) GK_LAMBDA { prefetch(row + i); });
-  if (!std::is_same_v<Width, OneVector<Full>>) prefetch(row + width.size() - 1);
+  width.each([&](int64_t i, auto) GK_LAMBDA {
+    if (i * sizeof(T) % 64 == 0) prefetch(row + i);
+  });
+  if (!std::is_same_v<Width, OneVector<Full>> && !std::is_same_v<Width, TwoVectors<Full>>)
+    prefetch(row + width.size() - 1);
 }
 
 // Stands for an element type that is known only at run time.
@@ -119,6 +136,32 @@ GK_INLINE void add_to(float* sum, V v, Lanes lanes = {}) {
   store(sum, load(sum, lanes) + v, lanes);
 }
 
+// A running float32 sum of n like terms drifts by about n * 1e-8. So a long sum is cut into pieces
+// of this many terms, which add up in float64.
+constexpr int64_t kTermsPerPiece = 128;
+
+// Calls f(offset, lanes) for each vector of a row. f adds one term to each of `sums`.
+template <int N, class Width, class F>
+GK_INLINE void sum_along(Width width, V (&sums)[N], F&& f) {
+  if constexpr (std::is_same_v<Width, ManyVectors>) {
+    using Doubles = double __attribute__((vector_size(8 * kLanes)));
+    constexpr int64_t kPiece = kTermsPerPiece * kLanes;
+    Doubles earlier[N] = {};
+    for (int64_t start = 0; start < width.n; start += kPiece) {
+      for_lanes(std::min(kPiece, width.n - start),
+                [&](int64_t i, auto lanes) GK_LAMBDA { f(start + i, lanes); });
+      if (__builtin_expect(width.n <= kPiece, 1)) return;
+#pragma GCC unroll 4
+      for (int k = 0; k < N; ++k) {
+        earlier[k] += __builtin_convertvector(sums[k], Doubles);
+        sums[k] = start + kPiece < width.n ? V{} : __builtin_convertvector(earlier[k], V);
+      }
+    }
+  } else {
+    width.each(f);
+  }
+}
+
 struct Sum {
   static constexpr float kIdentity = -0.f;  // x + -0 is x, which the compiler folds; x + 0 is not
   GK_INLINE V operator()(V a, V b) const { return a + b; }
@@ -150,10 +193,16 @@ GK_INLINE void reduce_rows(int64_t n, Width width, float* out, Op op, Term&& ter
   for (int64_t first = 0; first < n; first += kLanes) {
     const int count = int(std::min<int64_t>(kLanes, n - first));
     const auto row = [&](int r) GK_LAMBDA {
-      V v = identity;
-      width.each([&](int64_t i, auto lanes)
-                     GK_LAMBDA { v = op(v, or_else(term(first + r, i, lanes), lanes, identity)); });
-      return v;
+      V v[] = {identity};
+      const auto add = [&](int64_t i, auto lanes) GK_LAMBDA {
+        v[0] = op(v[0], or_else(term(first + r, i, lanes), lanes, identity));
+      };
+      if constexpr (std::is_same_v<Op, Sum>) {
+        sum_along(width, v, add);
+      } else {
+        width.each(add);
+      }
+      return v[0];
     };
     if constexpr (std::is_same_v<Width, ManyVectors>) {  // too much code to unroll
       V rows[kLanes];

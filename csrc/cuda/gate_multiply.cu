@@ -72,21 +72,17 @@ __global__ void __launch_bounds__(kThreads) gate_columns_backward(GateMultiplyBa
   const T *h_row = p.h.row<T>(sample), *grad_row = p.grad.row<T>(sample);
   Pack<T, N> h = load<N>(h_row + column), grad = load<N>(grad_row + column);
   const Gates<N> gates(p.scale, load<N>(p.z, row, column));
-  Floats<N> sum{}, lost{};  // Kahan's summation: a sequence may be long
+  LongSum sums[N];
   for (int64_t at = column; at < p.h.width(); at += length) {
     const Floats<N> terms = write_dh(p, sample, at, h, grad, [&](int i) { return gates.value[i]; });
     if (at + length < p.h.width())
       h = load<N>(h_row + at + length), grad = load<N>(grad_row + at + length);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const float term = terms[i] - lost[i], next = sum[i] + term, error = (next - sum[i]) - term;
-      lost.values[i] = error - error == 0.f ? error : 0.f;  // an infinite sum stays infinite
-      sum.values[i] = next;
-    }
+    for (int i = 0; i < N; ++i) sums[i].add(terms[i]);
   }
   if (p.z_terms.present())
     store(p.z_terms, sample * length + column,
-          each<N>([&](int i) { return sum[i] * gates.slope[i]; }));
+          each<N>([&](int i) { return sums[i].value * gates.slope[i]; }));
 }
 
 // A team takes one line, which has one gate.
@@ -120,16 +116,18 @@ __global__ void __launch_bounds__(kThreads)
     gate_lines_backward(GateMultiplyBackwardBySample p, Team team, int64_t length) {
   const Line line(p, team, length);
   const Gates<1> gate(p.scale, {line.z});
-  float sum = 0.f;
+  LongSum own;
   for (int64_t at = line.begin + team.lane() * N; at < line.end; at += team.size() * N) {
     const Pack<T, N> h = load<N>(p.h.row<T>(line.sample) + at),
                      grad = load<N>(p.grad.row<T>(line.sample) + at);
     const Floats<N> terms =
         write_dh(p, line.sample, at, h, grad, [&](int) { return gate.value[0]; });
+    float piece = 0.f;
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum += terms[i];
+    for (int i = 0; i < N; ++i) piece += terms[i];
+    own.add(piece);
   }
-  sum = team.sum(sum);
+  const float sum = team.sum(own.value);
   if (p.z_terms.present() && line.row >= 0 && team.lane() == 0)
     store(p.z_terms, line.index, Floats<1>{sum * gate.slope[0]});
 }

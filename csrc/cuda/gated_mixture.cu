@@ -119,18 +119,18 @@ __global__ void __launch_bounds__(32 * kWarps, 4) mixture_backward(GatedMixtureB
 
   for (int first = 0; first < m.E; first += kRows) {
     for (int t = 0; t < m.T; ++t) {
-      float dots[kRows] = {};
+      LongSum dots[kRows];
       for (int64_t h = m.lane * N; h < H; h += 32 * N) {
         const Pack<T, N> g = load<N>(grad + t * H + h);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
           const int e = first + r < m.E ? first + r : m.E - 1;
-          dots[r] = add_products(dots[r], g, load<N>(experts + e * H + h));
+          dots[r].add(add_products(0.f, g, load<N>(experts + e * H + h)));
         }
       }
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const float dot = Team{5}.sum(dots[r]);
+        const float dot = Team{5}.sum(dots[r].value);
         if (m.lane == 0 && first + r < m.E) m.dweights[t * m.E + first + r] = dot;
       }
     }

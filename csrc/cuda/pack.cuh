@@ -128,6 +128,18 @@ GK_DEVICE float add_products(float sum, const Pack<A, N>& a, const Pack<B, N>& b
   return sum;
 }
 
+// Kahan's summation. A plain running sum of n like terms drifts by about n * 1e-8.
+struct LongSum {
+  float value = 0.f, lost = 0.f;
+
+  GK_DEVICE void add(float term) {
+    term -= lost;
+    const float next = value + term, error = (next - value) - term;
+    lost = error - error == 0.f ? error : 0.f;  // an infinite sum stays infinite
+    value = next;
+  }
+};
+
 // Calls f with the longest pack of T that divides `length` and that these tensors' alignment
 // allows: 16 bytes, two elements (for widths such as 10) or one.
 template <class T, class F>

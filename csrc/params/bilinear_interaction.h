@@ -21,13 +21,13 @@ struct Bilinear {
 };
 
 struct BilinearForward : Bilinear {
-  Tensor out;
-  GK_RECORD_WITH(Bilinear, BilinearForward, out)
+  Tensor out, state;
+  GK_RECORD_WITH(Bilinear, BilinearForward, out, state)
 };
 
 struct BilinearBackward : Bilinear {
-  Tensor grad, dx, dweight;
-  GK_RECORD_WITH(Bilinear, BilinearBackward, grad, dx, dweight)
+  Tensor grad, dx, dweight, state;
+  GK_RECORD_WITH(Bilinear, BilinearBackward, grad, dx, dweight, state)
 };
 
 struct BilinearBackwardInParts : Bilinear {

@@ -11,12 +11,12 @@ from .. import _private
 _CPU = torch.cpu.get_capabilities()
 _HAS_BFLOAT16 = any(_CPU.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
-# PyTorch sends float32 products to MKL, the faster on Intel's processors and the slower on
-# AMD's. oneDNN is in its x86 wheels too. `torch.backends.mkldnn.enabled = False` keeps to MKL.
+# PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD's processors.
+# oneDNN is in its x86 wheels too. `torch.backends.mkldnn.enabled = False` keeps to MKL.
 _ON_X86 = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _onednn_linear: Any = _private.onednn_linear() if _ON_X86 else None
 _HAS_ONEDNN = _onednn_linear is not None
-_PREFERS_ONEDNN = _HAS_ONEDNN and "Intel" not in _CPU["cpu_name"]
+_PREFERS_ONEDNN = _HAS_ONEDNN and bool(_CPU.get("avx512_f")) and "Intel" not in _CPU["cpu_name"]
 _SMALLEST_SIDE = 64  # under it, repacking the factors costs more than oneDNN saves
 
 
@@ -29,6 +29,35 @@ def product_type(a: Tensor, b: Tensor, on_gpu: bool = False) -> torch.dtype:
 def uses_onednn(a: Tensor, *sizes: int) -> bool:
     wanted = a.is_cpu and a.dtype == torch.float32 and min(sizes) >= _SMALLEST_SIDE
     return wanted and _PREFERS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+
+
+def keeps_code_by_shape(a: Tensor, *sizes: int) -> bool:
+    """oneDNN compiles a kernel for each shape, and keeps up to 1,024 of them, in about 400 MiB.
+    PyTorch's own bfloat16 products go to it too."""
+    return uses_onednn(a, *sizes) or (a.dtype == torch.bfloat16 and min(sizes) >= _SMALLEST_SIDE)
+
+
+def standard_parts(rows: int, most: int) -> list[slice]:
+    """Parts whose sizes are powers of two up to `most`. They cover up to 63 rows too many."""
+    parts, start, end = [], 0, -(-rows // _SMALLEST_SIDE) * _SMALLEST_SIDE
+    while start < end:
+        size = min(most, 1 << (end - start).bit_length() - 1)
+        parts.append(slice(start, start + size))
+        start += size
+    return parts
+
+
+def left_factor(a: Tensor) -> Tensor:
+    """a as `product` takes it, for a caller that has several such products."""
+    return a.contiguous() if uses_onednn(a, *a.shape) else a
+
+
+def right_factor(b: Tensor, a: Tensor) -> Tensor:
+    """The same for b, in products with factors like a."""
+    if not uses_onednn(a, *a.shape, b.shape[1]) or b.is_contiguous():
+        return b
+    # With a gap between a factor's rows, oneDNN falls to a scalar kernel.
+    return b.t().contiguous().t() if b.stride(0) == 1 else b.contiguous()
 
 
 def _in_place(a: Tensor, b: Tensor, out: Tensor) -> bool:
@@ -55,7 +84,4 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b."""
     if not uses_onednn(a, *a.shape, b.shape[1]):
         return torch.mm(a, b)
-    # With a gap between a factor's rows, oneDNN falls to a scalar kernel.
-    if not b.is_contiguous():
-        b = b.t().contiguous().t() if b.stride(0) == 1 else b.contiguous()
-    return _onednn_linear(a.contiguous(), b.t(), None, "none", [], "")
+    return _onednn_linear(a.contiguous(), right_factor(b, a).t(), None, "none", [], "")

@@ -14,6 +14,7 @@ from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.layout import packed
 from ..dispatch.op import Op
 from ..reference import bilinear_interaction as reference
+from . import bilinear_library as library
 
 KINDS = ("all", "each", "interaction")
 
@@ -27,11 +28,14 @@ class BilinearInteraction(NamedTuple):
 class _Forward(NamedTuple):
     call: BilinearInteraction
     out: Tensor
+    # float32 [P, B, D rounded up to 16]: each x_i W, where a CPU is slower to make it again.
+    state: Tensor | None
 
 
 class _Backward(NamedTuple):
     call: BilinearInteraction
     grad: Tensor
+    state: Tensor | None
     dx: Tensor | None
     dweight: Tensor | None
 
@@ -49,6 +53,7 @@ class Bilinear(NamedTuple):
 class BilinearForward(NamedTuple):
     call: Bilinear
     out: Tensor
+    state: Tensor | None = None  # only on a CPU
 
 
 @kernel("cpu")
@@ -57,6 +62,7 @@ class BilinearBackward(NamedTuple):
     grad: Tensor
     dx: Tensor | None
     dweight: Tensor | None
+    state: Tensor | None = None
 
 
 @kernel("gpu")
@@ -68,6 +74,18 @@ class BilinearBackwardInParts(NamedTuple):
     grad: Tensor
     dx: Tensor | None
     partials: Tensor | None
+
+
+def launch_on_cpu(backend: Backend, p: BilinearForward | BilinearBackward) -> None:
+    c = p.call
+    if backend.name != "cpu:portable" or not library.is_faster(c.x, c.kind):
+        backend.launch(p)
+    elif isinstance(p, BilinearForward):
+        library.forward(c.x, c.weight, c.kind, c.left, out=p.out, state=p.state)
+    else:
+        library.backward(
+            c.x, c.weight, c.kind, c.left, grad=p.grad, state=p.state, dx=p.dx, dweight=p.dweight
+        )
 
 
 def count_pairs(fields: int) -> int:
@@ -123,17 +141,23 @@ class _Op(Op[BilinearInteraction, _Forward, _Backward]):
 
     def allocate(self, c: BilinearInteraction, empty: Allocator, training: bool) -> _Forward:
         batch, fields, width = c.x.shape
-        return _Forward(call=c, out=empty(c.x, (batch, count_pairs(fields), width)))
+        pairs, state = count_pairs(fields), None
+        if training and c.kind == "interaction" and c.x.is_cpu and width >= 64 and pairs >= 10:
+            state = empty(c.x, (pairs, batch, (width + 15) // 16 * 16), torch.float32)
+        return _Forward(call=c, out=empty(c.x, (batch, pairs, width)), state=state)
 
     def forward(self, backend: Backend, p: _Forward) -> None:
         c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
-        backend.launch(BilinearForward(call=c, out=p.out))
+        if backend.on_gpu:
+            return backend.launch(BilinearForward(call=c, out=p.out))
+        launch_on_cpu(backend, BilinearForward(call=c, out=p.out, state=p.state))
 
     def backward(self, backend: Backend, p: _Backward) -> None:
         c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
         dweight = used_matrices(backend, c, p.dweight)
         if not backend.on_gpu:
-            return backend.launch(BilinearBackward(call=c, grad=p.grad, dx=p.dx, dweight=dweight))
+            record = BilinearBackward(call=c, grad=p.grad, dx=p.dx, dweight=dweight, state=p.state)
+            return launch_on_cpu(backend, record)
         partials = None if dweight is None else weight_partials(backend, c, dweight)
         backend.launch(BilinearBackwardInParts(call=c, grad=p.grad, dx=p.dx, partials=partials))
         if dweight is not None and partials is not None:

@@ -1,0 +1,68 @@
+"""Every reduction on constant inputs, where the roundings of a running sum all lean one way."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import assert_accurate, simulated
+from tables import gate, masked, mixture, pairs, rows, se
+
+import gatekern
+from gatekern._diagnostics.accuracy import evaluate
+
+# What is summed over, and how. A simulated GPU takes those within one sample.
+WITHIN_A_SAMPLE = {
+    "one gate": gate((1, 512, 1024), (1, 1, 1)),
+    "a gate's line": gate((2, 2, 100_000), (2, 2, 1)),
+    "a sequence": gate((2, 30_000, 3), (2, 1, 3)),
+    "an expert": mixture(1, 2, 200_000),
+    "a field": se(2, 3, 1024, 2, activation="sigmoid"),
+    "a row": masked((2, 1), 2, 1024, 1, return_shared=True),
+}
+LONGER = {
+    "a scalar gate": gate((3_000_000,), ()),
+    "a long line": gate((2, 1_500_000), (2, 1)),
+    "a long sequence": gate((2, 2_000_000, 2), (2, 1, 2)),
+    "a pattern that does not fold": gate((2, 300, 2, 400), (2, 1, 2, 1)),
+    "a gate's batch": gate((300_000, 3), (1, 3)),
+    "a group": gate((6_000_000, 1), (1, 1), grouped=True),
+    "one of many groups": gate((400_000, 2), (20, 2), grouped=True),
+    "a long expert": mixture(1, 2, 1_500_000),
+    "SENet's batch": se(300_000, 2, 2, 2, bias=True, activation="sigmoid"),
+    "a hot row": masked((300_000,), 1, 3, 1, return_shared=True),
+    "a hot gate": rows((300_000,), 1, 3, 1),
+    "a matrix's batch": pairs(300_000, 3, 2),
+    "a shared matrix's batch": pairs(300_000, 3, 2, kind="all"),
+    "a wide matrix's batch": pairs(20_000, 4, 48),
+    "a field's partners": pairs(2, 512, 4),
+    "dense's batch": pairs(300_000, 3, 2, 2),
+    "dense's columns": pairs(2, 100, 16, 2),
+}
+# The GPU kernels take D up to 1024.
+ON_A_CPU = {
+    "a long field": se(2, 2, 300_000, 2, activation="sigmoid"),
+    "a long row": rows((2, 1), 2, 300_000, 1, return_shared=True),
+}
+
+
+@pytest.mark.parametrize("name", WITHIN_A_SAMPLE | LONGER | ON_A_CPU)
+def test_equal_terms_do_not_drift(fused_device, name):
+    if simulated() and name not in WITHIN_A_SAMPLE:
+        pytest.skip("too slow without a GPU")
+    if name in ON_A_CPU and fused_device != "cpu":
+        pytest.skip("past the GPU kernels' limits")
+    case = (WITHIN_A_SAMPLE | LONGER | ON_A_CPU)[name]()
+    constants = {
+        key: torch.full_like(t, 0.3)
+        for key, t in case.tensors.items()
+        if key in ("h", "x", "experts", "rows", "weight", "dense")
+    }
+    case = replace(case, tensors=case.tensors | constants).to(fused_device).learning()
+    outcome = evaluate(case, lambda results: [torch.full_like(r, 0.7) for r in results])
+    assert_accurate(case, *outcome)
+
+
+def test_the_sum_of_half_a_million_terms_by_hand(device):
+    z = torch.zeros(1, 1, 1, device=device, requires_grad=True)
+    gatekern.gate_multiply(torch.full((1, 512, 1024), 0.3, device=device), z).sum().backward()
+    assert z.grad.item() == pytest.approx(78643.2, rel=1e-5)
