@@ -34,6 +34,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="whether torch.compile is a rival (default: not for small batches)",
     )
     add("--batch", type=int, help="another batch size for the whole steps")
+    add("--seed", type=int, default=0, help="of sweep.py's draw")
+    add("--cases", type=int, default=40, help="that sweep.py draws for each op")
     add("--targets", action="store_true", help="also show the speed-ups that workloads.py aims for")
     add("--short", action="store_true", help="only forward plus backward, and only fused backends")
     add("--default-allocator", action="store_true", help="leave glibc's allocator as it is")

@@ -1,19 +1,25 @@
 """Random shapes and options against the reference:  ./run bench sweep.py
 
-It lists every case in which the kernels are the slower, forward plus backward, and then fails.
+A case fails if the kernels are the slower, forward plus backward, by more than the noise.
+--seed and --cases choose the draw.
 """
 
 import math
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
+import pytest
 import torch
+from measuring import Sampler, Step, alternate
 
-from gatekern._diagnostics import cases
+import gatekern
+from gatekern._diagnostics import accuracy, cases
 from gatekern.ops import bilinear_interaction, gate_multiply, squeeze_excite
 
 Build = partial[cases.Case]
+NOISE = 1.1
 MOST_ELEMENTS = 2_000_000  # in a case's largest tensor
 MOST_PRODUCTS = 200_000_000
 
@@ -124,3 +130,36 @@ def drawn(op: str, seed: int, count: int) -> Iterator[Build]:
     for _ in range(count):
         dtype = draw.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
         yield partial(OPS[op](draw), types=(dtype, dtype))
+
+
+def describe(op: str, build: Build) -> str:
+    options = (f"{k}={v[0] if k == 'types' else v}" for k, v in build.keywords.items())
+    return " ".join([op, *map(str, build.args), *options])
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    option = metafunc.config.option
+    builds = [(op, build) for op in OPS for build in drawn(op, option.seed, option.cases)]
+    metafunc.parametrize("build", [pytest.param(b, id=describe(op, b)) for op, b in builds])
+    metafunc.parametrize("backend", option.backend or ["cpu"])
+
+
+def on_backend(case: cases.Case, backend: str) -> Step:
+    leaves = [t for t in case.tensors.values() if t.requires_grad]
+    grads = accuracy.random_gradients(case())
+
+    def step() -> object:
+        with gatekern.use_backend(backend):
+            results = [result for result in case() if result.requires_grad]
+        return torch.autograd.grad(results, leaves, grads, allow_unused=True)
+
+    return step
+
+
+def bench_no_loss(benchmark: Any, build: Build, backend: str, device: str) -> None:
+    case = build().to(device).learning()
+    ours, reference = (Sampler(on_backend(case, name), device) for name in (backend, "reference"))
+    rounds = 1 if 2 * ours.estimate < reference.estimate else 9
+    speed_up = alternate(benchmark, ours, {"reference": reference}, rounds)["speed_up"]["reference"]
+    if rounds > 1 and speed_up * NOISE < 1:
+        pytest.fail(f"{1 / speed_up:.2f} times the reference's time", pytrace=False)
