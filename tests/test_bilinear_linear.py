@@ -12,12 +12,18 @@ from gatekern.backends import gemm
 from gatekern.ops import bilinear_linear_cpu, bilinear_linear_gpu
 
 
+@pytest.fixture(autouse=True)
+def _in_tiles(monkeypatch):
+    monkeypatch.setattr(bilinear_linear_cpu, "SMALL", 0)
+
+
 @pytest.mark.parametrize("kind", ["all", "each", "interaction"])
 @pytest.mark.parametrize("elements", [1, 200, 10**6])
 def test_any_tiling(fused_device, monkeypatch, kind, elements):
     monkeypatch.setattr(bilinear_linear_cpu, "TILE", elements)
+    monkeypatch.setattr(bilinear_linear_cpu, "ROWS", 2 if elements < 10**6 else 2048)
     monkeypatch.setattr(bilinear_linear_gpu, "TILE", elements)
-    assert_accurate(pairs(5, 7, 4, 3, kind=kind)().to(fused_device).learning())
+    assert_accurate(pairs(11, 7, 4, 3, kind=kind)().to(fused_device).learning())
 
 
 def test_no_pass_holds_a_quarter_of_the_pairs():

@@ -11,11 +11,12 @@
 
 namespace gatekern::GK_TARGET {
 
-inline bool goes_by_matrix(const Bilinear& p, int threads) {
+inline bool goes_by_matrix(const Bilinear& p, const Tensor& state, int threads) {
   const int64_t n = p.x.rows, D = p.x.inner;
   if (p.kind == Sharing::kAll) return false;
   if (p.kind == Sharing::kEach) return D >= 32 && n <= D / 2;
-  return n <= std::max<int64_t>(32, 4 * (D - 16)) || (D >= 48 && count_matrices(p) >= 4 * threads);
+  return state.present() || n <= std::max<int64_t>(32, 4 * (D - 16)) ||
+         (D >= 48 && count_matrices(p) >= 4 * threads);
 }
 
 inline Tasks tasks_by_matrix(const Bilinear& p, int threads) {
@@ -60,12 +61,6 @@ struct MatrixWalk {
     }
     multiply(as_is(from_column(x, pairs.left)), rows, out, n, D, D);
   }
-
-  // Where x_i W lies for the samples from `first` on.
-  Rows place_for(const Tensor& state, const Pairs& pairs, int64_t first) {
-    if (!state.present()) return projected;
-    return {state.row<float>(pairs.matrix) + first * state.inner, state.inner};
-  }
 };
 
 inline void forward_by_matrix(const BilinearForward& p, int threads) {
@@ -79,7 +74,7 @@ inline void forward_by_matrix(const BilinearForward& p, int threads) {
     for (int64_t first = 0; first < p.x.rows; first += tile) {
       const int64_t n = std::min(tile, p.x.rows - first);
       walk.run(first, n, begin, end, [&, D](const Pairs pairs) {
-        const Rows projected = walk.place_for(p.state, pairs, first);
+        const Rows projected = place_for_projection(p.state, pairs.matrix, first, walk.projected);
         walk.project(pairs, n, projected);
         const Result out = result;
         for (int64_t s = 0; s < n; ++s) {
@@ -114,7 +109,7 @@ class BackwardByMatrix {
     if (first) std::fill(dx_[0], dx_[n], 0.f);
     float* sums = n < p_.x.rows && p_.dweight.present() ? sums_.row_for(0) : nullptr;
     walk_.run(first, n, begin_, end_, [&](const Pairs pairs) {
-      const Rows projected = walk_.place_for(p_.state, pairs, first);
+      const Rows projected = place_for_projection(p_.state, pairs.matrix, first, walk_.projected);
       if (p_.dx.present() && !p_.state.present()) walk_.project(pairs, n, projected);
       along_pairs(pairs, projected, first, n);
       if (p_.dx.present()) add_to_left_field(pairs, n);

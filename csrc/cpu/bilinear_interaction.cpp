@@ -79,7 +79,7 @@ void forward(const BilinearForward& p, int threads) {
   tasks.run([&](int, int64_t begin, int64_t end) {
     const Result out = result;
     const int64_t tile = std::min(end - begin, tile_rows(p, tasks.count()));
-    Matrix x = sample_tile(p, tile), projected(tile, D);
+    Matrix x = sample_tile(p, tile), scratch(tile, D);
     for (int64_t first = begin; first < end; first += tile) {
       const int64_t n = std::min(tile, end - first);
       for (int64_t s = 0; s < n; ++s) load_row(p.x, first + s, x[s]);
@@ -96,6 +96,7 @@ void forward(const BilinearForward& p, int threads) {
           });
           continue;
         }
+        const Rows projected = place_for_projection(p.state, i, first, scratch);
         multiply(left, w, projected, n, D, D);
         for (int64_t s = 0; s < n; ++s) {
           const float *t = projected[s], *partners = right[s];
@@ -136,7 +137,7 @@ class Backward {
     for (int64_t i = 0; i < p_.left; ++i) {
       std::fill(dleft_[0], dleft_[n], 0.f);
       const T* grad = p_.grad.row<T>(first) + p_.first_pair(i) * D_;
-      layout_.by_pair() ? by_pair(i, grad, n, dweights) : by_field(i, grad, n, dweights);
+      layout_.by_pair() ? by_pair(i, grad, n, dweights) : by_field(i, grad, first, n, dweights);
       for (int64_t s = 0; s < n && dx.present(); ++s) {
         for_lanes(D_, [&](int64_t d, auto lanes)
                           GK_LAMBDA { add_to(dx_[s] + i * D_ + d, load(dleft_[s] + d), lanes); });
@@ -171,16 +172,17 @@ class Backward {
     }
   }
 
-  void by_field(int64_t i, const T* grad, int64_t n, float* dweights) {
+  void by_field(int64_t i, const T* grad, int64_t first, int64_t n, float* dweights) {
     const int64_t D = D_, columns = (p_.x.middle - 1 - i) * D;
-    if (p_.dx.present())
-      multiply(as_is(from_column(x_, i * D)), layout_.of(weights_, i), projected_, n, D, D);
+    const Rows projected = place_for_projection(p_.state, i, first, projected_);
+    if (p_.dx.present() && !p_.state.present())
+      multiply(as_is(from_column(x_, i * D)), layout_.of(weights_, i), projected, n, D, D);
     for (int64_t s = 0; s < n; ++s, grad += p_.grad.stride) {
       const float* right = x_[s] + (i + 1) * D;
       float* dright = dx_[s] + (i + 1) * D;
       const int64_t ahead = p_.grad.stride * int64_t(sizeof(T));
       for_lanes(D, [&](int64_t e, auto lanes) GK_LAMBDA {
-        const V t = load(projected_[s] + e);
+        const V t = load(projected[s] + e);
         V u{};
         for (int64_t c = e; c < columns; c += D) {
           prefetch_at(grad + c, ahead);
@@ -216,7 +218,7 @@ class Backward {
 template <class T>
 void backward(const BilinearBackward& p, int threads) {
   const Layout layout(p);
-  Floats weights = layout.packed(threads);
+  Floats weights = p.state.present() ? Floats() : layout.packed(threads);
   Matrix transposed = p.dx.present() ? layout.transposed(threads) : Matrix(0, 0);
   const Result dx(p.dx, p.x.width());
   // Each task has its own sums of dweight, so large ones leave some threads idle.
@@ -246,12 +248,12 @@ void backward(const BilinearBackward& p, int threads) {
 }
 
 void launch(const BilinearForward& p, int threads) {
-  if (p.state.present() || goes_by_matrix(p, threads)) return forward_by_matrix(p, threads);
+  if (goes_by_matrix(p, p.state, threads)) return forward_by_matrix(p, threads);
   with_element_type(p.x, [&](auto type) { forward<decltype(type)>(p, threads); });
 }
 
 void launch(const BilinearBackward& p, int threads) {
-  if (p.state.present() || goes_by_matrix(p, threads)) return backward_by_matrix(p, threads);
+  if (goes_by_matrix(p, p.state, threads)) return backward_by_matrix(p, threads);
   with_element_type(p.x, [&](auto type) { backward<decltype(type)>(p, threads); });
 }
 

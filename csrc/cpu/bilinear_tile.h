@@ -37,6 +37,12 @@ inline Matrix sample_tile(const Bilinear& p, int64_t rows) {
   return {rows, padded(p.x.width() + kLanes)};
 }
 
+// Where x_i W lies for the samples from `first` on. The state has a row for each pair, or for each
+// left field if pairs share matrices.
+inline Rows place_for_projection(const Tensor& state, int64_t row, int64_t first, Rows scratch) {
+  return state.present() ? Rows{state.row<float>(row) + first * state.inner, state.inner} : scratch;
+}
+
 inline Rows from_column(Rows m, int64_t column) { return {m.data + column, m.stride}; }
 
 // Calls f(lanes) for the vector at `column` of `columns`.

@@ -1,13 +1,27 @@
 // SENet, a few samples at a time: a tile of x is still in the cache when it is reweighted.
 #include "params/squeeze_excite.h"
 #include "cpu/entry.h"
-#include "cpu/matmul.h"
+#include "cpu/linear.h"
 #include "cpu/row_sums.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
 
-constexpr int64_t kTile = 8;
+// Large weights take more samples to a tile. If the samples are few, one tile holds them all, and
+// the threads share out the weights instead. That reads whole vectors of the hidden layer from the
+// state, which the fields' values must follow.
+struct Tiling {
+  bool lone;
+  int64_t rows;
+  Tasks tasks;
+
+  Tiling(const SqueezeExcite& p, int threads)
+      : lone(p.x.middle >= kLanes && p.w1.numel() >= 2048 && p.x.rows <= 256 &&
+             p.x.rows * p.x.inner <= 32 * p.w1.rows),
+        rows(std::min(p.x.rows,
+                      lone ? p.x.rows : std::clamp<int64_t>(p.w1.numel() / 8192 * 8, 8, 64))),
+        tasks(threads, p.x.rows, p.x.width() + p.w1.numel() / 8, lone ? 1 : threads) {}
+};
 
 Floats bias_or_zeros(const Tensor& bias, int64_t n) {
   Floats values(n);
@@ -23,8 +37,9 @@ GK_INLINE const T* upcoming(const Tensor& t, int64_t sample, int64_t step) {
 
 // z[f] = squeeze(x[f, :]) for one sample.
 template <class T, class Width>
-GK_INLINE void squeeze_sample(const SqueezeExcite& p, int64_t sample, Width width, float* z) {
-  const T *x = p.x.row<T>(sample), *next = upcoming<T>(p.x, sample, kTile);
+GK_INLINE void squeeze_sample(const SqueezeExcite& p, int64_t sample, int64_t tile, Width width,
+                              float* z) {
+  const T *x = p.x.row<T>(sample), *next = upcoming<T>(p.x, sample, tile);
   const int64_t F = p.x.middle;
   const auto value = [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
     prefetch(next + f * width.size() + d);
@@ -39,18 +54,19 @@ GK_INLINE void squeeze_sample(const SqueezeExcite& p, int64_t sample, Width widt
 template <class T, class Width>
 void forward(const SqueezeExciteForward& p, Width width, int threads) {
   const int64_t F = p.x.middle, D = width.size(), R = p.w1.rows;
-  Matrix w1 = Matrix::transpose_of(p.w1), w2 = Matrix::transpose_of(p.w2);
+  const Tiling tiling(p, threads);
+  Product by_w1(p.w1, true, tiling.lone, threads), by_w2(p.w2, true, tiling.lone, threads);
   const Floats b1 = bias_or_zeros(p.b1, R), b2 = bias_or_zeros(p.b2, F);
   const Result result(p.out, D);
 
-  Tasks(threads, p.x.rows, F * D).run([&, width](int, int64_t begin, int64_t end) {
+  tiling.tasks.run([&, width, tile = tiling.rows](int, int64_t begin, int64_t end) {
     const Result out = result;
-    Matrix z(kTile, F), hidden(kTile, R), gates(kTile, F);
-    for (int64_t first = begin; first < end; first += kTile) {
-      const int64_t n = std::min(kTile, end - first);
-      for (int64_t i = 0; i < n; ++i) squeeze_sample<T>(p, first + i, width, z[i]);
+    Matrix z(tile, F), hidden(tile, R), gates(tile, F);
+    for (int64_t first = begin; first < end; first += tile) {
+      const int64_t n = std::min(tile, end - first);
+      for (int64_t i = 0; i < n; ++i) squeeze_sample<T>(p, first + i, tile, width, z[i]);
 
-      multiply(as_is(z), w1, hidden, n, F, R);
+      by_w1(z, hidden, n);
       for (int64_t i = 0; i < n; ++i) {
         for_lanes(R, [&](int64_t r, auto lanes) GK_LAMBDA {
           const V h = relu(load(hidden[i] + r) + load(b1 + r));
@@ -59,7 +75,7 @@ void forward(const SqueezeExciteForward& p, Width width, int threads) {
         });
       }
 
-      multiply(as_is(hidden), w2, gates, n, R, F);
+      by_w2(hidden, gates, n);
       for (int64_t i = 0; i < n; ++i) {
         for_lanes(F, [&](int64_t f, auto lanes) GK_LAMBDA {
           const V logit = load(gates[i] + f) + load(b2 + f),
@@ -105,10 +121,12 @@ struct ParameterSums {
     for (int64_t r = 0; r < p.dw1.rows; ++r) store_row(p.dw1, r, w1[r]);
     for (int64_t r = 0; r < p.db1.rows; ++r) store_row(p.db1, r, b1 + r);
     for (int64_t f = 0; f < p.db2.rows; ++f) store_row(p.db2, f, b2 + f);
-    Floats column(p.dw2.width());
-    for (int64_t f = 0; f < p.dw2.rows; ++f) {
-      for (int64_t r = 0; r < p.dw2.width(); ++r) column[r] = w2_transposed[r][f];
-      store_row(p.dw2, f, column);
+    const int64_t R = p.dw2.width();
+    Matrix rows(2 * kLanes, R);
+    for (int64_t first = 0; first < p.dw2.rows; first += 2 * kLanes) {
+      const int64_t count = std::min<int64_t>(2 * kLanes, p.dw2.rows - first);
+      transpose({w2_transposed.data + first, DType::kFloat32, R, 1, count, w1.stride}, rows);
+      for (int64_t f = 0; f < count; ++f) store_row(p.dw2, first + f, rows[f]);
     }
   }
 };
@@ -121,13 +139,23 @@ void add_rows(Rows from, int64_t rows, float* sum) {
   }
 }
 
+void write_layer_gradients(const Tensor& dw, const Tensor& db, Rows grad, Rows in, int64_t n,
+                           int threads) {
+  if (dw.present()) write_weight_gradient(dw, grad, in, n, threads);
+  if (!db.present()) return;
+  Floats sum(grad.stride);
+  add_rows(grad, n, sum);
+  for (int64_t i = 0; i < db.rows; ++i) store_row(db, i, sum + i);
+}
+
 // dx = a * grad + the squeeze's share of dz, for one sample. Overwrites dz.
 template <class T, class Width>
 GK_INLINE void input_gradient(const SqueezeExciteBackward& p, Width width, int64_t sample,
-                              const float* a, const float* z, float* dz, float* ties, Result dx) {
+                              int64_t tile, const float* a, const float* z, float* dz, float* ties,
+                              Result dx) {
   const int64_t F = p.x.middle, D = width.size(), start = sample * F * D;
   const T *x = p.x.row<T>(sample), *grad = p.grad.row<T>(sample);
-  const T* next = upcoming<T>(p.x, sample, -kTile);
+  const T* next = upcoming<T>(p.x, sample, -tile);
   const auto write = [&](auto&& share) GK_LAMBDA {
     for (int64_t f = 0, at = 0; f < F; ++f, at += D) {
       const V gate = splat(a[f]), spread = splat(dz[f]);
@@ -155,24 +183,24 @@ GK_INLINE void input_gradient(const SqueezeExciteBackward& p, Width width, int64
 template <class T, class Width>
 void backward(const SqueezeExciteBackward& p, Width width, int threads) {
   const int64_t F = p.x.middle, D = width.size(), R = p.w1.rows;
-  Matrix w1 = Matrix::copy_of(p.w1), w2 = Matrix::copy_of(p.w2);
+  const Tiling tiling(p, threads);
+  Product by_w1(p.w1, false, tiling.lone, threads), by_w2(p.w2, false, tiling.lone, threads);
   const Result dx(p.dx, D);
-  const Tasks tasks(threads, p.x.rows, F * D);
-  std::vector<RowSums> sums(tasks.count());
+  std::vector<RowSums> sums(tiling.tasks.count());
 
-  tasks.run([&, width](int task, int64_t begin, int64_t end) {
+  tiling.tasks.run([&, width, tile = tiling.rows](int task, int64_t begin, int64_t end) {
     RowSums own(1, ParameterSums::size(F, R));
-    Matrix z(kTile, F), gates(kTile, F), dlogits(kTile, F), dz(kTile, F), dhidden(kTile, R);
+    Matrix z(tile, F), gates(tile, F), dlogits(tile, F), dz(tile, F), dhidden(tile, R);
     Floats ties(F);
     // Last tile first: what forward read last is the most likely to be in the cache still.
-    for (int64_t last = end; last > begin; last -= kTile) {
-      const int64_t n = std::min(kTile, last - begin), first = last - n;
+    for (int64_t last = end; last > begin; last -= tile) {
+      const int64_t n = std::min(tile, last - begin), first = last - n;
       const Rows state{p.state.row<float>(first), p.state.stride};
       for (int64_t i = 0; i < n; ++i) {
         const T *x = p.x.row<T>(first + i), *grad = p.grad.row<T>(first + i);
-        const float* next_state = upcoming<float>(p.state, first + i, -kTile);
+        const float* next_state = upcoming<float>(p.state, first + i, -tile);
         prefetch(next_state);
-        const T* next = upcoming<T>(p.grad, first + i, -kTile);
+        const T* next = upcoming<T>(p.grad, first + i, -tile);
         reduce_rows(F, width, dlogits[i], Sum{}, [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
           const int64_t at = f * width.size() + d;
           prefetch(next + at);
@@ -188,7 +216,7 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
         });
       }
 
-      multiply(as_is(dlogits), w2, dhidden, n, F, R);
+      by_w2(dlogits, dhidden, n);
       for (int64_t i = 0; i < n; ++i) {
         for_lanes(R, [&](int64_t r, auto lanes) GK_LAMBDA {
           const V hidden = load(state[i] + r, lanes);
@@ -196,16 +224,21 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
         });
       }
 
-      const ParameterSums sum(own.row_for(0), F, R);
-      if (p.dw1.present()) multiply<true>(transposed(dhidden), z, sum.w1, R, n, F);
-      if (p.dw2.present()) multiply<true>(transposed(state), dlogits, sum.w2_transposed, R, n, F);
-      if (p.db1.present()) add_rows(dhidden, n, sum.b1);
-      if (p.db2.present()) add_rows(dlogits, n, sum.b2);
+      if (tiling.lone) {
+        write_layer_gradients(p.dw1, p.db1, dhidden, z, n, threads);
+        write_layer_gradients(p.dw2, p.db2, dlogits, state, n, threads);
+      } else {
+        const ParameterSums sum(own.row_for(0), F, R);
+        if (p.dw1.present()) multiply<true>(transposed(dhidden), z, sum.w1, R, n, F);
+        if (p.dw2.present()) multiply<true>(transposed(state), dlogits, sum.w2_transposed, R, n, F);
+        if (p.db1.present()) add_rows(dhidden, n, sum.b1);
+        if (p.db2.present()) add_rows(dlogits, n, sum.b2);
+      }
 
       if (!dx.present()) continue;
-      multiply(as_is(dhidden), w1, dz, n, R, F);
+      by_w1(dhidden, dz, n);
       for (int64_t i = 0; i < n; ++i)
-        input_gradient<T>(p, width, first + i, gates[i], z[i], dz[i], ties, dx);
+        input_gradient<T>(p, width, first + i, tile, gates[i], z[i], dz[i], ties, dx);
     }
     sums[task] = std::move(own);
   });

@@ -17,6 +17,7 @@ _ON_X86 = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available(
 _onednn_linear: Any = _private.onednn_linear() if _ON_X86 else None
 _HAS_ONEDNN = _onednn_linear is not None
 _PREFERS_ONEDNN = _HAS_ONEDNN and bool(_CPU.get("avx512_f")) and "Intel" not in _CPU["cpu_name"]
+_LONGEST_SUM = 1 << 12  # for thin factors, MKL keeps running sums, which drift
 _SMALLEST_SIDE = 64  # under it, repacking the factors costs more than oneDNN saves
 
 
@@ -72,10 +73,19 @@ def write_product(a: Tensor, b: Tensor, out: Tensor) -> None:
         out.copy_(product(a, b))
 
 
+def add_in_place(a: Tensor, b: Tensor, total: Tensor) -> None:
+    """total += a @ b, by PyTorch's own library."""
+    if a.shape[1] <= _LONGEST_SUM or min(total.shape) >= _SMALLEST_SIDE:
+        total.addmm_(a, b)
+        return
+    for left, right in zip(a.split(_LONGEST_SUM, 1), b.split(_LONGEST_SUM), strict=True):
+        total += left @ right
+
+
 def add_product(a: Tensor, b: Tensor, total: Tensor) -> None:
     """total += a @ b, likewise."""
     if _in_place(a, b, total):
-        total.addmm_(a, b)
+        add_in_place(a, b, total)
     else:
         total += product(a, b)
 

@@ -28,7 +28,6 @@ class BilinearInteraction(NamedTuple):
 class _Forward(NamedTuple):
     call: BilinearInteraction
     out: Tensor
-    # float32 [P, B, D rounded up to 16]: each x_i W, where a CPU is slower to make it again.
     state: Tensor | None
 
 
@@ -92,6 +91,15 @@ def count_pairs(fields: int) -> int:
     return fields * (fields - 1) // 2
 
 
+def projections(x: Tensor, kind: str, left: int, empty: Allocator) -> Tensor | None:
+    """Room for each x_i W, where a CPU would be slower to make it again in backward."""
+    batch, fields, width = x.shape
+    count = count_pairs(fields) - count_pairs(fields - left) if kind == "interaction" else left
+    if width < 64 or (kind == "interaction" and count < 4):  # threads then share out the pairs
+        return None
+    return empty(x, (count, batch, (width + 15) // 16 * 16), torch.float32)
+
+
 def weight_shape(kind: str, fields: int, width: int) -> tuple[int, ...]:
     checks.option("kind", kind, KINDS)
     if kind == "all":
@@ -141,10 +149,8 @@ class _Op(Op[BilinearInteraction, _Forward, _Backward]):
 
     def allocate(self, c: BilinearInteraction, empty: Allocator, training: bool) -> _Forward:
         batch, fields, width = c.x.shape
-        pairs, state = count_pairs(fields), None
-        if training and c.kind == "interaction" and c.x.is_cpu and width >= 64 and pairs >= 10:
-            state = empty(c.x, (pairs, batch, (width + 15) // 16 * 16), torch.float32)
-        return _Forward(call=c, out=empty(c.x, (batch, pairs, width)), state=state)
+        state = projections(c.x, c.kind, fields - 1, empty) if training and c.x.is_cpu else None
+        return _Forward(call=c, out=empty(c.x, (batch, count_pairs(fields), width)), state=state)
 
     def forward(self, backend: Backend, p: _Forward) -> None:
         c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)

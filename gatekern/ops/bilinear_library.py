@@ -19,6 +19,7 @@ class _Tile(NamedTuple):
     field: int
     pairs: slice
     matrices: slice
+    kept: slice  # of the state
 
 
 def _tiles(x: Tensor, kind: str, left: int) -> Iterator[_Tile]:
@@ -27,10 +28,11 @@ def _tiles(x: Tensor, kind: str, left: int) -> Iterator[_Tile]:
     for i in range(left):
         count = fields - 1 - i
         pairs = slice(start, start + count)
-        matrices = {"all": slice(1), "each": slice(i, i + 1), "interaction": pairs}[kind]
+        kept = pairs if kind == "interaction" else slice(i, i + 1)
+        matrices = slice(1) if kind == "all" else kept
         rows = max(256, TILE // (count * width))
         for first in range(0, batch, rows):
-            yield _Tile(slice(first, first + rows), i, pairs, matrices)
+            yield _Tile(slice(first, first + rows), i, pairs, matrices, kept)
         start += count
 
 
@@ -46,8 +48,8 @@ def _projected(field: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(field.expand(len(matrices), -1, -1), matrices).transpose(0, 1)
 
 
-def _kept(state: Tensor, x: Tensor, rows: slice, pairs: slice) -> Tensor:
-    return state[pairs, rows, : x.shape[2]].transpose(0, 1)
+def _kept(state: Tensor, x: Tensor, rows: slice, kept: slice) -> Tensor:
+    return state[kept, rows, : x.shape[2]].transpose(0, 1)
 
 
 def forward(
@@ -55,10 +57,10 @@ def forward(
 ) -> None:
     x, weight, out = x.float(), weight.float(), out.view(len(x), -1, x.shape[2])
     with without_autocast(x):
-        for rows, i, pairs, matrices in _tiles(x, kind, left):
+        for rows, i, pairs, matrices, kept in _tiles(x, kind, left):
             projected = _projected(x[rows, i], weight[matrices])
             if state is not None:
-                _kept(state, x, rows, pairs).copy_(projected)
+                _kept(state, x, rows, kept).copy_(projected)
             torch.mul(projected, x[rows, i + 1 :], out=out[rows, pairs])
 
 
@@ -76,7 +78,7 @@ def backward(
     x, weight, grad = x.float(), weight.float(), grad.view(len(x), -1, x.shape[2])
     dx_sum, dweight_sum = (t if t is None else t.float().zero_() for t in (dx, dweight))
     with without_autocast(x):
-        for rows, i, pairs, matrices in _tiles(x, kind, left):
+        for rows, i, pairs, matrices, kept in _tiles(x, kind, left):
             field, w, g = x[rows, i], weight[matrices], grad[rows, pairs]
             terms = g * x[rows, i + 1 :]
             terms = (terms if kind == "interaction" else terms.sum(1, keepdim=True)).transpose(0, 1)
@@ -84,7 +86,7 @@ def backward(
                 dweight_sum[matrices].baddbmm_(field.t().expand(len(w), -1, -1), terms)
             if dx_sum is not None:
                 dx_sum[rows, i].add_(torch.bmm(terms, w.mT).sum(0))
-                projected = _projected(field, w) if state is None else _kept(state, x, rows, pairs)
+                projected = _projected(field, w) if state is None else _kept(state, x, rows, kept)
                 dx_sum[rows, i + 1 :].addcmul_(g, projected)
     for gradient, total in ((dx, dx_sum), (dweight, dweight_sum)):
         if gradient is not None and total is not None:

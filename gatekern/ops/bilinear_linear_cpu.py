@@ -16,6 +16,7 @@ from .bilinear_interaction import (
     all_pairs,
     count_pairs,
     launch_on_cpu,
+    projections,
     used_matrices,
 )
 from .bilinear_linear_records import Backward, BilinearLinear, Forward
@@ -24,7 +25,7 @@ from .bilinear_linear_records import Backward, BilinearLinear, Forward
 # sizes keep the two about even.
 ROWS = 2048
 TILE = 1 << 21  # elements, for up to half of ROWS
-COLUMNS = 8192  # the library's sum over many more would drift
+SMALL = 1 << 18  # pairs of no more elements are one tile
 
 
 class _Tile(NamedTuple):
@@ -36,8 +37,7 @@ class _Tile(NamedTuple):
 
 def _tiles(fields: int, width: int, rows: int, kind: str) -> Iterator[_Tile]:
     """Each has at least one left field, which makes it as large as x."""
-    columns = min(TILE // min(rows, ROWS // 2), COLUMNS)
-    most = min(columns // width, 2 * count_pairs(fields) // 3)
+    most = min(TILE // (min(rows, ROWS // 2) * width), 2 * count_pairs(fields) // 3)
     first = start = 0
     while first < fields - 1:
         last, end = first + 1, start + fields - 1 - first
@@ -62,7 +62,7 @@ class _Tiling:
         if gemm.keeps_code_by_shape(x, batch, *c.dense.shape):
             rows, self.parts = ROWS, gemm.standard_parts(batch, ROWS)
         else:
-            rows = min(batch, ROWS)
+            rows = min(batch, ROWS if max(c.dense.shape) > 256 else 4 * ROWS)
             self.parts = [slice(start, min(start + rows, batch)) for start in range(0, batch, rows)]
         self.tiles = list(_tiles(fields, width, rows, c.kind))
         self.whole = all_pairs(backend, self.padded(x), c.weight, c.kind)
@@ -75,15 +75,16 @@ class _Tiling:
         x, weight = self.whole.x[part, tile.first :], self.whole.weight[tile.matrices]
         return Bilinear(x=x, weight=weight, kind=self.whole.kind, left=tile.left)
 
-    def pairs(self, tile: _Tile, call: Bilinear) -> Tensor:
-        out = self.backend.empty(call.x, (len(call.x), tile.columns.stop - tile.columns.start))
-        launch_on_cpu(self.backend, BilinearForward(call=call, out=out))
-        return out
+
+def _pairs(backend: Backend, c: Bilinear, dense: Tensor, state: Tensor | None = None) -> Tensor:
+    out = backend.empty(c.x, (c.x.shape[0], dense.shape[1]))
+    launch_on_cpu(backend, BilinearForward(call=c, out=out, state=state))
+    return out
 
 
 def _sum_for(result: Tensor, rows: int) -> Tensor:
     """Where a result is added up: in float32, and in the result itself if it can be."""
-    if result.dtype == torch.float32 and len(result) == rows:
+    if result.dtype == torch.float32 and result.shape[0] == rows:
         return result
     return result.new_empty((rows, *result.shape[1:]), dtype=torch.float32)
 
@@ -93,64 +94,88 @@ def _finish(result: Tensor | None, total: Tensor | None) -> None:
         result.copy_(total[: len(result)])
 
 
+def _is_small(c: BilinearLinear) -> bool:
+    """Then the tiles' bookkeeping would take longer than the work."""
+    batch, columns = c.x.shape[0], c.dense.shape[1]
+    return 0 < batch * columns <= SMALL and batch <= 4 * ROWS
+
+
 def forward(backend: Backend, p: Forward) -> None:
-    c, tiling = p.call, _Tiling(backend, p.call)
+    c = p.call
+    if _is_small(c):
+        total, dense = _sum_for(p.out, p.out.shape[0]), c.dense.float()
+        pairs = _pairs(backend, all_pairs(backend, c.x.float(), c.weight, c.kind), dense)
+        total.zero_() if c.bias is None else total.copy_(c.bias)
+        gemm.add_in_place(pairs, dense.t(), total)
+        return _finish(p.out, total)
+    tiling = _Tiling(backend, c)
     total = _sum_for(p.out, len(tiling.whole.x))
     total[:] = 0 if c.bias is None else c.bias
     for tile in tiling.tiles:
-        dense = c.dense[:, tile.columns].to(tiling.dtype).t()
+        dense = c.dense[:, tile.columns].to(tiling.dtype)
         for part in tiling.parts:
-            pairs = tiling.pairs(tile, tiling.call(tile, part))
-            dense = gemm.right_factor(dense, pairs)
-            gemm.add_product(pairs, dense, total[part])
+            pairs = _pairs(backend, tiling.call(tile, part), dense)
+            dense = gemm.right_factor(dense.t(), pairs).t()
+            gemm.add_product(pairs, dense.t(), total[part])
     _finish(p.out, total)
 
 
-def _dense_gradient(tiling: _Tiling, grad: Tensor, ddense: Tensor) -> None:
-    grads = [gemm.left_factor(grad[part].t()) for part in tiling.parts]
-    for tile in tiling.tiles:
-        result = ddense[:, tile.columns]
-        total = result if len(grads) == 1 else _sum_for(result, len(result))
-        for part, factor in zip(tiling.parts, grads, strict=True):
-            pairs = tiling.pairs(tile, tiling.call(tile, part))
-            if part.start:  # not addmm_, which may keep one running sum over the whole batch
-                total += gemm.product(factor, pairs)
-            else:
-                gemm.write_product(factor, pairs, total)
-        _finish(result, total)
+def _small_backward(backend: Backend, p: Backward) -> None:
+    c, grad = p.call, p.grad.float()
+    call, state = all_pairs(backend, c.x.float(), c.weight, c.kind), None
+    if p.ddense is not None:
+        state = projections(call.x, c.kind, call.left, backend.empty)
+        total = _sum_for(p.ddense, p.ddense.shape[0])
+        _finish(p.ddense, torch.mm(grad.t(), _pairs(backend, call, c.dense, state), out=total))
+    if p.dx is not None or p.dweight is not None:
+        dx = None if p.dx is None else _sum_for(p.dx, p.dx.shape[0])
+        dpairs, dweight = grad @ c.dense.float(), used_matrices(backend, call, p.dweight)
+        record = BilinearBackward(call=call, grad=dpairs, dx=dx, dweight=dweight, state=state)
+        launch_on_cpu(backend, record)
+        _finish(p.dx, dx)
 
 
-def _pair_gradients(tiling: _Tiling, grad: Tensor, p: Backward) -> None:
-    backend, whole = tiling.backend, tiling.whole
-    dweight = used_matrices(backend, whole, p.dweight)
+def backward(backend: Backend, p: Backward) -> None:
+    if _is_small(p.call):
+        return _small_backward(backend, p)
+    tiling = _Tiling(backend, p.call)
+    grad = tiling.padded(p.grad.to(tiling.dtype)).contiguous()
+    transposed = [gemm.left_factor(grad[part].t()) for part in tiling.parts]
+    dweight = used_matrices(backend, tiling.whole, p.dweight)
     dx_sum = None if p.dx is None else _sum_for(p.dx, len(grad)).zero_()
     # Several parts add to the same matrices, and so do the tiles of "all".
-    adds = whole.kind == "all" or len(tiling.parts) > 1
+    adds = p.call.kind == "all" or len(tiling.parts) > 1
     dweight_sum = _sum_for(dweight, len(dweight)).zero_() if adds and dweight is not None else None
     for tile in tiling.tiles:
         dense = p.call.dense[:, tile.columns].to(tiling.dtype)
-        for part in tiling.parts:
-            call, dense = tiling.call(tile, part), gemm.right_factor(dense, grad[part])
+        ddense = ddense_sum = None if p.ddense is None else p.ddense[:, tile.columns]
+        if ddense is not None and len(tiling.parts) > 1:
+            ddense_sum = _sum_for(ddense, len(ddense))
+        for part, factor in zip(tiling.parts, transposed, strict=True):
+            call, state = tiling.call(tile, part), None
+            if ddense_sum is not None:
+                state = projections(call.x, call.kind, call.left, backend.empty)
+                if part.start:  # not addmm_, which may keep one running sum over the whole batch
+                    ddense_sum += gemm.product(factor, _pairs(backend, call, dense, state))
+                else:
+                    gemm.write_product(factor, _pairs(backend, call, dense, state), ddense_sum)
+            if dx_sum is None and dweight is None:
+                continue
+            dense = gemm.right_factor(dense, grad[part])
             dfields = None if dx_sum is None else backend.empty(call.x)
             dmatrices = None if dweight is None else dweight[tile.matrices]
             if dweight_sum is not None:
                 dmatrices = backend.empty(dweight_sum[tile.matrices])
             dpairs = gemm.product(grad[part], dense)
-            launch_on_cpu(
-                backend, BilinearBackward(call=call, grad=dpairs, dx=dfields, dweight=dmatrices)
+            record = BilinearBackward(
+                call=call, grad=dpairs, dx=dfields, dweight=dmatrices, state=state
             )
+            launch_on_cpu(backend, record)
+            del dpairs, record  # or the next tile would lie beside this one
             if dx_sum is not None and dfields is not None:
                 dx_sum[part, tile.first :].add_(dfields)
             if dweight_sum is not None and dmatrices is not None:
                 dweight_sum[tile.matrices].add_(dmatrices)
+        _finish(ddense, ddense_sum)
     _finish(p.dx, dx_sum)
     _finish(dweight, dweight_sum)
-
-
-def backward(backend: Backend, p: Backward) -> None:
-    tiling = _Tiling(backend, p.call)
-    grad = tiling.padded(p.grad.to(tiling.dtype)).contiguous()
-    if p.ddense is not None:
-        _dense_gradient(tiling, grad, p.ddense)
-    if p.dx is not None or p.dweight is not None:
-        _pair_gradients(tiling, grad, p)

@@ -1,5 +1,6 @@
 """POSO's gate: scale * sigmoid(z) * activation(h) in one pass."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -63,13 +64,17 @@ class GateMultiplyBackwardByGroup(NamedTuple):
     partials: Tensor
 
 
-def _aligned(h: Tensor, z: Tensor) -> tuple[int, ...]:
-    return (1,) * (h.dim() - z.dim()) + z.shape
+Shape = tuple[int, ...]
 
 
-def _folded(h: Tensor, z: Tensor, grouped: bool) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+def _aligned(h: Shape, z: Shape) -> Shape:
+    return (1,) * (len(h) - len(z)) + z
+
+
+@lru_cache(256)
+def _folded(h: Shape, z: Shape, grouped: bool) -> tuple[Shape, Shape] | None:
     """Three-dimensional shapes for h and z that broadcast alike, if there are any."""
-    batch, *rest = list(zip(h.shape, _aligned(h, z), strict=True)) or [(1, 1)]
+    batch, *rest = list(zip(h, _aligned(h, z), strict=True)) or [(1, 1)]
     runs: list[tuple[int, int]] = []
 
     def alike(a: tuple[int, int], b: tuple[int, int]) -> bool:
@@ -92,9 +97,9 @@ def _folded(h: Tensor, z: Tensor, grouped: bool) -> tuple[tuple[int, ...], tuple
 def _for_kernels(backend: Backend, c: GateMultiply) -> GateMultiply:
     """A pattern that does not fold has z expanded."""
     h, z = c.h, c.z
-    shapes = _folded(h, z, c.group is not None)
+    shapes = _folded(h.shape, z.shape, c.group is not None)
     if shapes is None:
-        z = copy(backend, z.expand(_aligned(h, z)[0], *h.shape[1:]), torch.float32)
+        z = copy(backend, z.expand(_aligned(h.shape, z.shape)[0], *h.shape[1:]), torch.float32)
         return c._replace(h=h.flatten(1), z=z.flatten(1))
     return c._replace(h=reshaped(backend, h, shapes[0]), z=reshaped(backend, z, shapes[1]))
 

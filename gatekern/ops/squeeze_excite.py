@@ -13,7 +13,6 @@ from ..dispatch import checks
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.op import Op
 from ..reference import squeeze_excite as reference
-from . import squeeze_excite_library as library
 
 SQUEEZES = ("mean", "sum", "max")
 ACTIVATIONS = ("relu", "sigmoid", "identity")
@@ -103,14 +102,9 @@ class _Op(Op[SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward]):
         state = empty(c.x, (batch, c.w1.shape[0] + 2 * fields), torch.float32) if training else None
         return SqueezeExciteForward(call=c, out=empty(c.x), gates=gates, state=state)
 
-    def forward(self, backend: Backend, p: SqueezeExciteForward) -> None:
-        if not backend.on_gpu and library.is_faster(p.call):
-            return library.forward(p)
-        backend.launch(p)
-
     def backward(self, backend: Backend, p: SqueezeExciteBackward) -> None:
         if not backend.on_gpu:
-            return library.backward(p) if library.is_faster(p.call) else backend.launch(p)
+            return backend.launch(p)
         c = p.call
         blocks = sums.count_blocks(len(c.x), 16, 2 * c.w1.numel())
         widths = [0 if t is None else t.numel() for t in (p.dw1, p.dw2, p.db1, p.db2)]
