@@ -5,7 +5,8 @@ import re
 
 import pytest
 import torch
-from support import ROOT
+from model_cases import FIELDS, columns, scrambled
+from support import ROOT, assert_same_function
 
 import gatekern
 
@@ -17,11 +18,48 @@ PUBLIC = [
 ]
 
 
+def run(page):
+    """The names that the page's code defines."""
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), names)
+    return names
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
 def test_a_pages_code_runs(page):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), {})
+    run(page)
+
+
+def test_the_pepnet_recipe_is_the_papers_formula_and_learns():
+    guide = run(ROOT / "docs/poso.md")
+    model = scrambled(guide["PEPNet"](FIELDS, FIELDS[:1], 3, 2, 4, [16, 8]).double())
+    batch, domain = columns(256), torch.randint(3, (256,))
+
+    def gate(network, code, context):
+        hidden = network.hidden(torch.cat([code, context.detach()], 1)).relu()
+        return 2 * network.output(hidden).sigmoid()
+
+    x, code, logits = model.embedding(batch).flatten(1), model.ids(batch).flatten(1), []
+    x = gate(model.epnet, model.domains.weight[domain], x) * x
+    for ppnet, head in zip(model.ppnets, model.heads, strict=True):
+        h = x
+        for layer, network in zip(ppnet.layers, ppnet.gates, strict=True):
+            h = gate(network, code, x) * layer(h).relu()
+        logits.append(head(h))
+    assert_same_function(model, model(batch, domain), torch.cat(logits, 1))
+
+    # The first task turns round in one domain, which only EPNet can see.
+    labels = torch.stack([(batch["user"] < 2) ^ (domain == 1), batch["price"] > 0], 1)
+    model = guide["PEPNet"](FIELDS, FIELDS[:1], 3, 2, 4, [16, 8])
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(120):
+        optimizer.zero_grad()
+        logits = model(batch, domain)
+        torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float()).backward()
+        optimizer.step()
+    assert ((logits > 0) == labels).float().mean(0).min() > 0.97
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

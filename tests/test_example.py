@@ -10,6 +10,7 @@ import kuairand
 import optimizers
 import pandas as pd
 import pytest
+import retrieve_kuairand
 import sweep_multifs
 import torch
 import train_kuairand
@@ -161,6 +162,20 @@ def test_the_sweep_draws_its_plot(command, tmp_path, option, rows):
     assert [float(line[-1]) for line in lines[-7:-4]] == pytest.approx(
         [float(lines[-1][2])] * 3, abs=0.005
     )
+
+
+def test_retrieval_needs_the_correction(command, tmp_path):
+    folder, saved = generate(tmp_path), tmp_path / "recall.json"
+    options = "--epochs", 3, "--batch-size", 64
+    printed = command(retrieve_kuairand, "--data", folder, "--json", saved, *options)
+    recall = {name: row["recall@10"] for name, row in json.loads(saved.read_text()).items()}
+    assert all(f"{value:.4f}" in printed.out for value in recall.values())
+    data, column = kuairand.load(folder), kuairand.FIELDS.index("video_id")
+    train, test = (pd.Series(r.ids[r.click == 1, column]) for r in (data.train, data.test))
+    assert recall["popularity"] == pytest.approx(test.isin(train.value_counts().index[:10]).mean())
+    # Here every user likes the same videos, so popularity is all that there is to learn.
+    assert recall["corrected loss"] > recall["popularity"] - 0.03
+    assert recall["corrected loss"] > recall["plain negatives"] + 0.05
 
 
 def test_history_holds_only_the_users_strictly_earlier_impressions():

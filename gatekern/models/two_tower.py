@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._fx import leaf
 from ..nn._common import Device, Factory, check_positive, check_widths
 from ..nn._dense import Stack
 from ..nn.senet import SENet
@@ -15,22 +14,13 @@ from .embedding import FieldEmbedding, SomeFields, embedding_for
 from .field_model import FieldModel
 from .fields import Field
 from .layout import Inputs
+from .retrieval import scores_or_loss
 from .warm_start import SAME, Axes, Axis, senet_axes
 
 
 class _Normalise(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.normalize(x, dim=1, eps=1e-6)  # the default eps is 0 in float16
-
-
-@leaf
-def _cosines(users: Tensor, items: Tensor) -> Tensor:
-    if users.shape[0] != items.shape[0] and users.shape[0] != 1 and items.shape[0] != 1:
-        raise ValueError(
-            f"user must have one row, or one for each of the {items.shape[0]} items; "
-            f"got {users.shape[0]}"
-        )
-    return (users * items).sum(1)
 
 
 def _borrows(fields: Sequence[Field]) -> bool:
@@ -45,6 +35,11 @@ class TwoTower(FieldModel):
     `user_tower` and `item_tower` are modules of their own, which give unit vectors
     `[B, hidden_dims[-1]]` from their own fields alone. So items can be indexed ahead of time.
     A field may share rows with one of the other tower.
+
+    `model(user, item, item_ids, item_frequency)` gives the retrieval loss of B positive pairs: a
+    softmax over the batch's items, with the log of `item_frequency [B]` taken from their scores,
+    and without the other rows that have the same `item_ids [B]`. A frequency is the item's count
+    among the training pairs, or its share of them.
 
     Args:
         user_fields: as in `FiBiNET`: fields, or a number of ready embeddings.
@@ -123,5 +118,12 @@ class TwoTower(FieldModel):
             for tower in ("user_tower", "item_tower")
         }
 
-    def forward(self, user: Inputs, item: Inputs) -> Tensor:
-        return _cosines(self.user_tower(user), self.item_tower(item)) / self.temperature
+    def forward(
+        self,
+        user: Inputs,
+        item: Inputs,
+        item_ids: Tensor | None = None,
+        item_frequency: Tensor | None = None,
+    ) -> Tensor:
+        vectors = self.user_tower(user), self.item_tower(item)
+        return scores_or_loss(*vectors, self.temperature, item_ids, item_frequency)
