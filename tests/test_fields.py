@@ -130,6 +130,8 @@ def test_sparse_gradients_under_compile():
     torch.compile(embed, backend="aot_eager")(ids).sum().backward()
     assert embed.weight.grad.is_sparse
     assert embed.weight.grad.to_dense().tolist() == [[0, 0], [2, 2], [0, 0]]
+    with torch.no_grad():
+        assert_close(torch.compile(embed, fullgraph=True, backend="eager")(ids), embed(ids))
 
 
 class Calls(TorchDispatchMode):

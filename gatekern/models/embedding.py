@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
+from .. import _private
 from .._fx import leaf
 from ..dispatch import checks
 from ..nn._common import Device, Factory, check_positive
@@ -93,7 +94,12 @@ class FieldEmbedding(FieldModel):
         names = *self._tables, *self._projections
         # Each is read once, as a parametrisation may compute it.
         tensors = [getattr(self, name) for name in names]
-        return _embed(self.layout, inputs, only, self.sparse, names, *tensors)
+        embed, sparse = _embed, self.sparse and not _private.is_exporting()
+        if sparse and is_dynamo_compiling():
+            sparse = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            if sparse:
+                embed = torch.compiler.disable(embed)  # a graph cannot return such a gradient
+        return embed(self.layout, inputs, only, sparse, names, *tensors)
 
 
 @leaf
@@ -126,7 +132,7 @@ def _embed_group(
         x = torch.stack(list(columns), 1)
     else:
         lookup = group.locate(columns)
-        x = lookup.pool(_gather(lookup.rows, weights[table], sparse))
+        x = lookup.pool(F.embedding(lookup.rows, weights[table], sparse=sparse))
     if not group.width:
         return x
     matrices, own = weights[projection], tuple([p.matrix for p in group.places])
@@ -134,14 +140,6 @@ def _embed_group(
         matrices = matrices.index_select(0, constants((own,), x.device)[0])
     with without_autocast(x):  # so that all fields have the table's dtype
         return (x.to(matrices.dtype).transpose(0, 1) @ matrices).transpose(0, 1).contiguous()
-
-
-def _gather(rows: Tensor, table: Tensor, sparse: bool) -> Tensor:
-    embedding = F.embedding
-    sparse = sparse and table.requires_grad and torch.is_grad_enabled() and not is_exporting()
-    if sparse and is_dynamo_compiling():
-        embedding = torch.compiler.disable(embedding)  # a graph cannot return such a gradient
-    return embedding(rows, table, sparse=sparse)
 
 
 def unshared(field: Field) -> Field:

@@ -75,9 +75,9 @@ class Lookup(NamedTuple):
         for t in tensors:
             total = t.new_zeros(batch * (count + 1), t.shape[2])
             if t.is_cpu:
-                total = total.index_add(0, slot, t.flatten(0, 1))
+                total.index_add_(0, slot, t.flatten(0, 1))
             else:  # index_add's atomics would not repeat
-                total = total.index_put((slot,), t.flatten(0, 1), accumulate=True)
+                total.index_put_((slot,), t.flatten(0, 1), accumulate=True)
             sums.append(total.view(batch, count + 1, t.shape[2])[:, :count])
         return sums
 
@@ -86,7 +86,7 @@ class Lookup(NamedTuple):
         dtype, scale = vectors.dtype, None if self.numbers is None else self.numbers.unsqueeze(2)
         if self.present is not None:
             vectors = vectors.to(torch.promote_types(dtype, torch.float32))
-            counted = self.mean.expand_as(self.present).unsqueeze(2).to(vectors.dtype)
+            counted = (self.mean * self.present).unsqueeze(2).to(vectors.dtype)
             vectors, counts = self._sums(self.present, vectors, counted)
             scale = (1 if scale is None else scale) / counts.clamp(min=1)
         return vectors if scale is None else (vectors * scale).to(dtype)
