@@ -40,8 +40,8 @@ def compacted(model: MultiFS, data: Data, dtype: torch.dtype) -> Compact:
     return Compact(size, file.tell(), training.auc(rows.click, logits) or 0.0)
 
 
-def retrained(model: MultiFS, data: Data) -> Run:
-    training.fit(model, data)
+def retrained(model: MultiFS, data: Data, epochs: int) -> Run:
+    training.fit(model, data, epochs)
     auc = training.test_figures(model, data.test)["test_auc"]
     return Run(model.model.selection().share, auc, [compacted(model, data, d) for d in DTYPES])
 
@@ -51,24 +51,24 @@ def seeded(data: Data, seed: int) -> MultiFS:
     return MultiFS(data)
 
 
-def by_budget(data: Data, seed: int, budgets: Sequence[float]) -> Iterator[Run]:
+def by_budget(data: Data, seed: int, budgets: Sequence[float], epochs: int) -> Iterator[Run]:
     feature_search.search(searched := seeded(data, seed), data, *STEPS)
     for keep in budgets:
         feature_search.keep_best(model := copy.deepcopy(searched), keep)
         with torch.random.fork_rng([]):  # so that a budget's figures do not depend on the others
-            run = retrained(model, data)
+            run = retrained(model, data, epochs)
         yield run
 
 
-def by_penalty(data: Data, seed: int, weights: Sequence[float]) -> Iterator[Run]:
+def by_penalty(data: Data, seed: int, weights: Sequence[float], epochs: int) -> Iterator[Run]:
     for sparsity in weights:
         feature_search.keep_by_penalty(model := seeded(data, seed), data, sparsity, *STEPS)
-        yield retrained(model, data)
+        yield retrained(model, data, epochs)
 
 
-def by_frequency(data: Data, seed: int, share: float) -> Run:
+def by_frequency(data: Data, seed: int, share: float, epochs: int) -> Run:
     feature_search.keep_most_frequent(model := seeded(data, seed), data, share)
-    return retrained(model, data)
+    return retrained(model, data, epochs)
 
 
 def summary(runs: Sequence[Run]) -> tuple[float, float, float, float]:
@@ -92,20 +92,26 @@ def main() -> None:
     add("--keep", type=command_line.share, nargs="+", default=[0.1, 0.3, 0.5], help="shares of ids")
     add("--sparsity", type=command_line.not_negative, nargs="+", help="search once per L1 weight")
     parser.add_argument("--runs", type=command_line.count, default=3, help="seeds for each point")
+    parser.add_argument(
+        "--epochs", type=command_line.count, default=training.EPOCHS, help="at most"
+    )
     parser.add_argument("--plot", type=command_line.picture_file, default=Path("multifs-sweep.png"))
     arguments = parser.parse_args()
-    data = command_line.load(arguments.data)
+    data, epochs = command_line.load(arguments.data), arguments.epochs
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
 
     if arguments.sparsity:
         title, sweep, settings = "sparsity", by_penalty, [0, *sorted(arguments.sparsity)]
     else:
         title, sweep, settings = "keep", by_budget, [1, *sorted(arguments.keep, reverse=True)]
-    everything = summary([by_frequency(data, seed, 1.0) for seed in seeds])
+    everything = summary([by_frequency(data, seed, 1.0, epochs) for seed in seeds])
     curves = {"MultiFS": [everything], "most frequent ids": [everything]}
-    searches = list(zip(*(list(sweep(data, seed, settings[1:])) for seed in seeds), strict=True))
+    by_seed = [list(sweep(data, seed, settings[1:], epochs)) for seed in seeds]
+    searches = list(zip(*by_seed, strict=True))
     for searched in searches:
-        frequent = [by_frequency(data, s, r.share) for s, r in zip(seeds, searched, strict=True)]
+        frequent = [
+            by_frequency(data, s, r.share, epochs) for s, r in zip(seeds, searched, strict=True)
+        ]
         for points, runs in zip(curves.values(), (searched, frequent), strict=True):
             points.append(summary(runs))
 

@@ -149,10 +149,8 @@ def test_multifs_under_torchrun_matches_one_process(command, tmp_path):
     [("--keep=0.3", ["keep", "1", "0.3"]), ("--sparsity=1e-4", ["sparsity", "0", "0.0001"])],
 )
 def test_the_sweep_draws_its_plot(command, tmp_path, option, rows):
-    plot = tmp_path / "sweep.png"
-    printed = command(
-        sweep_multifs, "--data", generate(tmp_path), "--plot", plot, "--runs=1", option
-    )
+    plot, options = tmp_path / "sweep.png", ["--runs=1", "--epochs=1", option]
+    printed = command(sweep_multifs, "--data", generate(tmp_path), "--plot", plot, *options)
     assert plot.read_bytes().startswith(b"\x89PNG")
     lines = [line.split() for line in printed.out.splitlines()]
     assert [line[0] for line in lines[-3:]] == rows
