@@ -2,6 +2,7 @@
 #pragma once
 
 #include "params/bilinear_interaction.h"
+#include "params/bilinear_wide.h"
 #include "params/gate_multiply.h"
 #include "params/gate_penalties.h"
 #include "params/gated_mixture.h"
@@ -18,6 +19,7 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
   const auto both = [&](auto record) { cpu(record), gpu(record); };
 
   both(BilinearForward{}), cpu(BilinearBackward{}), gpu(BilinearBackwardInParts{});
+  gpu(BilinearFactors{}), gpu(BilinearPairs{}), gpu(BilinearFields{});
 
   both(GateMultiplyForward{}), cpu(GateMultiplyBackward{});
   gpu(GateMultiplyBackwardBySample{}), gpu(GateMultiplyBackwardByGroup{});

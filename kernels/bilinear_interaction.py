@@ -1,4 +1,4 @@
-"""(x_i W) * x_j for the pairs whose i is under `left`.
+"""(x_i W) * x_j for the pairs whose i is under `left`, on tensor cores.
 
 Every gradient is gathered by the program that owns it, without atomics.
 """
@@ -7,37 +7,48 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import cuda_capability_geq, is_hip
 
 from ..backends.sums import ceil_div
 from ..ops.bilinear_interaction import Bilinear, BilinearBackwardInParts, BilinearForward
-from .common import Launch, Launches, block, dot, load, span
+from .bilinear_common import field, first_pair, partner_terms, place, rows_of, strided
+from .common import Launch, Launches, block, dot, span
 
-SAMPLES = tl.constexpr(32)
 _VARYING = ["batch", "fields", "left"]
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter misreads bfloat16
 
 
 @triton.jit
-def _first_pair(i: tl.tensor, fields: tl.tensor) -> tl.tensor:
-    return i * (2 * fields - i - 1) // 2
+def _product(a: tl.tensor, b: tl.tensor, X: tl.constexpr) -> tl.tensor:
+    """a @ b in float32, for an x of dtype X. No factor is rounded to a narrower dtype.
+
+    Unless both have one half-precision dtype, each is split in two, and three products are added.
+    That keeps float32's range, and 16 bits with bf16x3 or 22 with tf32x3.
+    """
+    in_half: tl.constexpr = tl.float32 != X and a.dtype == X and b.dtype == X
+    if _COMPILED and in_half and (cuda_capability_geq(8) or is_hip()):
+        t = tl.dot(a, b)
+    elif _COMPILED and cuda_capability_geq(8):
+        SPLIT: tl.constexpr = "tf32x3" if tl.float32 == X else "bf16x3"
+        t = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision=SPLIT)
+    else:
+        t = dot(a.to(tl.float32), b.to(tl.float32))
+    return t
 
 
 @triton.jit
 def _matrix(
-    weight: tl.tensor, stride: tl.tensor, i: tl.tensor, pair: tl.tensor, KIND: tl.constexpr
+    weight: tl.tensor,
+    stride: tl.tensor,
+    i: tl.tensor,
+    pair: tl.tensor,
+    KIND: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tl.tensor:
-    if KIND == "interaction":
-        weight += pair * stride
-    elif KIND == "each":
-        weight += i * stride
+    if KIND != "all":
+        weight = rows_of(weight, pair if KIND == "interaction" else i, stride, STEP)
     return weight
-
-
-@triton.jit
-def _field(
-    rows: tl.tensor, live: tl.tensor, f: tl.tensor, d: tl.tensor, D: tl.constexpr
-) -> tl.tensor:
-    """Columns d of field or pair f, for the samples whose pointers are `rows`."""
-    return load(rows[:, None] + f * D + d, live[:, None] & (d < D))
 
 
 @triton.jit
@@ -48,43 +59,17 @@ def _project(
     w: tl.tensor,
     e: tl.tensor,
     D: tl.constexpr,
-    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Columns e of x_i W."""
-    t = tl.zeros((SAMPLES, BLOCK), tl.float32)
-    for first in range(0, D, BLOCK):
-        d = first + tl.arange(0, BLOCK)
-        t += dot(
-            _field(xs, live, i, d, D), load(w + d[:, None] * D + e, (d < D)[:, None] & (e < D))
-        )
+    d = tl.arange(0, DEPTH)
+    left = field(xs, live, i, d, D)
+    t = _product(left, field(w + d * D, d < D, 0, e, D), left.dtype)
+    for first in range(DEPTH, D, DEPTH):
+        rest = first + d
+        rows = field(w + rest * D, rest < D, 0, e, D)
+        t += _product(field(xs, live, i, rest, D), rows, left.dtype)
     return t
-
-
-@triton.jit
-def _partner_terms(
-    xs: tl.tensor,
-    grads: tl.tensor,
-    live: tl.tensor,
-    pair: tl.tensor,
-    j: tl.tensor,
-    run: tl.tensor,
-    e: tl.tensor,
-    D: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Columns e of the sum of grad * x_j, over `run` pairs from `pair` on."""
-    u = tl.zeros((SAMPLES, BLOCK), tl.float32)
-    for k in range(0, run):
-        u += _field(grads, live, pair + k, e, D) * _field(xs, live, j + k, e, D)
-    return u
-
-
-@triton.jit
-def _place(items: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Program = (outer, item, block of columns)."""
-    BLOCKS: tl.constexpr = (D + BLOCK - 1) // BLOCK
-    rest = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    return rest // items, rest % items, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -99,21 +84,49 @@ def bilinear_forward_kernel(
     left: tl.int64,
     KIND: tl.constexpr,
     D: tl.constexpr,
+    STEP: tl.constexpr,
+    SAMPLES: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    tile, i, e = _place(left, D, BLOCK)
+    tile, i, e = place(left, D, BLOCK)
     sample = span(tile, SAMPLES)
-    live, xs = sample < batch, x + sample * x_stride
-    outs = out + sample * _first_pair(left, fields) * D
+    live, xs = sample < batch, rows_of(x, sample, x_stride, STEP)
+    outs = out + sample * first_pair(left, fields) * D
     t = tl.zeros((SAMPLES, BLOCK), tl.float32)
     if KIND != "interaction":
-        t = _project(xs, live, i, _matrix(weight, weight_stride, i, i, KIND), e, D, BLOCK)
+        t = _project(xs, live, i, _matrix(weight, weight_stride, i, i, KIND, STEP), e, D, DEPTH)
     for k in range(0, fields - 1 - i):
-        pair = _first_pair(i, fields) + k
+        pair = first_pair(i, fields) + k
         if KIND == "interaction":
-            t = _project(xs, live, i, _matrix(weight, weight_stride, i, pair, KIND), e, D, BLOCK)
-        value = t * _field(xs, live, i + 1 + k, e, D)
+            w = _matrix(weight, weight_stride, i, pair, KIND, STEP)
+            t = _project(xs, live, i, w, e, D, DEPTH)
+        value = t * field(xs, live, i + 1 + k, e, D)
         tl.store(outs[:, None] + pair * D + e, value, live[:, None] & (e < D))
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def bilinear_project_kernel(
+    projected: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    weight: tl.tensor,
+    weight_stride: tl.tensor,
+    batch: tl.int64,
+    fields: tl.int64,
+    left: tl.int64,
+    KIND: tl.constexpr,
+    D: tl.constexpr,
+    STEP: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    tile, i, e = place(left, D, BLOCK)
+    sample = span(tile, SAMPLES)
+    live, xs = sample < batch, rows_of(x, sample, x_stride, STEP)
+    t = _project(xs, live, i, _matrix(weight, weight_stride, i, i, KIND, STEP), e, D, DEPTH)
+    tl.store(projected + (sample * left + i)[:, None] * D + e, t, live[:, None] & (e < D))
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -121,6 +134,7 @@ def bilinear_backward_x_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     dx: tl.tensor,
+    projected: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     weight: tl.tensor,
@@ -130,106 +144,122 @@ def bilinear_backward_x_kernel(
     left: tl.int64,
     KIND: tl.constexpr,
     D: tl.constexpr,
+    STEP: tl.constexpr,
+    SAMPLES: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    """Field f is the right member of the pairs (i, f), and the left member of the pairs (f, j)."""
-    tile, f, d = _place(fields, D, BLOCK)
+    """Field f is the left member of the pairs (f, j), and the right member of the pairs (i, f)."""
+    tile, f, d = place(fields, D, BLOCK)
     sample = span(tile, SAMPLES)
-    live, xs, grads = sample < batch, x + sample * x_stride, grad + sample * grad_stride
+    live, xs = sample < batch, rows_of(x, sample, x_stride, STEP)
+    grads = rows_of(grad, sample, grad_stride, STEP)
     total = tl.zeros((SAMPLES, BLOCK), tl.float32)
+    partners = tl.where(f < left, fields - 1 - f, 0)
+    for k in range(0, partners if KIND == "interaction" else tl.minimum(partners, 1)):
+        pair = first_pair(f, fields) + k
+        w = _matrix(weight, weight_stride, f, pair, KIND, STEP)
+        for first in range(0, D, DEPTH):
+            e = first + tl.arange(0, DEPTH)
+            run = 1 if KIND == "interaction" else partners  # the pairs that share this matrix
+            u = partner_terms(xs, grads, live, pair, f + 1 + k, run, e, D)
+            total += _product(u, tl.trans(field(w + d * D, d < D, 0, e, D)), x.dtype.element_ty)
+
     for k in range(0, tl.minimum(f, left)):
         i = tl.cast(k, tl.int64)
-        pair = _first_pair(i, fields) + f - i - 1
-        t = _project(xs, live, i, _matrix(weight, weight_stride, i, pair, KIND), d, D, BLOCK)
-        total += _field(grads, live, pair, d, D) * t
-
-    partners = tl.where(f < left, fields - 1 - f, 0)
-    if KIND == "interaction":  # each run of pairs shares a matrix
-        runs, run = partners, 1
-    else:
-        runs, run = tl.minimum(partners, 1), partners
-    for k in range(0, runs):
-        pair = _first_pair(f, fields) + k
-        w = _matrix(weight, weight_stride, f, pair, KIND)
-        for first in range(0, D, BLOCK):
-            e = first + tl.arange(0, BLOCK)
-            u = _partner_terms(xs, grads, live, pair, f + 1 + k, run, e, D, BLOCK)
-            total += dot(u, load(w + e[:, None] + d * D, (e < D)[:, None] & (d < D)))
+        pair = first_pair(i, fields) + f - i - 1
+        if projected is None:
+            w = _matrix(weight, weight_stride, i, pair, KIND, STEP)
+            t = _project(xs, live, i, w, d, D, DEPTH)
+        else:
+            t = field(projected + sample * left * D, live, i, d, D)
+        total += t * field(grads, live, pair, d, D)
     tl.store(dx + (sample * fields + f)[:, None] * D + d, total, live[:, None] & (d < D))
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "parts"])
+@triton.jit(do_not_specialize=[*_VARYING, "parts", "adds"])
 def bilinear_backward_weight_kernel(
     grad: tl.tensor,
     grad_stride: tl.tensor,
     partials: tl.tensor,
     parts: tl.int64,
+    adds: tl.int32,
     x: tl.tensor,
     x_stride: tl.tensor,
-    weight: tl.tensor,
-    weight_stride: tl.tensor,
     batch: tl.int64,
     fields: tl.int64,
     left: tl.int64,
     KIND: tl.constexpr,
     D: tl.constexpr,
+    STEP: tl.constexpr,
+    SAMPLES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """A program owns one block of one matrix, for one part of the batch."""
+    matrices = first_pair(left, fields) if KIND == "interaction" else left
+    part, matrix, d = place(matrices, D, BLOCK)
     if KIND == "interaction":
-        matrices = _first_pair(left, fields)
-        part, matrix, e = _place(matrices, D, BLOCK)
         i = tl.zeros((), tl.int64)
-        while _first_pair(i + 1, fields) <= matrix:
+        while first_pair(i + 1, fields) <= matrix:
             i += 1
         pair, run = matrix, 1
     else:
-        matrices = left
-        part, matrix, e = _place(matrices, D, BLOCK)
         i = matrix
-        pair, run = _first_pair(i, fields), fields - 1 - i
-    j, d = pair - _first_pair(i, fields) + i + 1, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        pair, run = first_pair(i, fields), fields - 1 - i
+    j, e = pair - first_pair(i, fields) + i + 1, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
     for first in range(part * SAMPLES, batch, parts * SAMPLES):
         sample = first + tl.arange(0, SAMPLES).to(tl.int64)
-        live, xs = sample < batch, x + sample * x_stride
-        u = _partner_terms(xs, grad + sample * grad_stride, live, pair, j, run, e, D, BLOCK)
-        total += dot(tl.trans(_field(xs, live, i, d, D)), u)
-    at = ((part * matrices + matrix) * D + d[:, None]) * D + e
-    tl.store(partials + at, total, (d < D)[:, None] & (e < D))
+        live, xs = sample < batch, rows_of(x, sample, x_stride, STEP)
+        u = partner_terms(xs, rows_of(grad, sample, grad_stride, STEP), live, pair, j, run, e, D)
+        total += _product(tl.trans(u), field(xs, live, i, d, D), x.dtype.element_ty)
+    at = partials + ((part * matrices + matrix) * D + d) * D + e[:, None]
+    inside = (e < D)[:, None] & (d < D)
+    tl.store(at, total + tl.load(at, inside & (adds != 0), other=0.0), inside)
 
 
-def _inputs(c: Bilinear) -> tuple[int, dict[str, Any]]:
-    """The blocks of columns, and arguments that give a thread 8 elements."""
+def _inputs(c: Bilinear, **tensors: Tensor) -> dict[str, Any]:
+    """A warp that works alone passes the least through shared memory, and waits for no other."""
     batch, fields, width = c.x.shape
-    columns = block(width, 32, 16)
-    return ceil_div(width, columns), dict(
-        x=c.x,
-        x_stride=c.x.stride(0),
-        weight=c.weight,
-        weight_stride=c.weight.stride(0),
-        batch=batch,
-        fields=fields,
-        left=c.left,
-        KIND=c.kind,
-        D=width,
-        BLOCK=columns,
-        num_warps=columns // 8,
-        num_stages=1,
-    )
+    columns = block(width, 64, 16)
+    if columns == 64 and c.x.element_size() == 2:
+        samples, depth, warps = 64, 32, 4
+    else:  # each element of an odd width has an address of its own, and those fill the registers
+        samples, depth, warps = 16 if width % 4 else 32, 16, columns // 16
+    sizes = dict(batch=batch, fields=fields, left=c.left, KIND=c.kind)
+    blocks = dict(SAMPLES=samples, BLOCK=columns, DEPTH=depth, num_warps=warps, num_stages=1)
+    return strided(width, x=c.x, **tensors) | sizes | blocks
+
+
+def _launch(kernel: Any, c: Bilinear, items: int, inputs: dict[str, Any], **rest: Any) -> Launch:
+    tiles, blocks = ceil_div(len(c.x), inputs["SAMPLES"]), ceil_div(inputs["D"], inputs["BLOCK"])
+    return Launch(kernel, tiles * items * blocks, **inputs, **rest)
 
 
 def bilinear_forward(p: BilinearForward) -> Launches:
-    blocks, inputs = _inputs(p.call)
-    programs = ceil_div(len(p.call.x), SAMPLES.value) * p.call.left * blocks
-    yield Launch(bilinear_forward_kernel, programs, out=p.out, **inputs)
+    c = p.call
+    yield _launch(bilinear_forward_kernel, c, c.left, _inputs(c, weight=c.weight), out=p.out)
 
 
 def bilinear_backward_in_parts(p: BilinearBackwardInParts) -> Launches:
-    (batch, fields, width), (blocks, inputs) = p.call.x.shape, _inputs(p.call)
-    inputs |= dict(grad=p.grad, grad_stride=p.grad.stride(0))
+    c, (_, fields, width) = p.call, p.call.x.shape
+    if p.projected is not None:
+        inputs = _inputs(c, weight=c.weight)
+        yield _launch(bilinear_project_kernel, c, c.left, inputs, projected=p.projected)
     if p.dx is not None:
-        programs = ceil_div(batch, SAMPLES.value) * fields * blocks
-        yield Launch(bilinear_backward_x_kernel, programs, dx=p.dx, **inputs)
+        inputs = _inputs(c, weight=c.weight, grad=p.grad)
+        yield _launch(bilinear_backward_x_kernel, c, fields, inputs, dx=p.dx, projected=p.projected)
     if p.partials is not None:
-        kernel, programs = bilinear_backward_weight_kernel, p.partials.numel() // width**2 * blocks
-        yield Launch(kernel, programs, blocks, partials=p.partials, parts=len(p.partials), **inputs)
+        inputs = _inputs(c, grad=p.grad)
+        inputs["SAMPLES"] = max(16, inputs["SAMPLES"] // 2)  # here they are the dot's depth
+        del inputs["DEPTH"]
+        blocks = ceil_div(width, inputs["BLOCK"])
+        yield Launch(
+            bilinear_backward_weight_kernel,
+            p.partials.numel() // width**2 * blocks,
+            blocks,
+            partials=p.partials,
+            parts=len(p.partials),
+            adds=int(p.adds),
+            **inputs,
+        )

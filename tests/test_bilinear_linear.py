@@ -22,8 +22,8 @@ def _in_tiles(monkeypatch):
 def test_any_tiling(fused_device, monkeypatch, kind, elements):
     monkeypatch.setattr(bilinear_linear_cpu, "TILE", elements)
     monkeypatch.setattr(bilinear_linear_cpu, "ROWS", 2 if elements < 10**6 else 2048)
-    monkeypatch.setattr(bilinear_linear_gpu, "TILE", elements)
-    assert_accurate(pairs(11, 7, 4, 3, kind=kind)().to(fused_device).learning())
+    monkeypatch.setattr(bilinear_linear_gpu, "LARGEST_TILE", elements)
+    assert_accurate(pairs(19, 7, 4, 3, kind=kind)().to(fused_device).learning())
 
 
 def test_no_pass_holds_a_quarter_of_the_pairs():

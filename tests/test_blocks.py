@@ -14,6 +14,7 @@ pytestmark = pytest.mark.every_triton
     ("name", "types"),
     [(name, "float32") for name in EDGES]
     + [(name, "bfloat16+float32") for name in EDGES if name.endswith("-16")]
+    + [("bilinear_interaction-15", "float16"), ("bilinear_interaction-65", "bfloat16")]
     + [("squeeze_excite-15", "float16"), ("gate_multiply-17", "float16")],
 )
 def test_both_sides_of_16(fused_device, name, types):
@@ -35,6 +36,7 @@ LOOPS = {
     "squeeze_excite-max": se(83, 17, 17, 17, squeeze="max", activation="sigmoid"),
     "bilinear_interaction": pairs(229, 3, 15),
     "bilinear_interaction-all": pairs(229, 3, 17, kind="all"),
+    "bilinear_linear": pairs(299, 3, 15, 17),
     "gate_multiply-few-groups": gate((299, 17), (8, 17), grouped=True),
     "gate_multiply-sorted-groups": gate((699, 17), (17, 17), grouped=True),
     "masked_embedding": masked((299,), 2, 8, 7),

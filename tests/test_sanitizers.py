@@ -21,7 +21,10 @@ FILES = [
         *("bad_input", "backends", "properties", "table_update"),
     )
 ]
-GPU_FILES = [f"tests/test_{name}.py" for name in ("blocks", "gpu_modules", "launches", "plans")]
+GPU_FILES = [
+    f"tests/test_{name}.py"
+    for name in ("bilinear_gpu", "blocks", "gpu_modules", "launches", "plans")
+]
 
 
 def shell(*command):

@@ -88,6 +88,7 @@ def forbidden(kernels):
 def test_every_option_compiles_without_plain_tf32_or_atomics(target, types, names):
     kernels = compiled(target, types, names) + compiled_update(target, types, TableAdam)
     kernels += compiled_update(target, types, RowwiseAdagrad, width=131)
+    kernels += compiled(target, "float32", ["bilinear_interaction-65"])  # half never goes that way
     assert {kernel.name for kernel in kernels} == KERNELS
     assert forbidden(kernels) == []
 

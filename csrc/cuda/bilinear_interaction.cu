@@ -79,6 +79,18 @@ __global__ void __launch_bounds__(kThreads) bilinear_forward(BilinearForward p) 
   }
 }
 
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads) bilinear_project(BilinearBackwardInParts p) {
+  const Place<N> at(p, p.left);
+  if (at.first >= at.batch) return;
+  const Tile<N> t = project<T>(p, at, at.item, p.matrix(at.item, at.item + 1));
+#pragma unroll
+  for (int s = 0; s < kSamples; ++s) {
+    if (at.first + s >= at.batch) break;
+    store(p.projected.row<float>(at.first + s) + at.item * p.x.inner + at.column, t.rows[s]);
+  }
+}
+
 // One pack of the sum of grad * x_j over the pairs (i, j) for j in [begin, end).
 template <class T, int N>
 GK_DEVICE Floats<N> partner_terms(const BilinearBackwardInParts& p, int64_t sample, int64_t i,
@@ -103,9 +115,12 @@ __global__ void __launch_bounds__(kThreads, 1) bilinear_backward_x(BilinearBackw
   const int64_t f = at.item, run = p.kind == Sharing::kInteraction ? 1 : F - 1 - f;
   Tile<N> dx{};
   for (int64_t i = 0; i < f && i < p.left; ++i) {
-    const Tile<N> t = project<T>(p, at, i, p.matrix(i, f));
+    Tile<N> t;
+    if (!p.projected.present()) t = project<T>(p, at, i, p.matrix(i, f));
 #pragma unroll
     for (int s = 0; s < kSamples; ++s) {
+      if (p.projected.present())
+        t.rows[s] = at.template read<float>(p.projected, s, i * D + at.column);
       const Pack<T, N> g = at.template read<T>(p.grad, s, p.pair(i, f) * D + at.column);
       dx.rows[s] = each<N>([&](int e) { return fused(g[e], t.rows[s][e], dx.rows[s][e]); });
     }
@@ -152,8 +167,11 @@ __global__ void __launch_bounds__(kThreads, 1) bilinear_backward_weight(Bilinear
       sums[k] = each<N>([&](int c) { return fused(x[k], u[c], sums[k][c]); });
   }
 #pragma unroll
-  for (int k = 0; k < N; ++k)
-    store(p.partials.row<float>(part) + (matrix * D + d + k) * D + e, sums[k]);
+  for (int k = 0; k < N; ++k) {
+    float* at = p.partials.row<float>(part) + (matrix * D + d + k) * D + e;
+    const Floats<N> before = p.adds ? load<N>(at) : Floats<N>{};
+    store(at, each<N>([&](int c) { return before[c] + sums[k][c]; }));
+  }
 }
 
 Grid for_items(const Bilinear& p, int64_t items, int pack) {
@@ -176,6 +194,8 @@ void run(const BilinearBackwardInParts& p, cudaStream_t stream) {
     using T = decltype(type);
     constexpr int N = decltype(n)::value;
     const char* name = "bilinear_interaction's backward";
+    if (p.projected.present())
+      launch(name, bilinear_project<T, N>, for_items(p, p.left, N), stream, p);
     if (p.dx.present())
       launch(name, bilinear_backward_x<T, N>, for_items(p, p.x.middle, N), stream, p);
     if (p.partials.present())

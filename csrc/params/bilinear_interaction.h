@@ -31,8 +31,9 @@ struct BilinearBackward : Bilinear {
 };
 
 struct BilinearBackwardInParts : Bilinear {
-  Tensor grad, dx, partials;
-  GK_RECORD_WITH(Bilinear, BilinearBackwardInParts, grad, dx, partials)
+  Tensor grad, dx, projected, partials;
+  bool adds;
+  GK_RECORD_WITH(Bilinear, BilinearBackwardInParts, grad, dx, projected, partials, adds)
 };
 
 }  // namespace gatekern

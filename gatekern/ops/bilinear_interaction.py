@@ -15,8 +15,12 @@ from ..dispatch.layout import packed
 from ..dispatch.op import Op
 from ..reference import bilinear_interaction as reference
 from . import bilinear_library as library
+from . import bilinear_wide as wide
 
 KINDS = ("all", "each", "interaction")
+# Past these widths the library's float32 products take over. Only Triton's kernels have tensor
+# cores, and with those half precision stays fused at any width.
+WIDEST_FUSED = {"triton": 64, "cuda": 32}
 
 
 class BilinearInteraction(NamedTuple):
@@ -67,12 +71,14 @@ class BilinearBackward(NamedTuple):
 @kernel("gpu")
 class BilinearBackwardInParts(NamedTuple):
     """Each part of the batch leaves a float32 row of `partials`, with a matrix for each pair, or
-    for each left field if pairs share matrices."""
+    for each left field if pairs share matrices. With `adds`, it adds to what the row holds."""
 
     call: Bilinear
     grad: Tensor
     dx: Tensor | None
+    projected: Tensor | None  # float32 scratch for each x_i W, if pairs share it and dx is needed
     partials: Tensor | None
+    adds: bool
 
 
 def launch_on_cpu(backend: Backend, p: BilinearForward | BilinearBackward) -> None:
@@ -135,9 +141,45 @@ def used_matrices(backend: Backend, c: Bilinear, dweight: Tensor | None) -> Tens
     return dweight[: c.left]
 
 
-def weight_partials(backend: Backend, c: Bilinear, dweight: Tensor) -> Tensor:
-    size = dweight.numel() * (c.left if c.kind == "all" else 1)
-    return backend.empty(dweight, (sums.count_blocks(len(c.x), 64, size), size), torch.float32)
+class GpuGradients:
+    """A GPU's fused backward, over tiles of the batch. No tile is larger than that of `largest`."""
+
+    def __init__(
+        self, backend: Backend, largest: Bilinear, needs_dx: bool, dweight: Tensor | None
+    ) -> None:
+        x, _, kind, left = largest
+        self._backend, self._call, self._dweight = backend, largest, dweight
+        self._projected, self._partials, self._adds = None, None, False
+        if needs_dx and kind != "interaction":
+            self._projected = backend.empty(x[:, :left], dtype=torch.float32)
+        if dweight is not None:
+            size = dweight.numel() * (left if kind == "all" else 1)
+            parts = sums.count_blocks(len(x), 128 if kind == "interaction" else 32, size)
+            self._partials = backend.empty(dweight, (parts, size), torch.float32)
+
+    def add(self, x: Tensor, grad: Tensor, dx: Tensor | None) -> None:
+        self._backend.launch(
+            BilinearBackwardInParts(
+                call=self._call._replace(x=x),
+                grad=grad,
+                dx=dx,
+                projected=self._projected,
+                partials=self._partials,
+                adds=self._adds,
+            )
+        )
+        self._adds = True
+
+    def finish(self) -> None:
+        """Writes dweight."""
+        if self._dweight is not None and self._partials is not None:
+            partials = self._partials.view(-1, self._dweight.numel())
+            self._backend.launch(sums.AddUp(partials=partials, first=self._dweight))
+
+
+def _is_wide(backend: Backend, x: Tensor) -> bool:
+    in_half = backend.name == "triton" and x.dtype != torch.float32
+    return backend.on_gpu and not in_half and x.shape[2] > WIDEST_FUSED[backend.name]
 
 
 class _Op(Op[BilinearInteraction, _Forward, _Backward]):
@@ -154,6 +196,8 @@ class _Op(Op[BilinearInteraction, _Forward, _Backward]):
 
     def forward(self, backend: Backend, p: _Forward) -> None:
         c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
+        if _is_wide(backend, c.x):
+            return wide.forward(backend, c.x, c.weight, c.kind == "interaction", p.out)
         if backend.on_gpu:
             return backend.launch(BilinearForward(call=c, out=p.out))
         launch_on_cpu(backend, BilinearForward(call=c, out=p.out, state=p.state))
@@ -164,10 +208,12 @@ class _Op(Op[BilinearInteraction, _Forward, _Backward]):
         if not backend.on_gpu:
             record = BilinearBackward(call=c, grad=p.grad, dx=p.dx, dweight=dweight, state=p.state)
             return launch_on_cpu(backend, record)
-        partials = None if dweight is None else weight_partials(backend, c, dweight)
-        backend.launch(BilinearBackwardInParts(call=c, grad=p.grad, dx=p.dx, partials=partials))
-        if dweight is not None and partials is not None:
-            backend.launch(sums.AddUp(partials=partials.view(-1, dweight.numel()), first=dweight))
+        if _is_wide(backend, c.x):
+            by_pair = c.kind == "interaction"
+            return wide.backward(backend, c.x, c.weight, by_pair, p.grad, p.dx, dweight)
+        gradients = GpuGradients(backend, c, p.dx is not None, dweight)
+        gradients.add(c.x, p.grad, p.dx)
+        gradients.finish()
 
 
 _op = Dispatcher(_Op("bilinear_interaction", BilinearInteraction, _Forward, _Backward))

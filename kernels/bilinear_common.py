@@ -1,0 +1,61 @@
+"""What the two sets of bilinear kernels share."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import row_stride
+
+
+@triton.jit
+def first_pair(i: tl.tensor, fields: tl.tensor) -> tl.tensor:
+    return i * (2 * fields - i - 1) // 2
+
+
+@triton.jit
+def place(items: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Program = (outer, item, block of columns)."""
+    BLOCKS: tl.constexpr = (D + BLOCK - 1) // BLOCK
+    rest = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    return rest // items, rest % items, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def rows_of(t: tl.tensor, sample: tl.tensor, stride: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """Triton learns by itself only whether 16 divides a stride. STEP divides this one."""
+    return t + sample * (stride // STEP) * STEP
+
+
+@triton.jit
+def field(
+    rows: tl.tensor, live: tl.tensor, f: tl.tensor, d: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    """Columns d of field or pair f, for the samples whose pointers are `rows`, in their dtype."""
+    return tl.load(rows[:, None] + f * D + d, live[:, None] & (d < D), other=0.0)
+
+
+@triton.jit
+def partner_terms(
+    xs: tl.tensor,
+    grads: tl.tensor,
+    live: tl.tensor,
+    pair: tl.tensor,
+    j: tl.tensor,
+    run: tl.tensor,
+    e: tl.tensor,
+    D: tl.constexpr,
+) -> tl.tensor:
+    """Columns e of the sum of grad * x_j, over `run` pairs from `pair` on. It is at least 1."""
+    u = field(grads, live, pair, e, D).to(tl.float32) * field(xs, live, j, e, D)
+    for k in range(1, run):
+        u += field(grads, live, pair + k, e, D).to(tl.float32) * field(xs, live, j + k, e, D)
+    return u
+
+
+def strided(width: int, **tensors: Tensor | None) -> dict[str, Any]:
+    """The tensors, their first strides, and a STEP that divides those."""
+    strides = {f"{name}_stride": row_stride(t) for name, t in tensors.items()}
+    return tensors | strides | {"D": width, "STEP": math.gcd(8, width, *strides.values())}
