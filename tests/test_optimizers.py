@@ -7,13 +7,16 @@ import pickle
 import pytest
 import torch
 import two_processes
+from model_cases import FIELDS, multifs_batch, rich_columns, scrambled
 from support import assert_identical
+from test_fields import MODELS
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import gatekern
 from gatekern._diagnostics.optimizers import sparse
+from gatekern.models import MultiFS
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 both = pytest.mark.parametrize("rule", [TableAdam, RowwiseAdagrad])
@@ -281,7 +284,75 @@ def test_a_compiled_step():
     assert_identical(train(model, optimizer, batches(2)), expected)
 
 
+def twins(name):
+    """A model with dense gradients, the same with sparse ones, and how to call them."""
+    (dense, call), (ours, _) = MODELS[name](), MODELS[name](sparse=True)
+    ours.load_state_dict(scrambled(dense).state_dict())
+    return dense, ours, call
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_trains_as_under_dense_adam(name):
+    dense, ours, call = twins(name)
+    options = {"lr": 0.01, "betas": (0.0, 0.99), "eps": 1e-3}
+    pair = torch.optim.Adam(dense.parameters(), **options), TableAdam(ours.parameters(), **options)
+    for batch in map(rich_columns, (4, 1, 6, 4)):
+        for model, optimizer in zip((dense, ours), pair, strict=True):
+            optimizer.zero_grad()
+            call(model, batch).sin().sum().backward()
+            optimizer.step()
+    assert_close(ours.state_dict(), dense.state_dict())
+    assert any("row_step" in state for state in pair[1].state.values())
+
+
+def test_multifs_searches_and_retrains_as_under_dense_adam():
+    found = []
+    for rule in (torch.optim.Adam, TableAdam):
+        torch.manual_seed(0)
+        model = scrambled(MultiFS(FIELDS, 3, 3, "dnn", [5], sparse=rule is TableAdam))
+        model.snapshot()
+        for searching in (True, False):
+            optimizer = rule(model.parameter_groups(0.01), betas=(0.0, 0.99), eps=1e-3)
+            for _ in range(4):
+                optimizer.zero_grad()
+                model(*multifs_batch([0, 2, 1, 0])).total.backward()
+                optimizer.step()
+            if searching:
+                model.select(keep=0.6)
+                model.rewind()
+        found.append(model.state_dict())
+    assert_close(*found)
+    assert "row_step" in optimizer.state[model.embedding.weight]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_ddp_is_told_changes_no_name_and_no_trace(name):
+    dense, ours, call = twins(name)
+    assert list(dict(ours.named_parameters())) == list(dict(dense.named_parameters()))
+    assert all(ours.get_submodule(path) is m for path, m in dict(ours.named_modules()).items())
+
+    class Called(nn.Module):
+        def forward(self, batch):
+            return call(self.model, batch)
+
+    called, batch = Called(), rich_columns(4)
+    called.model = ours
+    for traced in (torch.export.export(called, (batch,)).module(), copy.deepcopy(called)):
+        assert_close(traced(batch), call(dense, batch))
+
+
 def under_ddp(rank, folder):
+    for name in MODELS:
+        _, single, call = twins(name)
+        parallel = DistributedDataParallel(copy.deepcopy(single))
+        pair = [TableAdam(model.parameters(), 0.01, eps=1e-3) for model in (single, parallel)]
+        for batch in map(rich_columns, (8, 8, 8)):
+            call(single, batch).mean().backward()
+            call(parallel, {k: t.chunk(2)[rank] for k, t in batch.items()}).mean().backward()
+            for optimizer in pair:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_close(parallel.module.state_dict(), single.state_dict())
     for rule in (TableAdam, RowwiseAdagrad):
         single = network()
         parallel = DistributedDataParallel(copy.deepcopy(single))

@@ -13,6 +13,7 @@ from .. import _private
 from .._fx import leaf
 from ..dispatch import checks
 from ..nn._common import Device, Factory, check_positive
+from ..nn._sparse import SparseTables
 from ..reference.common import without_autocast
 from .field_model import FieldModel
 from .fields import Categorical, Field, MultiValued
@@ -22,7 +23,7 @@ from .multifs import sharding
 from .places import names_of
 
 
-class FieldEmbedding(FieldModel):
+class FieldEmbedding(FieldModel, SparseTables):
     """Embeds every field and returns `[B, F, D]`, with one lookup for all fields of one width.
 
     It takes a mapping from field names to tensors, in which other keys are ignored. A field with

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from ..ops.masked_embedding import masked_embedding, padding_row
 from ._common import Device, Factory, check_positive
 from ._gates import Gated
+from ._sparse import SparseTables
 
 
-class MaskedEmbedding(Gated):
+class MaskedEmbedding(Gated, SparseTables):
     """An embedding table that learns which ids each of `num_scenarios` scenarios needs.
 
     Every gate starts at exactly 1: soft gates are scaled by `1 / sigmoid(init_logit)`. Raise the
