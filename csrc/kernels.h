@@ -34,7 +34,7 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
   both(SqueezeExciteForward{}), cpu(SqueezeExciteBackward{}), gpu(SqueezeExciteBackwardInBlocks{});
 
   cpu(TableUpdateInPlace{}), gpu(TableUpdateInRuns{}), gpu(TableKeys{});
-  cpu(RowGradientNorm{}), gpu(RowGradientSquares{});
+  cpu(RowGradientNorm{}), gpu(RowGradientSquares{}), cpu(HugePages{});
 
   gpu(AddUp{}), gpu(SortedRuns{}), gpu(SumRows{});
 }

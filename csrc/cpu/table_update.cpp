@@ -1,5 +1,5 @@
-// The table optimizers. Each task sorts the positions in its own range of rows, and updates a row
-// as soon as it has the row's sum. So the results do not depend on the number of threads.
+// The table optimizers. Each task sums and updates its own range of rows, so the results do not
+// depend on the number of threads.
 #include <cmath>
 #include <numeric>
 
@@ -29,7 +29,7 @@ GK_INLINE V square_root(V x) {
 namespace gatekern::GK_TARGET {
 namespace {
 
-constexpr int64_t kPositionsAhead = 64;
+constexpr int64_t kTermsAhead = 96, kRowsAhead = 32;
 constexpr int64_t kTermsPerSum = 256;  // a longer sum has two levels, or it would drift
 
 template <int Distance>
@@ -50,6 +50,34 @@ GK_INLINE void prefetch_row(const Tensor& t, int64_t row, Width width) {
   if (t.dtype == DType::kFloat32) return prefetch(t.row<float>(row), width);
   prefetch(t.row<Half>(row), width);
 }
+
+// The sums that the positions of rows [first, last) go into: in order of row, one for each
+// kTermsPerSum positions of a row. With these the gradient is read in order. Reading it by row
+// would cost a page walk for each position.
+struct Pieces {
+  struct Term {
+    uint32_t position, piece;
+  };
+  std::unique_ptr<Term[]> terms;    // by position
+  std::unique_ptr<int64_t[]> rows;  // by piece
+  int64_t size = 0, count = 0;      // of those two
+
+  Pieces(const Tensor& index, int64_t first, int64_t last) {
+    if (index.rows >> 32) throw std::length_error("gatekern: a sparse gradient has 2^32 entries");
+    const SortedPositions sorted(index, first, last, -1);
+    std::vector<uint32_t> numbers(size_t(index.rows));  // each position's piece, counted from 1
+    terms.reset(new Term[size_t(sorted.size() + 1)]);
+    rows.reset(new int64_t[size_t(sorted.size())]);
+    int64_t number = 0, n = 0;
+    for (int64_t i = 0, row = -1, length = 0; i < sorted.size(); ++i) {
+      const Position at = sorted[i];
+      length = (length + 1) % kTermsPerSum & -int64_t(at.id == row), number += length == 0;
+      rows[number - 1] = row = at.id, numbers[at.sample] = uint32_t(number);
+    }
+    for (uint32_t i = 0; i < index.rows; ++i) terms[n] = {i, numbers[i] - 1}, n += numbers[i] > 0;
+    size = n, count = number;
+  }
+};
 
 // The tasks of one gradient, and their ranges of rows.
 class Rows {
@@ -76,34 +104,37 @@ class Rows {
   template <class Width, class Expect, class Use>
   double in_range(int64_t first, int64_t last, Width width, float scale, Expect expect,
                   Use use) const {
-    const SortedPositions positions(gradient_.index, first, last, -1);
+    const Pieces pieces(gradient_.index, first, last);
+    const int64_t stride = round_up(width.size(), kLanes), count = pieces.count;
+    Floats floats(count * stride);
+    float* const sums = floats;
     const Tensor values = gradient_.values;
-    Floats recent_floats(width.size()), earlier_floats(width.size());
-    float *const recent = recent_floats, *const earlier = earlier_floats;
-    double all_squares = 0;
-    for (int64_t i = 0, terms = 0, n = positions.size(); i < n; ++i) {
-      const Position at = positions[i], later = positions[std::min(i + kPositionsAhead, n - 1)];
-      prefetch_row(values, later.sample, width);
-      expect(later.id);
+    const Pieces::Term* const terms = pieces.terms.get();
+    for (int64_t i = 0, n = pieces.size; i < n; ++i) {
+      const Pieces::Term term = terms[i], later = terms[std::min(i + kTermsAhead, n - 1)];
+      prefetch_row(values, later.position, width), prefetch(sums + later.piece * stride, width);
       width.each([&](int64_t d, auto lanes) GK_LAMBDA {
-        add_to(recent + d, load(values, at.sample * values.stride + d, lanes));
+        add_to(sums + term.piece * stride + d,
+               load(values, term.position * values.stride + d, lanes));
       });
-      if (i + 1 < n && positions[i + 1].id == at.id) {
-        if (++terms % kTermsPerSum) continue;
-        width.each([&](int64_t d, auto) GK_LAMBDA {
-          add_to(earlier + d, load(recent + d)), store(recent + d, V{});
-        });
+    }
+
+    double all_squares = 0;
+    const int64_t* const rows = pieces.rows.get();
+    for (int64_t i = 0; i < count; ++i) {
+      expect(rows[std::min(i + kRowsAhead, count - 1)]);
+      float* const sum = sums + i * stride;
+      if (i + 1 < count && rows[i + 1] == rows[i]) {
+        width.each([&](int64_t d, auto) GK_LAMBDA { add_to(sum + stride + d, load(sum + d)); });
         continue;
       }
       V squares{};
       width.each([&](int64_t d, auto) GK_LAMBDA {
-        const V g = (load(recent + d) + load(earlier + d)) * scale;
-        store(recent + d, g), squares = fused(g, g, squares);
+        const V g = load(sum + d) * scale;
+        store(sum + d, g), squares = fused(g, g, squares);
       });
-      squares = total(squares), all_squares += squares[0], terms = 0;
-      if (squares[0] != 0) use(at.id, recent, squares);
-      width.each([&](int64_t d, auto)
-                     GK_LAMBDA { store(recent + d, V{}), store(earlier + d, V{}); });
+      squares = total(squares), all_squares += squares[0];
+      if (squares[0] != 0) use(rows[i], sum, squares);
     }
     return all_squares;
   }
@@ -154,8 +185,11 @@ void launch(const RowGradientNorm& p, int threads) {
   });
 }
 
+void launch(const HugePages& p, int) { ask_for_huge_pages(p.untouched); }
+
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
+GK_EXPORT_KERNEL(HugePages, launch)
 GK_EXPORT_KERNEL(TableUpdateInPlace, launch)
 GK_EXPORT_KERNEL(RowGradientNorm, launch)

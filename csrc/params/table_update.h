@@ -23,6 +23,11 @@ struct TableUpdateInRuns : TableUpdate {
   GK_RECORD_WITH(TableUpdate, TableUpdateInRuns, runs)
 };
 
+struct HugePages {
+  Tensor untouched;
+  GK_RECORD(HugePages, untouched)
+};
+
 struct TableKeys {
   Tensor index;
   int64_t rows;

@@ -22,6 +22,7 @@ from ..dispatch.runners import Runner, Runners
 from ..reference import table_update as reference
 
 WIDEST_BLOCK = 128  # columns that a GPU block sums at once
+_STATE_TYPES = torch.float32, torch.int32
 
 
 class TableUpdate(NamedTuple):
@@ -57,6 +58,11 @@ class TableUpdateInPlace(NamedTuple):
 class RowGradientNorm(NamedTuple):
     call: RowGradient
     out: Tensor
+
+
+@kernel("cpu")
+class HugePages(NamedTuple):
+    untouched: Tensor
 
 
 @kernel("gpu")
@@ -186,3 +192,11 @@ def prepare_update(c: TableUpdate) -> Callable[[], object]:
 def row_gradient_norm(values: Tensor, index: Tensor, rows: int) -> Tensor:
     """The 2-norm, once duplicate rows are summed."""
     return _prepared(_norm, RowGradient(values=values, index=index, rows=rows), None)()[0]
+
+
+def empty_state(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Contiguous, and on the CPU in huge pages, which spare each row's update a page walk."""
+    t = torch.empty_like(like, dtype=dtype, device=device, memory_format=torch.contiguous_format)
+    if t.is_cpu and selection.DEFAULT_CPU and _modes.has_memory(t) and dtype in _STATE_TYPES:
+        selection.DEFAULT_CPU.launch(HugePages(untouched=t))
+    return t

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..dispatch import checks
 from ..dispatch.layout import in_memory
-from ..ops.table_update import TableUpdate, prepare_update, row_gradient_norm
+from ..ops.table_update import TableUpdate, empty_state, prepare_update, row_gradient_norm
 from ..reference.common import compute_type
 from ._gradients import Rows, rows_of, working_type
 
@@ -106,12 +106,11 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         def restore(_: object) -> None:
             for p, hidden in self.state.items():
                 self.state[p] = {
-                    name: t.to(
-                        self._step_device(p, hidden.state) if name == "step" else p.device,
+                    name: empty_state(
+                        t,
                         working_type(p) if name != "step" and t.is_floating_point() else t.dtype,
-                        copy=True,
-                        memory_format=torch.contiguous_format,
-                    )
+                        self._step_device(p, hidden.state) if name == "step" else p.device,
+                    ).copy_(t)
                     for name, t in hidden.state.items()
                 }
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
+from ..ops.table_update import empty_state
 from ._base import Group, State, TableOptimizer
 from ._gradients import working_type
 
@@ -53,8 +53,7 @@ class RowwiseAdagrad(TableOptimizer):
 
     def _dense_state(self, group: Group, p: Tensor) -> State:
         value = group["initial_accumulator_value"] * (1 + 1j if p.is_complex() else 1)
-        layout = torch.contiguous_format
-        return {"sum": torch.full_like(p, value, dtype=working_type(p), memory_format=layout)}
+        return {"sum": empty_state(p, working_type(p), p.device).fill_(value)}
 
     def _dense_step(
         self,
@@ -73,8 +72,8 @@ class RowwiseAdagrad(TableOptimizer):
     def _table_state(self, group: Group, p: Tensor, dense: State) -> State:
         if dense:
             return {"row_sum": dense["sum"].unsqueeze(-1).flatten(1).mean(1)}
-        value = group["initial_accumulator_value"]
-        return {"row_sum": p.new_full((len(p),), value, dtype=working_type(p))}
+        sums = empty_state(p.new_empty(()).expand(len(p)), working_type(p), p.device)
+        return {"row_sum": sums.fill_(group["initial_accumulator_value"])}
 
     def _table_fields(self, group: Group, state: State) -> dict[str, Any]:
         return {"squares": state["row_sum"], "row_step": None, "step": None, "log_beta": 0.0}

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
+from ..ops.table_update import empty_state
 from ._base import Group, State, TableOptimizer
 from ._gradients import working_type
 
 
 def _zeros(p: Tensor) -> Tensor:
-    return torch.zeros_like(p, dtype=working_type(p), memory_format=torch.contiguous_format)
+    return empty_state(p, working_type(p), p.device).zero_()
 
 
 class TableAdam(TableOptimizer):
@@ -79,7 +80,8 @@ class TableAdam(TableOptimizer):
     def _table_state(self, group: Group, p: Tensor, dense: State) -> State:
         step = torch.as_tensor(dense.get("step", 0)).to(p.device, torch.int32, non_blocking=True)
         squares = dense["exp_avg_sq"] if dense else _zeros(p)
-        return {"step": step, "exp_avg_sq": squares, "row_step": step.repeat(len(p))}
+        row_step = empty_state(step.expand(len(p)), torch.int32, p.device).copy_(step)
+        return {"step": step, "exp_avg_sq": squares, "row_step": row_step}
 
     def _table_fields(self, group: Group, state: State) -> dict[str, Any]:
         squares, beta = state["exp_avg_sq"], group["betas"][1]
