@@ -29,13 +29,13 @@ def table_keys_kernel(
 
 
 def table_keys(p: TableKeys) -> Launches:
-    n = len(p.index)
+    n = len(p.ids)
     yield Launch(
         table_keys_kernel,
         ceil_div(n, 1024),
-        index=p.index,
+        index=p.ids,
         keys=p.keys,
-        stride=p.index.stride(0),
+        stride=p.ids.stride(0),
         n=n,
         table_rows=p.rows,
         BLOCK=1024,

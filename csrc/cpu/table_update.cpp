@@ -84,9 +84,9 @@ class Rows {
  public:
   Rows(const RowGradient& gradient, int threads)
       : gradient_(gradient),
-        tasks_(threads, gradient.index.rows, gradient.values.width() + 16),
-        bounds_(id_bounds(gradient.index, gradient.rows, -1, tasks_.count(), 1e12)) {
-    check_range("a sparse gradient's index", gradient.index, gradient.rows, threads);
+        tasks_(threads, gradient.ids.rows, gradient.values.width() + 16),
+        bounds_(id_bounds(gradient.ids, gradient.rows, -1, tasks_.count(), 1e12)) {
+    check_range("a sparse gradient's index", gradient.ids, gradient.rows, threads);
   }
 
   // Calls use(row, its summed gradient times `scale`, the sum of that's squares) for each row, a
@@ -104,7 +104,7 @@ class Rows {
   template <class Width, class Expect, class Use>
   double in_range(int64_t first, int64_t last, Width width, float scale, Expect expect,
                   Use use) const {
-    const Pieces pieces(gradient_.index, first, last);
+    const Pieces pieces(gradient_.ids, first, last);
     const int64_t stride = round_up(width.size(), kLanes), count = pieces.count;
     Floats floats(count * stride);
     float* const sums = floats;
@@ -173,7 +173,7 @@ void update(const TableUpdate& p, const Rows& rows, Width width) {
 }
 
 void launch(const TableUpdateInPlace& p, int threads) {
-  const Rows rows({p.values, p.index, p.weight.rows}, threads);
+  const Rows rows({p.values, p.ids, p.weight.rows}, threads);
   with_width(p.values.width(), [&](auto width) { update(p, rows, width); });
 }
 

@@ -15,8 +15,8 @@ namespace {
 
 __global__ void __launch_bounds__(kThreads) table_keys(TableKeys p) {
   const int64_t at = global_thread();
-  if (at >= p.index.rows) return;
-  const int64_t row = p.index.index(at);
+  if (at >= p.ids.rows) return;
+  const int64_t row = p.ids.index(at);
   const bool known = row >= 0 && row < p.rows;
   assert(known && "gatekern: a sparse gradient's index is out of range");
   const int64_t key = known ? row : -1;
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) row_gradient_squares(RowGradientSqua
 
 template <>
 void run(const TableKeys& p, cudaStream_t stream) {
-  launch("table_keys", table_keys, one_thread_each(p.index.rows), stream, p);
+  launch("table_keys", table_keys, one_thread_each(p.ids.rows), stream, p);
 }
 
 template <>
@@ -109,7 +109,7 @@ void run(const TableUpdateInRuns& p, cudaStream_t stream) {
                       [&](auto, auto n) {
                         const Team team = Team::for_packs(width / n);
                         launch("table_update", table_update<decltype(n)::value>,
-                               one_thread_each(p.index.rows * team.size()), stream, p, team);
+                               one_thread_each(p.ids.rows * team.size()), stream, p, team);
                       });
 }
 

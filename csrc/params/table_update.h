@@ -5,9 +5,9 @@
 namespace gatekern {
 
 struct TableUpdate {
-  Tensor weight, values, index, squares, row_step, step, clip;
+  Tensor weight, values, ids, squares, row_step, step, clip;
   float lr, eps, shrink, log_beta;
-  GK_RECORD(TableUpdate, weight, values, index, squares, row_step, step, clip, lr, eps, shrink,
+  GK_RECORD(TableUpdate, weight, values, ids, squares, row_step, step, clip, lr, eps, shrink,
             log_beta)
 
   GK_INLINE bool adam() const { return step.present(); }
@@ -29,16 +29,16 @@ struct HugePages {
 };
 
 struct TableKeys {
-  Tensor index;
+  Tensor ids;
   int64_t rows;
   Tensor keys;
-  GK_RECORD(TableKeys, index, rows, keys)
+  GK_RECORD(TableKeys, ids, rows, keys)
 };
 
 struct RowGradient {
-  Tensor values, index;
+  Tensor values, ids;
   int64_t rows;
-  GK_RECORD(RowGradient, values, index, rows)
+  GK_RECORD(RowGradient, values, ids, rows)
 };
 
 struct RowGradientNorm : RowGradient {

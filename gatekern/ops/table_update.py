@@ -17,7 +17,7 @@ from ..backends.base import Allocator, Backend
 from ..backends.forcing import forced_backend
 from ..backends.records import kernel
 from ..dispatch import checks
-from ..dispatch.op import Op
+from ..dispatch.op import AnyOp, Op
 from ..dispatch.runners import Runner, Runners
 from ..reference import table_update as reference
 
@@ -26,12 +26,12 @@ _STATE_TYPES = torch.float32, torch.int32
 
 
 class TableUpdate(NamedTuple):
-    """Position i adds `values[i]` to the gradient of row `index[i]`. A row whose gradient is zero
+    """Position i adds `values[i]` to the gradient of row `ids[i]`. A row whose gradient is zero
     is left alone, because padding may come that way."""
 
     weight: Tensor
     values: Tensor  # [n, W]
-    index: Tensor
+    ids: Tensor
     squares: Tensor  # Adam's v, [V, W], or Adagrad's s, [V]
     row_step: Tensor | None  # Adam's, as is the next: when each row was last updated
     step: Tensor | None
@@ -44,7 +44,7 @@ class TableUpdate(NamedTuple):
 
 class RowGradient(NamedTuple):
     values: Tensor
-    index: Tensor
+    ids: Tensor
     rows: int
 
 
@@ -69,7 +69,7 @@ class HugePages(NamedTuple):
 class TableKeys(NamedTuple):
     """Asserts that each index is a row, before anything is updated, and narrows it for the sort."""
 
-    index: Tensor
+    ids: Tensor
     rows: int
     keys: Tensor
 
@@ -95,7 +95,7 @@ class _NoBackward(NamedTuple):
 
 def _sort(backend: Backend, values: Tensor, index: Tensor, rows: int) -> sums.SortedRuns:
     keys = backend.empty(index, dtype=torch.int32 if rows < 2**31 else torch.int64)
-    backend.launch(TableKeys(index=index, rows=rows, keys=keys))
+    backend.launch(TableKeys(ids=index, rows=rows, keys=keys))
     block = min(WIDEST_BLOCK, 1 << (values.shape[1] - 1).bit_length())
     return sums.sort_runs(backend, values, keys, min(sums.SORTED_CHUNK, 2048 // block))
 
@@ -108,10 +108,10 @@ def _check_gradient(values: Tensor, index: Tensor) -> None:
 
 class _Update(Op[TableUpdate, TableUpdateInPlace, _NoBackward]):
     def check(self, c: TableUpdate) -> None:
-        _check_gradient(c.values, c.index)
+        _check_gradient(c.values, c.ids)
         checks.tensor("a table", c.weight, checks.FLOATS, c.values)
         rows, width = len(c.weight), math.prod(c.weight.shape[1:])
-        checks.shape("a sparse gradient", c.values, "[n, W]", len(c.index), width)
+        checks.shape("a sparse gradient", c.values, "[n, W]", len(c.ids), width)
         floats = torch.float32, torch.float64
         checks.tensor("the state", c.squares, floats, c.weight)
         if c.clip is not None:
@@ -134,19 +134,19 @@ class _Update(Op[TableUpdate, TableUpdateInPlace, _NoBackward]):
         c = p.call
         if c.step is not None:
             backend.call(Tensor.add_, c.step, 1)
-        if len(c.index) and backend.on_gpu:
-            runs = _sort(backend, c.values, c.index, len(c.weight))
+        if len(c.ids) and backend.on_gpu:
+            runs = _sort(backend, c.values, c.ids, len(c.weight))
             backend.launch(TableUpdateInRuns(call=c, runs=runs))
-        elif len(c.index):
+        elif len(c.ids):
             backend.launch(p)
 
 
 class _Norm(Op[RowGradient, RowGradientNorm, _NoBackward]):
     def check(self, c: RowGradient) -> None:
-        _check_gradient(c.values, c.index)
+        _check_gradient(c.values, c.ids)
 
     def formula(self, c: RowGradient) -> tuple[Tensor]:
-        return (reference.row_gradient_norm(c.values, c.index),)
+        return (reference.row_gradient_norm(c.values, c.ids),)
 
     def allocate(self, c: RowGradient, empty: Allocator, training: bool) -> RowGradientNorm:
         return RowGradientNorm(call=c, out=empty(c.values, (), torch.float32))
@@ -156,7 +156,7 @@ class _Norm(Op[RowGradient, RowGradientNorm, _NoBackward]):
         if not c.values.numel():
             backend.call(Tensor.zero_, p.out)
         elif backend.on_gpu:
-            runs = _sort(backend, c.values, c.index, c.rows)
+            runs = _sort(backend, c.values, c.ids, c.rows)
             partials = backend.empty(p.out, (len(runs.carries), 1))
             backend.launch(RowGradientSquares(runs=runs, rows=c.rows, partials=partials))
             backend.launch(sums.AddUp(partials=partials, first=p.out))
@@ -167,10 +167,10 @@ class _Norm(Op[RowGradient, RowGradientNorm, _NoBackward]):
 
 _update = _Update("table_update", TableUpdate, TableUpdateInPlace, _NoBackward)
 _norm = _Norm("row_gradient_norm", RowGradient, RowGradientNorm, _NoBackward)
-_RUNNERS = {op: Runners(op) for op in (_update, _norm)}
+_RUNNERS: dict[AnyOp, Runners] = {op: Runners(op) for op in (_update, _norm)}
 
 
-def _prepared(op: Op[Any, Any, Any], call: Any, obstacle: str | None) -> Callable[[], Any]:
+def _prepared(op: AnyOp, call: Any, obstacle: str | None) -> Callable[[], Any]:
     forced = forced_backend()
     runner: Runner | None = None
     if obstacle or _modes.observed():
@@ -191,7 +191,7 @@ def prepare_update(c: TableUpdate) -> Callable[[], object]:
 
 def row_gradient_norm(values: Tensor, index: Tensor, rows: int) -> Tensor:
     """The 2-norm, once duplicate rows are summed."""
-    return _prepared(_norm, RowGradient(values=values, index=index, rows=rows), None)()[0]
+    return _prepared(_norm, RowGradient(values=values, ids=index, rows=rows), None)()[0]
 
 
 def empty_state(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -182,7 +182,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         return TableUpdate(
             weight=p.detach(),
             values=values,
-            index=index,
+            ids=index,
             clip=work.clip_for(p),
             lr=float(group["lr"]),
             eps=float(group["eps"]),
@@ -192,8 +192,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def _step_dense(self, work: _Work, params: list[Tensor], fused: bool) -> None:
         copies, grads = [_working(p) for p in params], [work.dense[p] for p in params]
-        if work.clip is not None:
-            grads = [g * work.clip_for(g) for g in grads]
+        grads = [g if (clip := work.clip_for(g)) is None else g * clip for g in grads]
         states = [self.state[p] for p in params]
         has_complex = not fused and any(p.is_complex() for p in params)
         self._dense_step(

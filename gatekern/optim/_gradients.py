@@ -12,10 +12,10 @@ from ..dispatch.layout import in_memory
 
 
 class Rows(NamedTuple):
-    """Position i adds `values[i]`, a flat row, to the gradient of row `index[i]`."""
+    """Position i adds `values[i]`, a flat row, to the gradient of row `ids[i]`."""
 
     values: Tensor
-    index: Tensor
+    ids: Tensor
 
 
 def working_type(p: Tensor) -> torch.dtype:
