@@ -121,6 +121,23 @@ def sparse_gradients(rank, _):
         sharded(copy.deepcopy(single))(*own_half(batch, rank)).total.backward()
 
 
-@pytest.mark.parametrize("check", [every_module, multifs_life, sparse_gradients])
+def batch_norm(rank, _):
+    """Each rank lacks one scenario, and has one sample of another."""
+    for wrap in (DistributedDataParallel, sharded):
+        model = MultiFS([Categorical("a", 9)], 4, 3, hidden_dims=[3], batch_norm=True)
+        single, parallel = copy.deepcopy(model), wrap(model)
+        batch = torch.randint(9, (8, 1)), torch.tensor(SCENARIOS), torch.rand(8).round()
+        parallel(*own_half(batch, rank)).total.backward()
+        for half in range(2):
+            (single(*own_half(batch, half)).total / 2).backward()
+        got, expected = ([p.grad for p in m.parameters()] for m in (parallel, single))
+        assert_close(whole(got), expected, rtol=1e-4, atol=1e-5)
+        for _ in range(2):  # DDP fails on the second if a weight had no gradient
+            parallel(*own_half(batch[:2], rank)).sum().backward()
+        model.select(keep=0.8)
+        assert_close(model.compact()(*batch[:2]), model.eval()(*batch[:2]))
+
+
+@pytest.mark.parametrize("check", [every_module, multifs_life, sparse_gradients, batch_norm])
 def test_two_processes(check, tmp_path, monkeypatch):
     two_processes.run(check, tmp_path, monkeypatch)
