@@ -52,5 +52,7 @@ def test_the_legacy_exporter(name, hooked):
     torch.onnx.export(module.eval(), (*inputs, {}), file, **options)
     session = onnxruntime.InferenceSession(file.getvalue())
     for batch in (draw(1), draw(40)):
-        (got,) = session.run(None, dict(zip(names, map(np.array, tree_leaves(batch)), strict=True)))
+        given = dict(zip(names, map(np.array, tree_leaves(batch)), strict=True))
+        # The exporter drops the columns that nothing reads, such as the other tower's.
+        (got,) = session.run(None, {i.name: given[i.name] for i in session.get_inputs()})
         torch.testing.assert_close(torch.from_numpy(got), module(*batch), rtol=1e-4, atol=1e-4)
