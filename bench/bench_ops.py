@@ -134,8 +134,7 @@ def bench_op(
     compiled = option.compile == "always" or (option.compile == "auto" and suite != "batches")
     contest = _contest(workload, device, getattr(torch, option.dtype), option.cuda_graphs, compiled)
     if benchmark.disabled:  # this fills Inductor's cache, and times nothing
-        for formula in contest.formulas.get("compiled", ()):
-            contest.step(formula, mode)()
+        benchmark(lambda: [contest.step(f, mode)() for f in contest.formulas.get("compiled", ())])
         return
 
     with gatekern.use_backend(backend):

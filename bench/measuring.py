@@ -173,6 +173,7 @@ def race(
     """Times whole steps against the one named "gatekern". A list holds a contestant's spellings,
     of which the fastest runs."""
     if benchmark.disabled:
+        benchmark(steps["gatekern"])
         return
     device, graphed = config.option.device, config.option.cuda_graphs
     rivals = {
