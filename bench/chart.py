@@ -73,6 +73,7 @@ def draw(rows: Rows, setup: str, path: Path, **metadata: str) -> None:
     if steps:
         _label(panels[0], [row["model"] for row in steps])
         _speed_ups(panels[0], "speed-up of a whole training step", steps)
+        panels[0].get_legend().remove()  # the first panel has it
     if batches:
         _by_batch(panels[-1], batches)
     figure.savefig(path, dpi=90, metadata=metadata)
