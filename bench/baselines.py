@@ -148,3 +148,34 @@ def dense_by_pairs(x: Tensor, weight: Tensor, dense: Tensor, bias: Tensor, kind:
 
 def dense_by_fields(x: Tensor, weight: Tensor, dense: Tensor, bias: Tensor, kind: str) -> Tensor:
     return F.linear(bilinear_by_fields(x, weight, kind).flatten(1), dense, bias)
+
+
+def _gated_norm(x: Tensor, z: Tensor, w1: Tensor, w2: Tensor, **norm: Tensor) -> Tensor:
+    gates = F.linear(F.linear(z, w1).relu_(), w2).view_as(x)
+    y = torch.addcmul(x, x, gates)
+    return F.layer_norm(y, x.shape[2:], norm["norm_weight"], norm["norm_bias"], 1e-6)
+
+
+def squeeze_excite_plus(x: Tensor, **weights: Tensor) -> Tensor:
+    parts = x.view(len(x), -1, x.shape[2] // 2)
+    z = torch.cat([parts.sum(2) / parts.shape[2], parts.amax(2)], 1)
+    return _gated_norm(x, z, **weights)
+
+
+def squeeze_excite_plus_by_index(x: Tensor, **weights: Tensor) -> Tensor:
+    # Its backward is a scatter. It gives a tie's gradient to one element, which few would mind.
+    parts = x.view(len(x), -1, x.shape[2] // 2)
+    z = torch.cat([parts.sum(2) / parts.shape[2], parts.max(2).values], 1)
+    return _gated_norm(x, z, **weights)
+
+
+def bilinear_dot(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    count = x.shape[1]
+    i, j = torch.triu_indices(count, count, 1, device=x.device)
+    return torch.bmm(x @ weight, x.mT).flatten(1).index_select(1, i * count + j)
+
+
+def bilinear_dot_by_gather(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    count = x.shape[1]
+    i, j = torch.triu_indices(count, count, 1, device=x.device)
+    return torch.bmm(x @ weight, x.mT).flatten(1).gather(1, (i * count + j).expand(len(x), -1))

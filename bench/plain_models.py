@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from baselines import Formula
 from torch import Tensor
 
-from gatekern.models import FiBiNET, MultiFS
+from gatekern.models import FiBiNET, FiBiNETPlus, MultiFS
 from gatekern.nn import POSOMLP, POSOGate, POSOMMoE
 
 
@@ -27,6 +27,15 @@ def fibinet(model: FiBiNET, rows: Tensor, bilinear: Formula) -> Tensor:
     first = F.linear(raw.flatten(1), model.dense[0], model.bias)
     first = first + F.linear(reweighted.flatten(1), model.dense[1])
     return F.embedding(rows, model.linear.weight).sum((1, 2)) + model.head(first).squeeze(1)
+
+
+def fibinet_plus(model: FiBiNETPlus, rows: Tensor, senet: Formula, dots: Formula) -> Tensor:
+    x, layer = F.embedding(rows, model.embedding.weight), model.senet
+    x = torch.nn.BatchNorm1d.forward(model.norm.batch, x.flatten(0, 1)).view_as(x)
+    norm = {"norm_weight": layer.norm.weight, "norm_bias": layer.norm.bias}
+    gated = senet(x, w1=layer.reduce.weight, w2=layer.expand.weight, **norm)
+    pairs = model.compress(dots(x, model.bilinear, model.kind))
+    return model.head(torch.cat([pairs, gated.flatten(1)], 1)).squeeze(1)
 
 
 def _gate_logits(gate: POSOGate, code: Tensor) -> Tensor:

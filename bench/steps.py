@@ -1,4 +1,4 @@
-"""Whole training steps of FiBiNET and POSO:  ./run extras && ./run bench steps.py"""
+"""Whole training steps of FiBiNET, FiBiNET++ and POSO:  ./run extras && ./run bench steps.py"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,10 +14,11 @@ from measuring import Step, race, takes_onednn, without_onednn
 from optimizing import Loss, against_plain, fused_adam, training_step
 from report import PRODUCTS_ALONE
 from torch import Tensor, nn
+from workloads import dots, senet_plus
 
 import gatekern
 from gatekern.backends import gemm
-from gatekern.models import Categorical, FiBiNET
+from gatekern.models import Categorical, FiBiNET, FiBiNETPlus
 
 FIELDS, WIDTH, VALUES, HIDDEN = 39, 16, 1000, (400, 400, 400)
 PEERS = "deepctr-torch", "torch-rechub", "fuxictr"
@@ -91,6 +92,20 @@ def bench_fibinet(benchmark: Any, device: str, pytestconfig: pytest.Config) -> N
         steps["gatekern without oneDNN"] = without_onednn(steps["gatekern"])
     steps[PRODUCTS_ALONE] = products_alone(len(ids), 2 * model.columns, device)
     race(benchmark, "FiBiNET", steps, pytestconfig)
+
+
+def bench_fibinet_plus(benchmark: Any, device: str, pytestconfig: pytest.Config) -> None:
+    ids, labels = clicks(4096, device, pytestconfig.option)
+    fields, rows = [Categorical(f"f{i}", VALUES) for i in range(FIELDS)], table_rows(ids)
+    model, older = (kind(fields, WIDTH, HIDDEN, device=device) for kind in (FiBiNETPlus, FiBiNET))
+    plain = [
+        click_loss(partial(plain_models.fibinet_plus, model, rows, *spellings), labels)
+        for spellings in product(senet_plus(1).formulas, dots(1).formulas)
+    ]
+    ours, theirs = (click_loss(partial(each, ids), labels) for each in (model, older))
+    steps = against_plain(model, ours, plain, pytestconfig.option)
+    steps["gatekern's FiBiNET"] = training_step(theirs, fused_adam(older))
+    race(benchmark, "FiBiNET++", steps, pytestconfig)
 
 
 @pytest.mark.skipif("config.option.cuda_graphs", reason="the peers were not written for capture")

@@ -94,6 +94,19 @@ def pairs(draw: Draw, into_dense: bool = False) -> Build:
     )
 
 
+def senet_plus(draw: Draw) -> Build:
+    f, d, r = draw.size(100), draw.width(), draw.size(256)
+    groups = draw.choice([g for g in (1, 2, 4) if d % g == 0])
+    b = draw.batch(f * d + r, f * r * (d + 2 * groups))
+    return partial(cases.squeeze_excite_plus_case, b, f, d, r, groups=groups)
+
+
+def dots(draw: Draw) -> Build:
+    like = pairs(draw)
+    kind = draw.choice([like.keywords["kind"], "all", None])
+    return partial(cases.bilinear_dot_case, *like.args[:3], kind=kind)
+
+
 OPS: dict[str, Callable[[Draw], Build]] = {
     "squeeze_excite": senet,
     "gate_multiply": gate,
@@ -103,6 +116,8 @@ OPS: dict[str, Callable[[Draw], Build]] = {
     "gate_penalties": penalties,
     "bilinear_interaction": pairs,
     "bilinear_linear": partial(pairs, into_dense=True),
+    "squeeze_excite_plus": senet_plus,
+    "bilinear_dot": dots,
 }
 
 # Where a kernel has the least to gain.
@@ -121,6 +136,8 @@ HARD: dict[str, list[Build]] = {
         partial(cases.bilinear_case, 256, 13, 128),
     ],
     "bilinear_linear": [partial(cases.bilinear_case, b, 39, 16, 400) for b in (1, 8)],
+    "squeeze_excite_plus": [partial(cases.squeeze_excite_plus_case, 1, 512, 128, 64)],
+    "bilinear_dot": [partial(cases.bilinear_dot_case, 1, 512, 128)],
 }
 
 

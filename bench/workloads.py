@@ -46,6 +46,14 @@ def senet(b: int, f: int = 39, d: int = 16, r: int = 13) -> Workload:
     return Workload("squeeze_excite", sizes, b, build, formulas, b * f * (2 * d + 4 * r))
 
 
+def senet_plus(b: int, f: int = 39, d: int = 16) -> Workload:
+    r = 4 * f // 3
+    build = partial(cases.squeeze_excite_plus_case, b, f, d, r)
+    formulas = baselines.squeeze_excite_plus, baselines.squeeze_excite_plus_by_index
+    sizes, operations = f"B {b}, F {f}, D {d}, g 2, R {r}", b * f * (2 * r * (4 + d) + 11 * d)
+    return Workload("squeeze_excite_plus", sizes, b, build, formulas, operations)
+
+
 def gate(b: int, h: int = 1024) -> Workload:
     build = partial(cases.gate_multiply_case, (b, h), (b, h), activation="relu")
     formulas = (baselines.gate_multiply,)
@@ -103,6 +111,13 @@ def pairs_into_dense(b: int, f: int = 39, d: int = 16, h: int = 400) -> Workload
     return Workload("bilinear_linear", sizes, b, build, formulas, operations)
 
 
+def dots(b: int, f: int = 39, d: int = 16) -> Workload:
+    build = partial(cases.bilinear_dot_case, b, f, d)
+    formulas = baselines.bilinear_dot, baselines.bilinear_dot_by_gather
+    operations = b * (f - 1) * d * (f + 2 * d)
+    return Workload("bilinear_dot", f"B {b}, F {f}, D {d}, all", b, build, formulas, operations)
+
+
 MAIN = [
     senet(4096).aiming((4, 2)),
     gate(4096).aiming((3, 1.3)),
@@ -113,6 +128,8 @@ MAIN = [
     penalties(10**6).aiming((10, 3)),
     pairs(1024).aiming((4, 3)),
     pairs_into_dense(1024),
+    senet_plus(4096).aiming((2.5, 2)),
+    dots(4096).aiming((4, 4)),
 ]
 
 # From the BARS benchmark's FiBiNET settings and from MultiFS's data sets.
@@ -136,12 +153,31 @@ REAL_SHAPES = [
         ("avazu_x1", pairs(4096, 22, 10, "all")),
         ("avazu_x4", pairs(10000, 24, 40)),
         ("kkbox", pairs(10000, 13, 128)),
+        ("criteo_x1", senet_plus(4096, 39, 10)),
+        ("avazu_x1", senet_plus(4096, 22, 10)),
+        ("avazu_x4", senet_plus(10000, 24, 40)),
+        ("kkbox", senet_plus(10000, 13, 128)),
+        ("criteo_x1", dots(4096, 39, 10)),
+        ("avazu_x1", dots(4096, 22, 10)),
+        ("avazu_x4", dots(10000, 24, 40)),
+        ("kkbox", dots(10000, 13, 128)),
     )
 ]
 
 SMALL_BATCHES = [
     make(b).aiming((1 / 1.15 if make is gate and b <= 8 else 1, 0), f"b{b}")
-    for make in (senet, gate, grouped_gate, mixture, lookup, rows, pairs, pairs_into_dense)
+    for make in (
+        senet,
+        gate,
+        grouped_gate,
+        mixture,
+        lookup,
+        rows,
+        pairs,
+        pairs_into_dense,
+        senet_plus,
+        dots,
+    )
     for b in (1, 8, 64, 256)
 ]
 
@@ -157,6 +193,8 @@ PAST_THE_CACHE = [
         rows(65536),
         penalties(2 * 10**7),
         pairs(8192),
+        senet_plus(65536),
+        dots(65536),
     )
 ]
 
@@ -171,6 +209,8 @@ TINY = [
     penalties(16),
     pairs(4, 4, 4),
     pairs_into_dense(4, 4, 4, 8),
+    senet_plus(4, 4, 4),
+    dots(4, 4, 4),
 ]
 
 SUITES = {

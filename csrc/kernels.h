@@ -1,6 +1,7 @@
 // Every kernel, by its record. Only the two module.cpp include this.
 #pragma once
 
+#include "params/bilinear_dot.h"
 #include "params/bilinear_interaction.h"
 #include "params/bilinear_wide.h"
 #include "params/gate_multiply.h"
@@ -8,6 +9,7 @@
 #include "params/gated_mixture.h"
 #include "params/masked_embedding.h"
 #include "params/squeeze_excite.h"
+#include "params/squeeze_excite_plus.h"
 #include "params/sums.h"
 #include "params/table_update.h"
 
@@ -20,6 +22,9 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
 
   both(BilinearForward{}), cpu(BilinearBackward{}), gpu(BilinearBackwardInParts{});
   gpu(BilinearFactors{}), gpu(BilinearPairs{}), gpu(BilinearFields{});
+
+  both(BilinearDotForward{}), both(BilinearDotBackward{});
+  both(BilinearDotByPairForward{}), both(BilinearDotByPairBackward{});
 
   both(GateMultiplyForward{}), cpu(GateMultiplyBackward{});
   gpu(GateMultiplyBackwardBySample{}), gpu(GateMultiplyBackwardByGroup{});
@@ -35,6 +40,9 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
 
   cpu(TableUpdateInPlace{}), gpu(TableUpdateInRuns{}), gpu(TableKeys{});
   cpu(RowGradientNorm{}), gpu(RowGradientSquares{}), cpu(HugePages{});
+
+  cpu(SqueezeExcitePlusForward{}), cpu(SqueezeExcitePlusBackward{}), both(SqueezeExcitePlusParts{});
+  both(SqueezeExcitePlusNorm{}), both(SqueezeExcitePlusNormBackward{});
 
   gpu(AddUp{}), gpu(SortedRuns{}), gpu(SumRows{});
 }

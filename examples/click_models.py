@@ -92,6 +92,15 @@ class FiBiNET(WithFields):
         return self.model(self.ids(rows))
 
 
+class FiBiNETPlus(WithFields):
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.model = gatekern.models.FiBiNETPlus(self.fields, WIDTH, HIDDEN)
+
+    def forward(self, rows: Rows) -> Tensor:
+        return self.model(self.ids(rows))
+
+
 class TwoTower(WithFields):
     """The user's tower also has the context: the tab and the hour."""
 
@@ -152,6 +161,7 @@ MODELS: dict[str, Callable[[Data], nn.Module]] = {
     "mlp": MLP,
     "senet": SENetMLP,
     "fibinet": FiBiNET,
+    "fibinet-plus": FiBiNETPlus,
     "two-tower": TwoTower,
     "poso-mlp": POSOMLP,
     "poso-attention": POSOAttention,

@@ -5,6 +5,7 @@ from ._shift import activation_shift
 from ._version import __version__
 from .backends.forcing import use_backend
 from .integrations._patching import PatchReport, patch, unpatch
+from .ops.bilinear_dot import bilinear_dot
 from .ops.bilinear_interaction import bilinear_interaction
 from .ops.bilinear_linear import bilinear_linear
 from .ops.gate_multiply import gate_multiply
@@ -13,11 +14,13 @@ from .ops.gated_mixture import gated_mixture
 from .ops.mask_rows import mask_rows
 from .ops.masked_embedding import masked_embedding
 from .ops.squeeze_excite import squeeze_excite
+from .ops.squeeze_excite_plus import squeeze_excite_plus
 
 __all__ = [
     "PatchReport",
     "__version__",
     "activation_shift",
+    "bilinear_dot",
     "bilinear_interaction",
     "bilinear_linear",
     "gate_multiply",
@@ -30,6 +33,7 @@ __all__ = [
     "optim",
     "patch",
     "squeeze_excite",
+    "squeeze_excite_plus",
     "unpatch",
     "use_backend",
 ]

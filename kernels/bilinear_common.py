@@ -1,4 +1,4 @@
-"""What the two sets of bilinear kernels share."""
+"""What the bilinear kernels share."""
 
 import math
 from typing import Any
@@ -6,8 +6,29 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq, is_hip
 
-from .common import row_stride
+from .common import dot, row_stride
+
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter misreads bfloat16
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, X: tl.constexpr) -> tl.tensor:
+    """a @ b in float32, for an x of dtype X. No factor is rounded to a narrower dtype.
+
+    Unless both have one half-precision dtype, each is split in two, and three products are added.
+    That keeps float32's range, and 16 bits with bf16x3 or 22 with tf32x3.
+    """
+    in_half: tl.constexpr = tl.float32 != X and a.dtype == X and b.dtype == X
+    if _COMPILED and in_half and (cuda_capability_geq(8) or is_hip()):
+        t = tl.dot(a, b)
+    elif _COMPILED and cuda_capability_geq(8):
+        SPLIT: tl.constexpr = "tf32x3" if tl.float32 == X else "bf16x3"
+        t = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision=SPLIT)
+    else:
+        t = dot(a.to(tl.float32), b.to(tl.float32))
+    return t
 
 
 @triton.jit

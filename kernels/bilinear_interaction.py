@@ -8,33 +8,13 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq, is_hip
 
 from ..backends.sums import ceil_div
 from ..ops.bilinear_interaction import Bilinear, BilinearBackwardInParts, BilinearForward
-from .bilinear_common import field, first_pair, partner_terms, place, rows_of, strided
-from .common import Launch, Launches, block, dot, span
+from .bilinear_common import field, first_pair, partner_terms, place, product, rows_of, strided
+from .common import Launch, Launches, block, span
 
 _VARYING = ["batch", "fields", "left"]
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter misreads bfloat16
-
-
-@triton.jit
-def _product(a: tl.tensor, b: tl.tensor, X: tl.constexpr) -> tl.tensor:
-    """a @ b in float32, for an x of dtype X. No factor is rounded to a narrower dtype.
-
-    Unless both have one half-precision dtype, each is split in two, and three products are added.
-    That keeps float32's range, and 16 bits with bf16x3 or 22 with tf32x3.
-    """
-    in_half: tl.constexpr = tl.float32 != X and a.dtype == X and b.dtype == X
-    if _COMPILED and in_half and (cuda_capability_geq(8) or is_hip()):
-        t = tl.dot(a, b)
-    elif _COMPILED and cuda_capability_geq(8):
-        SPLIT: tl.constexpr = "tf32x3" if tl.float32 == X else "bf16x3"
-        t = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision=SPLIT)
-    else:
-        t = dot(a.to(tl.float32), b.to(tl.float32))
-    return t
 
 
 @triton.jit
@@ -64,11 +44,11 @@ def _project(
     """Columns e of x_i W."""
     d = tl.arange(0, DEPTH)
     left = field(xs, live, i, d, D)
-    t = _product(left, field(w + d * D, d < D, 0, e, D), left.dtype)
+    t = product(left, field(w + d * D, d < D, 0, e, D), left.dtype)
     for first in range(DEPTH, D, DEPTH):
         rest = first + d
         rows = field(w + rest * D, rest < D, 0, e, D)
-        t += _product(field(xs, live, i, rest, D), rows, left.dtype)
+        t += product(field(xs, live, i, rest, D), rows, left.dtype)
     return t
 
 
@@ -163,7 +143,7 @@ def bilinear_backward_x_kernel(
             e = first + tl.arange(0, DEPTH)
             run = 1 if KIND == "interaction" else partners  # the pairs that share this matrix
             u = partner_terms(xs, grads, live, pair, f + 1 + k, run, e, D)
-            total += _product(u, tl.trans(field(w + d * D, d < D, 0, e, D)), x.dtype.element_ty)
+            total += product(u, tl.trans(field(w + d * D, d < D, 0, e, D)), x.dtype.element_ty)
 
     for k in range(0, tl.minimum(f, left)):
         i = tl.cast(k, tl.int64)
@@ -212,7 +192,7 @@ def bilinear_backward_weight_kernel(
         sample = first + tl.arange(0, SAMPLES).to(tl.int64)
         live, xs = sample < batch, rows_of(x, sample, x_stride, STEP)
         u = partner_terms(xs, rows_of(grad, sample, grad_stride, STEP), live, pair, j, run, e, D)
-        total += _product(tl.trans(u), field(xs, live, i, d, D), x.dtype.element_ty)
+        total += product(tl.trans(u), field(xs, live, i, d, D), x.dtype.element_ty)
     at = partials + ((part * matrices + matrix) * D + d) * D + e[:, None]
     inside = (e < D)[:, None] & (d < D)
     tl.store(at, total + tl.load(at, inside & (adds != 0), other=0.0), inside)

@@ -103,6 +103,7 @@ class WithKeywords(nn.Module):
 MODULES = {
     "SENet": (lambda: layers.SENet(6, 2, bias=True), randn(6, 4)),
     "OneLayerSENet": (lambda: layers.OneLayerSENet(6, 4), randn(6, 4)),
+    "SENetPlus": (lambda: layers.SENetPlus(3, 8), randn(3, 8)),
     "POSOGate": (lambda: layers.POSOGate(4, 6, activation="gelu"), randn(3, 6), randn(4)),
     "POSOMLP": (lambda: layers.POSOMLP(5, [7, 6], 4), randn(5), codes, below(2)),
     "POSOAttention": (
@@ -124,6 +125,7 @@ MODULES = {
     "FieldEmbedding": (lambda: models.FieldEmbedding(FIELDS, 5), columns),
     "FiBiNET": (lambda: models.FiBiNET(FIELDS, 6, [7, 8], senet_activation="sigmoid"), columns),
     "FiBiNET-shallow": (lambda: models.FiBiNET(5, 6, [], kind="each"), randn(5, 6)),
+    "FiBiNETPlus": (lambda: models.FiBiNETPlus(RICH, 8, [5], bilinear_dim=3), rich_columns),
     "TwoTower": (lambda: models.TwoTower(FIELDS, 5, 6, [7, 8]), columns, randn(5, 6)),
     "FiBiNET-rich": (lambda: models.FiBiNET(RICH, 4, [5], senet_activation="sigmoid"), one_user),
     "TwoTower-shared": (lambda: models.TwoTower(RICH[:3], RICH[3:], 4, [5]), *[rich_columns] * 2),

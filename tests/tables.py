@@ -6,6 +6,7 @@ import torch
 
 from gatekern._diagnostics.cases import (
     bilinear_case,
+    bilinear_dot_case,
     gate_multiply_case,
     gate_penalties_case,
     gated_mixture_case,
@@ -13,6 +14,7 @@ from gatekern._diagnostics.cases import (
     masked_embedding_case,
     samples,
     squeeze_excite_case,
+    squeeze_excite_plus_case,
 )
 
 TYPES = {
@@ -26,6 +28,14 @@ TYPES = {
 
 def se(*sizes, **options):
     return partial(squeeze_excite_case, *sizes, **options)
+
+
+def plus(*sizes, **options):
+    return partial(squeeze_excite_plus_case, *sizes, **options)
+
+
+def dots(*sizes, **options):
+    return partial(bilinear_dot_case, *sizes, **options)
 
 
 def gate(h, z, **options):
@@ -84,6 +94,15 @@ SMALL = {
     "bilinear_linear-all": pairs(1, 4, 3, 6, kind="all"),
     "bilinear_linear-no-pairs": pairs(3, 1, 4, 2),
     "bilinear_linear-empty": pairs(0, 3, 4, 2),
+    "bilinear_dot-d10": dots(9, 22, 10),
+    "bilinear_dot-plain": dots(3, 19, 40, kind=None),
+    "bilinear_dot-each": dots(19, 4, 8, kind="each", spare_matrix=True),
+    "bilinear_dot-wide": dots(3, 3, 36),
+    "bilinear_dot-wide-each": dots(2, 6, 120, kind="each"),
+    "bilinear_dot-interaction": dots(67, 5, 10, kind="interaction"),
+    "bilinear_dot-ones": dots(1, 2, 1),
+    "bilinear_dot-no-pairs": dots(3, 1, 4),
+    "bilinear_dot-empty": dots(0, 3, 4, kind="interaction"),
     "gated_mixture-tasks": mixture(6, 8, 136, 3),
     "gated_mixture-plain": mixture(5, 3, 10, scale=0.7),
     "gated_mixture-many": mixture(2, 35, 7, 6),
@@ -98,6 +117,12 @@ SMALL = {
     "squeeze_excite-d4": se(35, 3, 4, 2, bias=True, activation="identity"),
     "squeeze_excite-ones": se(1, 1, 1, 1, bias=True, activation="sigmoid"),
     "squeeze_excite-empty": se(0, 4, 8, 2, bias=True, return_gates=True),
+    "squeeze_excite_plus-d10": plus(53, 11, 10, 14),
+    "squeeze_excite_plus-groups": plus(5, 3, 24, 19, groups=3, eps=0.1),
+    "squeeze_excite_plus-pairs": plus(3, 2, 2, 4),
+    "squeeze_excite_plus-large-weights": plus(3, 18, 40, 99, groups=1, norm=["norm_weight"]),
+    "squeeze_excite_plus-ones": plus(1, 1, 1, 1, groups=1),
+    "squeeze_excite_plus-empty": plus(0, 3, 4, 2),
     **{
         f"gate_multiply-{name}": gate((5, 37), (5, 37), activation=name)
         for name in ("identity", "relu", "sigmoid", "tanh", "gelu", "silu")
@@ -162,6 +187,10 @@ EDGES = {
     "bilinear_linear-15": pairs(31, 3, 15, 17),
     "bilinear_linear-16": pairs(33, 3, 16, 16, kind="each"),
     "bilinear_linear-17": pairs(47, 3, 17, 15, kind="all"),
+    "bilinear_dot-15": dots(2, 15, 15),
+    "bilinear_dot-16": dots(2, 17, 16),
+    "bilinear_dot-17": dots(3, 18, 17),
+    "bilinear_dot-17-by-pair": dots(33, 3, 17, kind="interaction"),
     "gated_mixture-12-tasks": mixture(4, 4, 64, 12),
     "gated_mixture-9-tasks": mixture(4, 8, 15, 9),
     "gated_mixture-8-tasks": mixture(2, 17, 17, 8),
@@ -171,6 +200,9 @@ EDGES = {
     "squeeze_excite-15": se(15, 15, 15, 15, bias=True),
     "squeeze_excite-17": se(17, 17, 17, 17, squeeze="max", activation="sigmoid"),
     "squeeze_excite-8": se(16, 16, 8, 8, squeeze="sum"),
+    "squeeze_excite_plus-15": plus(15, 15, 15, 15, groups=1),
+    "squeeze_excite_plus-16": plus(16, 2, 32, 16, groups=16, norm=[]),
+    "squeeze_excite_plus-17": plus(17, 3, 34, 17, norm=["norm_bias"]),
     "gate_multiply-17": gate((17, 17), (17, 17), activation="gelu"),
     "gate_multiply-15-keys": gate((17, 15, 17), (17, 1, 17)),
     "gate_multiply-17-keys": gate((15, 17, 8), (15, 1, 8)),
@@ -193,6 +225,9 @@ LARGEST = {
     "gate_penalties-largest": penalties(70, 64),
     "gated_mixture-largest": mixture(2, 64, 40, 16),
     "squeeze_excite-largest": se(2, 512, 256, 512, bias=True, activation="sigmoid"),
+    "squeeze_excite_plus-largest": plus(2, 3, 256, 512),
+    "bilinear_dot-largest": dots(2, 3, 256, kind="interaction"),
+    "bilinear_dot-most-fields": dots(1, 512, 4),
     "masked_embedding-largest": masked((5, 3), 9, 256, 64, return_shared=True),
 }
 
@@ -230,6 +265,15 @@ LARGE = {
     "gated_mixture-tall": mixture(70_000, 2, 3),
     "squeeze_excite-streamed": se(8200, 39, 16, 13, bias=True),
     "squeeze_excite-tall": se(70_000, 3, 10, 4, squeeze="max", activation="sigmoid"),
+    "squeeze_excite_plus-criteo": plus(4099, 39, 16, 52),
+    "squeeze_excite_plus-tall": plus(70_000, 2, 4, 3),
+    "squeeze_excite_plus-tall-large-weights": plus(8200, 9, 64, 440),
+    "squeeze_excite_plus-most-fields": plus(2, 512, 256, 8),
+    "bilinear_dot-criteo": dots(4099, 39, 16),
+    "bilinear_dot-tall": dots(70_000, 3, 3, kind="each"),
+    "bilinear_dot-tall-by-pair": dots(70_000, 3, 3, kind="interaction"),
+    "bilinear_dot-many-matrices": dots(130, 39, 16, kind="interaction"),
+    "bilinear_dot-widest": dots(40, 512, 260),
     "gate_multiply-streamed": gate((4099, 1027), (4099, 1027), activation="gelu"),
     "gate_multiply-streamed-groups": gate((4099, 1024), (8, 1024), grouped=True, activation="relu"),
     "gate_multiply-streamed-keys": gate((1400, 50, 64), (1400, 1, 64)),
@@ -251,6 +295,8 @@ BENCH = {
     "mask_rows-bench": rows((64, 39), 1000, 16, 3, return_shared=True),
     "gated_mixture-bench": mixture(64, 8, 256, 3),
     "squeeze_excite-bench": se(64, 39, 16, 13),
+    "squeeze_excite_plus-bench": plus(64, 39, 16, 52),
+    "bilinear_dot-bench": dots(64, 39, 16),
     "gate_multiply-bench": gate((64, 1024), (64, 1024), activation="relu"),
     "gate_multiply-bench-groups": gate((64, 1024), (8, 1024), grouped=True, activation="relu"),
     "masked_embedding-bench": masked((64, 39), 1000, 16, 3, return_shared=True),
@@ -269,6 +315,8 @@ TYPICAL = {
         "gated_mixture-tasks",
         "squeeze_excite-d10",
         "squeeze_excite-max-short",
+        "squeeze_excite_plus-d10",
+        "bilinear_dot-d10",
         "gate_multiply-groups",
         "gate_multiply-gelu",
         "gate_multiply-keys",

@@ -15,6 +15,7 @@ SE, GATE, GROUPS, LOOKUP = (
 )
 PAIRS = "bilinear_linear-interaction"  # x [9, 5, 10], H 7
 MIXTURE = "gated_mixture-tasks"  # experts [6, 8, 136], T 3
+PLUS, DOTS = "squeeze_excite_plus-d10", "bilinear_dot-d10"  # x [53, 11, 10], R 14; x [9, 22, 10]
 zeros = torch.zeros
 
 
@@ -32,6 +33,17 @@ zeros = torch.zeros
         (SE, "b2", zeros(1, 22), ValueError, r"\[22\]; got \[1, 22\]"),
         (SE, "squeeze", "avg", ValueError, "mean, sum, max; got 'avg'"),
         (SE, "activation", "tanh", ValueError, "relu, sigmoid, identity; got 'tanh'"),
+        (PLUS, "groups", 3, ValueError, "divisor of D = 10; got 3"),
+        (PLUS, "groups", 0, ValueError, "positive divisor of D = 10; got 0"),
+        (PLUS, "groups", 2.0, TypeError, "an integer; got 2.0"),
+        (PLUS, "w1", zeros(14, 22), ValueError, r"2\*groups\*F = 44; got \[14, 22\]"),
+        (PLUS, "w2", zeros(11, 14), ValueError, r"\[110, 14\]; got \[11, 14\]"),
+        (PLUS, "norm_weight", zeros(11, 10), ValueError, r"\[10\]; got \[11, 10\]"),
+        (PLUS, "norm_bias", zeros(10).long(), TypeError, "got torch.int64"),
+        (PLUS, "eps", -1e-6, ValueError, "0 or more; got -1e-06"),
+        (DOTS, "weight", zeros(21, 10, 10), ValueError, r"\[D, D\].*got \[21, 10, 10\]"),
+        ("bilinear_dot-plain", "kind", "every", ValueError, "interaction; got 'every'"),
+        ("bilinear_dot-plain", "x", zeros(3, 19), ValueError, r"\[B, F, D\].*got \[3, 19\]"),
         (PAIRS, "weight", zeros(4, 10, 10), ValueError, r"\[10, 10, 10\].*got \[4, 10, 10\]"),
         (PAIRS, "kind", "field_all", ValueError, "all, each, interaction; got 'field_all'"),
         (PAIRS, "dense", zeros(100, 7), ValueError, r"P\*D = 100; got \[100, 7\]"),

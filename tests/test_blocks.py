@@ -2,9 +2,9 @@
 
 import pytest
 from support import assert_accurate, on_gpu_backends
-from tables import EDGES, TYPES, gate, masked, pairs, penalties, rows, se
+from tables import EDGES, TYPES, dots, gate, masked, pairs, penalties, plus, rows, se
 
-from gatekern.backends import sums
+from gatekern.backends import products, sums
 from gatekern.dispatch import plans
 
 pytestmark = pytest.mark.every_triton
@@ -25,6 +25,7 @@ def test_both_sides_of_16(fused_device, name, types):
 def _shrunk(monkeypatch):
     monkeypatch.setattr(sums, "MAX_BLOCKS", 2)
     monkeypatch.setattr(sums, "SORTED_CHUNK", 4)
+    monkeypatch.setattr(products, "SAMPLES_PER_PRODUCT", 32)
     plans.clear()
     yield
     plans.clear()
@@ -37,6 +38,10 @@ LOOPS = {
     "bilinear_interaction": pairs(229, 3, 15),
     "bilinear_interaction-all": pairs(229, 3, 17, kind="all"),
     "bilinear_linear": pairs(299, 3, 15, 17),
+    "squeeze_excite_plus": plus(83, 15, 15, 15, groups=1),
+    "bilinear_dot": dots(83, 15, 15),
+    "bilinear_dot-each": dots(83, 4, 8, kind="each"),
+    "bilinear_dot-by-pair": dots(529, 3, 17, kind="interaction"),
     "gate_multiply-few-groups": gate((299, 17), (8, 17), grouped=True),
     "gate_multiply-sorted-groups": gate((699, 17), (17, 17), grouped=True),
     "masked_embedding": masked((299,), 2, 8, 7),

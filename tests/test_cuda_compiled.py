@@ -46,5 +46,5 @@ def test_no_spills_no_atomics_and_16_byte_accesses(source, tmp_path):
     assert len(widest) * 3 == len(kernels)
     for name, code in widest.items():
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
-        if "penalties_forward" not in name:  # which writes only sums
+        if not re.search("penalties_forward|plus_parts|dot_.*forward", name):  # these write sums
             assert re.search(r"st\.global\S*\.v4\.[ubf]32", code), name

@@ -35,7 +35,8 @@ def whole(tensors):
 
 def every_module(rank, _):
     # BatchNorm's statistics are per process, and a compact model does not learn.
-    for name in [name for name in MODULES if not name.startswith(("OneLayer", "Compact"))]:
+    left_out = "OneLayer", "FiBiNETPlus", "Compact"
+    for name in [name for name in MODULES if not name.startswith(left_out)]:
         for wrap in (DistributedDataParallel, sharded):
             single, draw = module_case(name)
             parallel, inputs = wrap(copy.deepcopy(single)), draw(8)

@@ -18,6 +18,7 @@ from gatekern.models import (
     CompactMultiFS,
     Dense,
     FiBiNET,
+    FiBiNETPlus,
     FieldEmbedding,
     MultiFS,
     MultiValued,
@@ -31,6 +32,7 @@ A, B, C = Categorical("a", 3), Categorical("b", 4, unknown="row"), Categorical("
 MODELS = {
     "FieldEmbedding": lambda **kw: (FieldEmbedding(RICH, 4, **kw), lambda m, x: m(x)),
     "FiBiNET": lambda **kw: (FiBiNET(RICH, 4, [5], **kw), lambda m, x: m(x)),
+    "FiBiNETPlus": lambda **kw: (FiBiNETPlus(RICH, 4, [5], **kw).eval(), lambda m, x: m(x)),
     "TwoTower": lambda **kw: (TwoTower(RICH[:3], RICH[3:], 4, [5], **kw), lambda m, x: m(x, x)),
     "MultiFS": lambda **kw: (
         MultiFS(GATED, 4, 2, "dcn", [5], **kw),

@@ -21,6 +21,8 @@ LAUNCHES = {
     "masked_embedding-bench": 7,
     "mask_rows-bench": 6,
     "gate_penalties-bench": 3,
+    "bilinear_dot-bench": 3,
+    "squeeze_excite_plus-bench": 13,
 }
 
 
@@ -46,4 +48,6 @@ def test_forward_plus_backward(fused_device, name, dtype):
         step()
     own, names = launches_so_far() - before, [call.name for call in calls]
     assert names.count("sort") == name.startswith("mask")
-    assert own + len(names) - names.count("sort") == LAUNCHES[name], (own, names)
+    # The library takes float32: each pass casts w1 and w2, and their gradients are cast back.
+    casts = 6 * (name == "squeeze_excite_plus-bench" and dtype != "float32")
+    assert own + len(names) - names.count("sort") == LAUNCHES[name] + casts, (own, names)

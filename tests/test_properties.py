@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from layouts import broadcast, first_repeated, scattered, sliced, unchanged
 from support import simulated
-from tables import gate, masked, mixture, pairs, penalties, rows, se
+from tables import dots, gate, masked, mixture, pairs, penalties, plus, rows, se
 
 from gatekern._diagnostics.accuracy import Truth, evaluate, random_gradients
 from gatekern.ops import gate_multiply, squeeze_excite
@@ -50,6 +50,14 @@ def lookups(draw, make):
     return make(ids, table, draw(size), draw(few), **draw(st.fixed_dictionaries(options)))
 
 
+@st.composite
+def senets_plus(draw):
+    # With no norm_weight, a constant gradient gives zeros, to which no error is relative.
+    groups, norm = draw(few), ["norm_weight", "norm_bias"][: draw(st.integers(1, 2))]
+    sizes = draw(batch), draw(size), groups * draw(size.filter(lambda n: n < 40)), draw(size)
+    return plus(*sizes, groups=groups, norm=norm, eps=draw(one_of([1e-6, 0.1])))
+
+
 OPS = {
     "squeeze_excite": st.builds(
         se,
@@ -59,6 +67,8 @@ OPS = {
         activation=one_of(squeeze_excite.ACTIVATIONS),
         return_gates=flag,
     ),
+    "squeeze_excite_plus": senets_plus(),
+    "bilinear_dot": st.builds(dots, batch, st.integers(1, 20), size, kind=one_of([None, *KINDS])),
     "bilinear_interaction": st.builds(pairs, batch, few, size, kind=one_of(KINDS)),
     "bilinear_linear": st.builds(pairs, batch, few, size, size, kind=one_of(KINDS), bias=flag),
     "gate_multiply": gates(),

@@ -36,6 +36,10 @@ BRANCHES = [
     "bilinear_interaction-each",
     "bilinear_interaction-all",
     "bilinear_interaction-wide",
+    "bilinear_dot-d10",
+    "bilinear_dot-each",
+    "bilinear_dot-interaction",
+    "squeeze_excite_plus-d10",
     "gated_mixture-plain",
     "gated_mixture-many",
     "squeeze_excite-d10",
@@ -138,8 +142,11 @@ def test_the_benchmarks_kernels_stream_16_bytes_at_a_time_and_do_not_spill(name,
     kernels = compiled("sm_90", types, [name])
     assert [kernel.name for kernel in kernels if ptx.resources(kernel).spilled_bytes] == []
     # The op's own forward and backward come first. They are what reads the large tensors.
-    forward, backward, *_ = [kernel for kernel in kernels if kernel.name != "add_up_kernel"]
+    small_results = "add_up_kernel", "squeeze_excite_plus_parts_kernel"
+    forward, backward, *_ = [kernel for kernel in kernels if kernel.name not in small_results]
     accesses = [(forward, "ld"), (backward, "ld"), (backward, "st"), (forward, "st")]
+    if name == "bilinear_dot-bench":  # a field's pairs start anywhere in a row of the result
+        accesses = accesses[:3]
     if name == "gate_penalties-bench":
         # Forward writes only sums, and a row of half-precision gates is only 8 bytes.
         accesses = accesses[:3] if types == "float32" else []

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.bilinear_dot import bilinear_dot
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
 from ..ops.bilinear_linear import bilinear_linear
 from ..ops.gate_multiply import gate_multiply
@@ -17,6 +18,8 @@ from ..ops.gated_mixture import gated_mixture
 from ..ops.mask_rows import mask_rows
 from ..ops.masked_embedding import masked_embedding
 from ..ops.squeeze_excite import squeeze_excite
+from ..ops.squeeze_excite_plus import squeeze_excite_plus
+from ..reference.squeeze_excite_plus import squeezed
 
 # The type of an op's first floating input, and that of its others.
 Types = tuple[torch.dtype, torch.dtype]
@@ -98,6 +101,33 @@ def squeeze_excite_case(
 
     random.redraw(tensors["x"], near_kink)
     return Case(squeeze_excite, tensors, options, ("w1", "w2", "b1", "b2"))
+
+
+def squeeze_excite_plus_case(
+    batch: int,
+    fields: int,
+    width: int,
+    reduced: int,
+    *,
+    norm: Sequence[str] = ("norm_weight", "norm_bias"),
+    types: Types = FLOAT32,
+    seed: int = 0,
+    **options: Any,
+) -> Case:
+    random, groups = _Random(seed), options.get("groups", 2)
+    inputs = 2 * groups * fields
+    tensors = {
+        "x": random.normal(types[0], batch, fields, width),
+        "w1": random.normal(types[1], reduced, inputs, std=inputs**-0.5),
+        "w2": random.normal(types[1], fields * width, reduced, std=reduced**-0.5),
+    } | {name: random.normal(types[1], width) for name in norm}
+
+    def near_kink() -> Tensor:
+        hidden = F.linear(squeezed(tensors["x"].double(), groups), tensors["w1"].double())
+        return (hidden.abs() < KINK_MARGIN).any(1)
+
+    random.redraw(tensors["x"], near_kink)
+    return Case(squeeze_excite_plus, tensors, options, ("w1", "w2", *norm))
 
 
 def gate_multiply_case(
@@ -201,6 +231,14 @@ def bilinear_case(
     return Case(bilinear_linear, tensors, {"kind": kind}, ("weight", "dense", "bias"))
 
 
+def bilinear_dot_case(*sizes: int, kind: str | None = "all", **options: Any) -> Case:
+    """Takes bilinear_case's arguments. With no kind there is no weight."""
+    case = bilinear_case(*sizes, kind=kind or "all", **options)
+    if kind is None:
+        del case.tensors["weight"]
+    return replace(case, op=bilinear_dot)
+
+
 def gated_mixture_case(
     batch: int,
     experts: int,
@@ -240,6 +278,7 @@ def samples(batch: int) -> dict[str, list[Callable[..., Case]]]:
                 activation="sigmoid",
             ),
         ],
+        "squeeze_excite_plus": [partial(squeeze_excite_plus_case, batch, 22, 10, 29)],
         "gate_multiply": [
             partial(gate_multiply_case, (batch, 200), (batch, 200), activation="gelu"),
             partial(gate_multiply_case, (batch, 39, 10), (batch, 39, 1)),
@@ -249,6 +288,10 @@ def samples(batch: int) -> dict[str, list[Callable[..., Case]]]:
         "gated_mixture": [partial(gated_mixture_case, batch, 8, 72, 3)],
         "bilinear_interaction": [partial(bilinear_case, batch, 7, 16)],
         "bilinear_linear": [partial(bilinear_case, batch, 7, 10, 80, kind="each")],
+        "bilinear_dot": [
+            partial(bilinear_dot_case, batch, 22, 10),
+            partial(bilinear_dot_case, batch, 4, 16, kind="interaction"),
+        ],
         "gate_penalties": [partial(gate_penalties_case, 77 * batch, 3, temperature=20.0)],
         "mask_rows": [partial(mask_rows_case, (batch, 3), 50, 10, 2, padding_idx=0)],
         "masked_embedding": [

@@ -2,6 +2,7 @@
 
 from .embedding import FieldEmbedding
 from .fibinet import FiBiNET
+from .fibinet_plus import FiBiNETPlus
 from .fields import Categorical, Dense, MultiValued, Numeric
 from .multifs.compact import CompactMultiFS
 from .multifs.model import MultiFS, MultiFSLoss
@@ -15,6 +16,7 @@ __all__ = [
     "CompactMultiFS",
     "Dense",
     "FiBiNET",
+    "FiBiNETPlus",
     "FieldEmbedding",
     "MultiFS",
     "MultiFSLoss",

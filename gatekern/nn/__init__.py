@@ -5,6 +5,7 @@ from .poso import POSOMLP, POSOGate
 from .poso_attention import POSOAttention
 from .poso_mmoe import POSOMMoE
 from .senet import OneLayerSENet, SENet
+from .senet_plus import SENetPlus
 
 __all__ = [
     "POSOMLP",
@@ -14,4 +15,5 @@ __all__ = [
     "POSOGate",
     "POSOMMoE",
     "SENet",
+    "SENetPlus",
 ]

@@ -27,3 +27,9 @@ def is_plain_linear(module: nn.Module) -> bool:
 def in_features(linear: nn.Module, t: Tensor) -> int:
     """The width that `linear` takes. A wrapper need not say, and then t's last will do."""
     return getattr(linear, "in_features", None) or (t.shape[-1] if t.dim() else 0)
+
+
+def as_input_of(linear: nn.Module, t: Tensor) -> Tensor:
+    """A fused op takes another dtype than the weights'. Quantised layers take float32."""
+    dtypes = [p.dtype for p in linear.parameters() if p.is_floating_point()]
+    return t.to(dtypes[0] if dtypes else torch.float32)

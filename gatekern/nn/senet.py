@@ -12,7 +12,7 @@ from ..ops.gate_multiply import gate_multiply
 from ..ops.squeeze_excite import ACTIVATIONS, SQUEEZES, squeeze_excite
 from ..reference.common import ACTIVATIONS as FORMULAS
 from ._common import Device, Factory, check_positive
-from ._inner import is_plain, is_plain_linear
+from ._inner import as_input_of, is_plain, is_plain_linear
 
 
 @leaf
@@ -28,10 +28,7 @@ def _reweight(
             x, *weights, squeeze=squeeze, activation=activation, return_gates=return_gates
         )
     z = x.amax(2) if squeeze == "max" else x.mean(2) if squeeze == "mean" else x.sum(2)
-    # As the op does, take x in another dtype than the weights'. Quantised layers take float32.
-    dtypes = [p.dtype for p in reduce.parameters() if p.is_floating_point()]
-    z = z.to(dtypes[0] if dtypes else torch.float32)
-    gates = FORMULAS[activation](expand(torch.relu(reduce(z))))
+    gates = FORMULAS[activation](expand(torch.relu(reduce(as_input_of(reduce, z)))))
     out = (gates.unsqueeze(2) * x).to(x.dtype)
     return (out, gates.to(x.dtype)) if return_gates else out
 

@@ -1,0 +1,168 @@
+"""FiBiNET++ (Zhang et al., CIKM 2023)."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._fx import leaf
+from ..nn._common import Device, Factory, check_positive, check_widths
+from ..nn._dense import BatchNorm, Stack
+from ..nn.senet_plus import SENetPlus
+from ..ops.bilinear_dot import bilinear_dot
+from ..ops.bilinear_interaction import count_pairs, weight_shape
+from .embedding import embedding_for
+from .field_model import FieldModel
+from .fields import Dense, Field, Numeric
+from .layout import FieldLayout, Inputs
+from .lookup import constants
+from .warm_start import SAME, Axes, Axis, senet_axes
+
+
+@leaf
+def _reordered(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    if order == tuple(range(len(order))):
+        return x
+    return x.index_select(1, constants((order,), x.device)[0])
+
+
+class _FieldNorm(nn.Module):
+    """One BatchNorm over D for all fields of ids, and a LayerNorm for each numeric field."""
+
+    def __init__(self, numeric: Sequence[bool], width: int, factory: Factory) -> None:
+        super().__init__()
+        # Each kind's fields are brought together. Where they already are, that costs nothing.
+        self.numeric_first, count = numeric[0], sum(numeric)
+        self.order = tuple(sorted(range(len(numeric)), key=lambda i: numeric[i] != numeric[0]))
+        self.inverse = tuple(sorted(range(len(numeric)), key=self.order.__getitem__))
+        self.numeric, self.width = count, width
+        self.batch = BatchNorm(width, **factory) if count < len(numeric) else None
+        if count:
+            self.weight = nn.Parameter(torch.empty(count, width, **factory))
+            self.bias = nn.Parameter(torch.empty(count, width, **factory))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.numeric:
+            nn.init.ones_(self.weight)
+            nn.init.zeros_(self.bias)
+
+    def _of_numbers(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, F.layer_norm(x, (self.width,)), self.weight).to(x.dtype)
+
+    def _of_ids(self, x: Tensor) -> Tensor:
+        assert self.batch is not None
+        return self.batch(x.flatten(0, 1)).view_as(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.batch is None or not self.numeric:
+            return self._of_numbers(x) if self.numeric else self._of_ids(x)
+        sizes = [self.numeric, len(self.order) - self.numeric]
+        norms, step = [self._of_numbers, self._of_ids], 1 if self.numeric_first else -1
+        parts = _reordered(x, self.order).split(sizes[::step], 1)
+        normalised = [norm(parts[i]) for i, norm in enumerate(norms[::step])]
+        return _reordered(torch.cat(normalised, 1), self.inverse)
+
+
+class FiBiNETPlus(FieldModel):
+    """Gives one logit per sample, `[B]`: an MLP on `[Linear(bilinear_dot(x)), SENetPlus(x)]`.
+
+    x is the normalised embeddings. Fields of ids share one BatchNorm over D. `Numeric` and `Dense`
+    fields each have a LayerNorm. The defaults are the authors'.
+
+    Args:
+        fields: the fields to embed, or the number of ready embeddings that the model will be given.
+            Those all go through the BatchNorm.
+        embedding_dim: D, to which fields of another `dim` are projected.
+        hidden_dims: the MLP's widths.
+        kind: "all", "each" or "interaction", as in `bilinear_dot`.
+        bilinear_dim: the width to which the pairs' dots are compressed.
+        groups: as in `SENetPlus`. It must divide D.
+        reduction_ratio: as in `SENetPlus`.
+        activation: the MLP's, as in `FiBiNET`.
+        batch_norm: before each of its activations.
+        dropout: after each of them.
+        sparse: as in `FieldEmbedding`.
+
+    Example:
+        >>> from gatekern.models import Categorical, FiBiNETPlus
+        >>> model = FiBiNETPlus([Categorical(name, 100) for name in "abcde"], 8, hidden_dims=[32])
+        >>> model(torch.randint(100, (32, 5))).shape
+        torch.Size([32])
+    """
+
+    def __init__(
+        self,
+        fields: Sequence[Field] | int,
+        embedding_dim: int,
+        hidden_dims: Sequence[int] = (400, 400, 400),
+        *,
+        kind: str = "all",
+        bilinear_dim: int = 50,
+        groups: int = 2,
+        reduction_ratio: float = 3,
+        activation: str = "relu",
+        batch_norm: bool = False,
+        dropout: float = 0.0,
+        sparse: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        factory = Factory(device=device, dtype=dtype)
+        self.embedding, count = embedding_for(fields, embedding_dim, sparse, factory)
+        if count < 2:
+            raise ValueError(f"fields must number at least 2, to make a pair; got {count}")
+        check_positive(bilinear_dim=bilinear_dim)
+        check_widths("hidden_dims", hidden_dims)
+        self.kind, self.bilinear_dim, self.embedding_dim = kind, bilinear_dim, embedding_dim
+        known: Sequence[object] = range(fields) if isinstance(fields, int) else fields
+        numeric = [isinstance(field, Numeric | Dense) for field in known]
+        self.norm = _FieldNorm(numeric, embedding_dim, factory)
+        self.bilinear = nn.Parameter(
+            torch.empty(weight_shape(kind, count, embedding_dim), **factory)
+        )
+        self.compress = nn.Linear(count_pairs(count), bilinear_dim, **factory)
+        self.senet = SENetPlus(count, embedding_dim, reduction_ratio, groups=groups, **factory)
+        widths = [bilinear_dim + count * embedding_dim, *hidden_dims]
+        self.head = Stack(activation, batch_norm, dropout).layers(widths, factory)
+        self.head.append(nn.Linear(widths[-1], 1, **factory))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the bilinear matrices as nn.Linear would."""
+        nn.init.uniform_(self.bilinear, -(self.embedding_dim**-0.5), self.embedding_dim**-0.5)
+
+    def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
+        return self._holders_in(self.embedding)
+
+    def _axes(self) -> Mapping[str, Axes]:
+        def pairs(fields: Sequence[Any]) -> list[Any]:
+            return list(combinations(fields, 2))
+
+        def numeric(fields: Sequence[Any]) -> list[Any]:
+            return [field for field in fields if field[1] != "Categorical"]
+
+        def squeezed(fields: Sequence[Any]) -> list[Any]:
+            return list(product(("mean", "max"), fields))
+
+        def joined(fields: Sequence[Any]) -> list[Any]:
+            return [*range(self.bilinear_dim), *product(fields, range(self.embedding_dim))]
+
+        axes = senet_axes("senet.") | {"senet.reduce.weight": Axis(1, squeezed, resizes=True)}
+        axes |= dict.fromkeys(("senet.norm.weight", "senet.norm.bias", "compress.bias"), SAME)
+        axes |= dict.fromkeys(("norm.weight", "norm.bias"), Axis(0, numeric, reads=False))
+        axes |= {"compress.": None, "compress.weight": Axis(1, pairs)}
+        axes |= {"head.0.": None, "head.0.weight": Axis(1, joined), "head.0.bias": SAME}
+        if self.kind != "all":
+            labels = pairs if self.kind == "interaction" else lambda fields: fields[:-1]
+            axes["bilinear"] = Axis(0, labels, reads=False)
+        return {"embedding.": axes}
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        x = self.norm(self.embedding(inputs))
+        pairs = self.compress(bilinear_dot(x, self.bilinear, kind=self.kind))
+        return self.head(torch.cat([pairs, self.senet(x).flatten(1).type_as(pairs)], 1)).squeeze(1)

@@ -1,0 +1,247 @@
+"""FiBiNET++'s SENet: one gate per element, a skip connection and a LayerNorm.
+
+A CPU fuses all of it while the weights fit in its cache. Otherwise, and on a GPU, the library does
+the products between three kernels.
+"""
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _fx
+from ..backends import sums
+from ..backends.base import Allocator, Backend
+from ..backends.products import multiply, sum_over_batch
+from ..backends.records import kernel
+from ..dispatch import checks
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.layout import cast, reshaped
+from ..dispatch.op import Op
+from ..reference import squeeze_excite_plus as reference
+
+MOST_FUSED_WEIGHTS = 1 << 18  # elements
+
+
+class SqueezeExcitePlus(NamedTuple):
+    x: Tensor
+    w1: Tensor
+    w2: Tensor
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    groups: int
+    eps: float
+
+
+@kernel("cpu")
+class SqueezeExcitePlusForward(NamedTuple):
+    call: SqueezeExcitePlus
+    out: Tensor
+    # float32 [B, FD+2gF+R]: the gates, z and the hidden layer, in an order of the kernels' own.
+    state: Tensor | None
+
+
+@kernel("cpu")
+class SqueezeExcitePlusBackward(NamedTuple):
+    call: SqueezeExcitePlus
+    grad: Tensor
+    state: Tensor
+    dx: Tensor | None
+    dw1: Tensor | None
+    dw2: Tensor | None
+    dnorm_weight: Tensor | None
+    dnorm_bias: Tensor | None
+
+
+@kernel("cpu", "gpu")
+class SqueezeExcitePlusParts(NamedTuple):
+    call: SqueezeExcitePlus
+    z: Tensor
+
+
+@kernel("cpu", "gpu")
+class SqueezeExcitePlusNorm(NamedTuple):
+    call: SqueezeExcitePlus
+    gates: Tensor
+    out: Tensor
+
+
+@kernel("cpu", "gpu")
+class SqueezeExcitePlusNormBackward(NamedTuple):
+    """It runs twice: for `dgates` and the sums, and once the products have given `dz`, for `dx`.
+
+    On a GPU each block leaves a float32 row of partial sums. A CPU writes the totals.
+    """
+
+    call: SqueezeExcitePlus
+    grad: Tensor
+    gates: Tensor
+    blocks: int
+    dgates: Tensor | None = None
+    weight_sums: Tensor | None = None
+    bias_sums: Tensor | None = None
+    dz: Tensor | None = None
+    dx: Tensor | None = None
+
+
+def _is_fused(backend: Backend, c: SqueezeExcitePlus) -> bool:
+    """The fused kernels copy the weights, which only several samples repay."""
+    most = MOST_FUSED_WEIGHTS // (1 if c.x.shape[0] >= 16 else 4)
+    small = c.w1.numel() + c.w2.numel() <= most and c.w2.shape[0] <= 4096
+    return small and not backend.on_gpu
+
+
+def _state_shape(c: SqueezeExcitePlus) -> tuple[int, int]:
+    return c.x.shape[0], c.w2.shape[0] + c.w1.shape[1] + c.w1.shape[0]
+
+
+def _layers(backend: Backend, c: SqueezeExcitePlus, state: Tensor) -> list[Tensor]:
+    """The gates, z and the hidden layer, each contiguous."""
+    batch, widths = len(state), (c.w2.shape[0], c.w1.shape[1], c.w1.shape[0])
+    parts = reshaped(backend, state, (state.numel(),)).split([batch * n for n in widths])
+    return [part.view(batch, -1) for part in parts]
+
+
+def _through_relu(grad: Tensor, hidden: Tensor) -> None:
+    torch.ops.aten.threshold_backward.grad_input(grad, hidden, 0, grad_input=grad)
+
+
+def _forward_in_steps(backend: Backend, p: SqueezeExcitePlusForward) -> None:
+    c = p.call
+    state = backend.empty(c.x, _state_shape(c), torch.float32) if p.state is None else p.state
+    gates, z, hidden = _layers(backend, c, state)
+    backend.launch(SqueezeExcitePlusParts(call=c, z=z))
+    multiply(backend, hidden, z, cast(backend, c.w1, torch.float32).t())
+    backend.call(Tensor.relu_, hidden)
+    multiply(backend, gates, hidden, cast(backend, c.w2, torch.float32).t())
+    backend.launch(SqueezeExcitePlusNorm(call=c, gates=gates, out=p.out))
+
+
+def _backward_in_steps(backend: Backend, p: SqueezeExcitePlusBackward) -> None:
+    c = p.call
+    gates, z, hidden = _layers(backend, c, p.state)
+    blocks = sums.count_blocks(c.x.numel(), 2048, 2 * c.x.shape[2])
+    norm = SqueezeExcitePlusNormBackward(call=c, grad=p.grad, gates=gates, blocks=blocks)
+    needs_hidden = p.dx is not None or p.dw1 is not None
+    dgates = backend.empty(gates) if needs_hidden or p.dw2 is not None else None
+    totals, partials = [p.dnorm_weight, p.dnorm_bias], None
+    if backend.on_gpu and any(widths := [0 if t is None else len(t) for t in totals]):
+        partials, totals = sums.side_by_side(backend, c.x, blocks, widths)
+    backend.launch(norm._replace(dgates=dgates, weight_sums=totals[0], bias_sums=totals[1]))
+    if partials is not None:
+        backend.launch(sums.AddUp(partials=partials, first=p.dnorm_weight, second=p.dnorm_bias))
+    if dgates is None:
+        return
+    if p.dw2 is not None:
+        sum_over_batch(backend, p.dw2, dgates, hidden)
+    if not needs_hidden:
+        return
+    dhidden = multiply(backend, backend.empty(hidden), dgates, cast(backend, c.w2, torch.float32))
+    backend.call(_through_relu, dhidden, hidden)
+    if p.dw1 is not None:
+        sum_over_batch(backend, p.dw1, dhidden, z)
+    if p.dx is not None:
+        dz = multiply(backend, backend.empty(z), dhidden, cast(backend, c.w1, torch.float32))
+        backend.launch(norm._replace(dz=dz, dx=p.dx))
+
+
+def check_groups(groups: int, width: int) -> None:
+    if groups < 1 or width % groups:
+        raise ValueError(f"groups must be a positive divisor of D = {width}; got {groups}")
+
+
+class _Op(Op[SqueezeExcitePlus, SqueezeExcitePlusForward, SqueezeExcitePlusBackward]):
+    def check(self, c: SqueezeExcitePlus) -> None:
+        x, w1 = c.x, c.w1
+        checks.fields("x", x)
+        checks.tensor("w1", w1, checks.FLOATS, x)
+        checks.tensor("w2", c.w2, checks.FLOATS, x)
+        _, fields, width = x.shape
+        check_groups(c.groups, width)
+        squeezed = 2 * c.groups * fields
+        if w1.dim() != 2 or w1.shape[0] == 0 or w1.shape[1] != squeezed:
+            expected = f"[R, 2*groups*F] with R at least 1 and 2*groups*F = {squeezed}"
+            raise checks.wrong_shape("w1", w1, expected)
+        checks.shape("w2", c.w2, "[F*D, R]", fields * width, w1.shape[0])
+        for name, t in (("norm_weight", c.norm_weight), ("norm_bias", c.norm_bias)):
+            if t is not None:
+                checks.tensor(name, t, checks.FLOATS, x)
+                checks.shape(name, t, "[D]", width)
+
+    def past_gpu_limits(self, c: SqueezeExcitePlus) -> str | None:
+        return "the GPU kernels take D up to 512" if c.x.shape[2] > 512 else None
+
+    def formula(self, c: SqueezeExcitePlus) -> tuple[Tensor]:
+        return reference.squeeze_excite_plus(
+            c.x, c.w1, c.w2, c.norm_weight, c.norm_bias, c.groups, c.eps
+        )
+
+    def allocate(
+        self, c: SqueezeExcitePlus, empty: Allocator, training: bool
+    ) -> SqueezeExcitePlusForward:
+        state = empty(c.x, _state_shape(c), torch.float32) if training else None
+        return SqueezeExcitePlusForward(call=c, out=empty(c.x), state=state)
+
+    def forward(self, backend: Backend, p: SqueezeExcitePlusForward) -> None:
+        if _is_fused(backend, p.call):
+            return backend.launch(p)
+        _forward_in_steps(backend, p)
+
+    def backward(self, backend: Backend, p: SqueezeExcitePlusBackward) -> None:
+        if _is_fused(backend, p.call):
+            return backend.launch(p._replace(state=reshaped(backend, p.state, (p.state.numel(),))))
+        _backward_in_steps(backend, p)
+
+
+_op = Dispatcher(
+    _Op(
+        "squeeze_excite_plus",
+        SqueezeExcitePlus,
+        SqueezeExcitePlusForward,
+        SqueezeExcitePlusBackward,
+    )
+)
+
+
+@_fx.leaf
+def squeeze_excite_plus(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    *,
+    groups: int = 2,
+    eps: float = 1e-6,
+) -> Tensor:
+    """`layer_norm(x * a + x)` over D, where `a = w2 relu(w1 z)` has one gate per element.
+
+    Each field is cut into g = `groups` equal parts. `z` holds every part's mean, field by field,
+    and then every part's maximum. Ties share the gradient, as in `torch.amax`.
+
+    Args:
+        x: `[B, F, D]` field embeddings.
+        w1: `[R, 2 * g * F]`, as in `nn.Linear`.
+        w2: `[F * D, R]`.
+        norm_weight: `[D]`.
+        norm_bias: `[D]`.
+        groups: a divisor of D.
+        eps: added to the variance.
+
+    Example:
+        >>> x, w1, w2 = torch.randn(32, 39, 16), torch.randn(52, 156), torch.randn(624, 52)
+        >>> gatekern.squeeze_excite_plus(x, w1, w2).shape
+        torch.Size([32, 39, 16])
+    """
+    if not isinstance(groups, int):
+        if not hasattr(groups, "__index__"):
+            raise TypeError(f"groups must be an integer; got {groups!r}")
+        groups = operator.index(groups)
+    eps = checks.number("eps", eps)
+    if isinstance(eps, float) and not eps >= 0:
+        raise ValueError(f"eps must be 0 or more; got {eps}")
+    call = SqueezeExcitePlus(
+        x=x, w1=w1, w2=w2, norm_weight=norm_weight, norm_bias=norm_bias, groups=groups, eps=eps
+    )
+    return _op.run(call)[0]
