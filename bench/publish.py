@@ -38,6 +38,7 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "shapes": lambda rows: report.times(_ops(rows, "shapes")),
     "batches": lambda rows: report.by_batch(_ops(rows, "batches")),
     "bfloat16": lambda rows: report.times(_ops(rows, "main", dtype="bfloat16")),
+    "serving": report.serving,
     "losses": lambda rows: report.losses(rows) or ("No rival won a contest." if rows else ""),
 }
 

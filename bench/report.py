@@ -152,6 +152,23 @@ def steps(rows: Rows) -> str:
     )
 
 
+def serving(rows: Rows) -> str:
+    return markdown(
+        [
+            {
+                "items": str(row["items"]) if who == "model" else "",
+                "run by": "the whole model, fused" if who == "model" else who,
+                "median, ms": _ms(seconds),
+                "99th percentile, ms": _ms(row["p99"].get(who)),
+                "speed-up over the whole model": _ratio(row["over_model"][who]),
+            }
+            for row in rows
+            if "p99" in row
+            for who, seconds in row["seconds"].items()
+        ]
+    )
+
+
 def _is_rival(who: str) -> bool:
     return who not in ("ours", "float32", PRODUCTS_ALONE) and not who.startswith("gatekern")
 
@@ -169,7 +186,7 @@ def losses(rows: Rows) -> str:
         [
             {"case": _case(row), "faster rival": who, "its time over gatekern's": _ratio(ratio)}
             for row in rows
-            for who, ratio in row["speed_up"].items()
+            for who, ratio in row.get("speed_up", {}).items()
             if _is_rival(who) and round(ratio, 2) < 1
         ]
     )
@@ -177,4 +194,5 @@ def losses(rows: Rows) -> str:
 
 def everything(rows: Rows) -> str:
     ops, whole = ([row for row in rows if key in row] for key in ("workload", "model"))
-    return "\n\n".join(filter(None, [times(ops), floors(ops), memory(ops), steps(whole)]))
+    tables = times(ops), floors(ops), memory(ops), steps(whole), serving(rows)
+    return "\n\n".join(filter(None, tables))

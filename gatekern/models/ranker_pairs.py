@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _fx, _modes
+from .. import _modes
 from ..backends import gemm
 from ..ops.bilinear_interaction import bilinear_interaction
 from ..ops.bilinear_linear import bilinear_linear
@@ -57,12 +57,14 @@ class Weights(NamedTuple):
         return every[:, self._places(pairs)].permute(1, 2, 0).contiguous()
 
 
-@_fx.leaf
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, on the fused ops' library unless a graph is being recorded."""
+def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+    """`a @ b`, added to `total` if given. Outside a graph it takes the fused ops' library."""
     if torch.compiler.is_compiling() or _modes.observed():
-        return a @ b
-    return gemm.product(a, b)
+        return a @ b if total is None else torch.addmm(total, a, b)
+    if total is None:
+        return gemm.product(a, b)
+    gemm.add_product(a, b, total)
+    return total
 
 
 class RequestPairs(nn.Module):
@@ -98,37 +100,41 @@ class RequestPairs(nn.Module):
 class MixedPairs(nn.Module):
     """Given the request, each pair is a linear function of its item field.
 
-    The raw pairs add up to one matrix on the items. The reweighted ones have such a matrix for each
-    request field, whose gate differs from item to item.
+    So the raw pairs add up to one matrix on the items. The reweighted ones cannot, as the request's
+    gates differ from item to item. They are made an item field at a time, which the cache holds.
     """
 
-    bilinear: Tensor
+    bilinear: Tensor  # [2, I, D, R, D]
     request_is_left: Tensor
     identity: Tensor
-    raw: Tensor
+    raw: Tensor  # [I, R * D, H]
     reweighted: Tensor
 
     def __init__(self, weights: Weights, request: Sequence[int], items: Sequence[int]) -> None:
         super().__init__()
-        pairs, sizes = list(product(request, items)), (len(request), len(items))
-        matrices = weights.matrices(pairs).unflatten(1, sizes)
-        left = matrices.new_tensor([r < i for r, i in pairs], dtype=torch.bool)
-        raw = weights.rows(list(product(items, request)), 0)
+        pairs, count = list(product(items, request)), len(items)
+        matrices = weights.matrices(pairs).unflatten(1, (count, -1)).transpose(2, 3).contiguous()
+        left = matrices.new_tensor([r < i for i, r in pairs], dtype=torch.bool)
         self.register_buffer("bilinear", matrices)
-        self.register_buffer("request_is_left", left.view(*sizes, 1, 1))
-        self.register_buffer("identity", matrices.new_ones(matrices.shape[-1]).diag())
-        self.register_buffer("raw", raw.view(len(items), -1, raw.shape[2]))
-        self.register_buffer("reweighted", weights.rows(pairs, 1))
+        self.register_buffer("request_is_left", left.view(count, 1, -1, 1))
+        self.register_buffer("identity", matrices.new_ones(matrices.shape[2]).diag().unsqueeze(1))
+        for branch, name in enumerate(("raw", "reweighted")):
+            rows = weights.rows(pairs, branch)
+            self.register_buffer(name, rows.view(count, -1, rows.shape[2]))
 
     def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
-        # A pair is `item @ maps[branch, r, i]`: `(r @ W) * item`, or else `(item @ W) * r`.
-        r = request[:, None, None, :]
-        diagonal = (r @ self.bilinear) * self.identity
-        maps = torch.where(self.request_is_left, diagonal, self.bilinear * r)
-        raw = (maps[0].permute(1, 2, 0, 3).flatten(2) @ self.raw).flatten(0, 1)
-        reweighted = (maps[1].flatten(0, 1) @ self.reweighted).flatten(0, 1)
-        scaled = gates.unsqueeze(2) * (item_gates.unsqueeze(2) * items).flatten(1).unsqueeze(1)
-        return _product(items.flatten(1), raw) + _product(scaled.flatten(1), reweighted)
+        # Field i's R pairs are `item @ maps[branch, i]`: `(r @ W) * item`, or `(item @ W) * r`.
+        projected = (request.t().unsqueeze(2) * self.bilinear).sum(2, keepdim=True)
+        either = projected * self.identity, self.bilinear * request
+        maps = torch.where(self.request_is_left, *either).flatten(3)
+        total = _product(items.flatten(1), (maps[0] @ self.raw).flatten(0, 1))
+        scales = gates.unsqueeze(2).expand(-1, -1, items.shape[2]).flatten(1)
+        fields = (item_gates.unsqueeze(2) * items).unbind(1)
+        for field, own, rows in zip(
+            fields, maps[1].unbind(), self.reweighted.unbind(), strict=True
+        ):
+            total = _product((field @ own).mul_(scales), rows, total)
+        return total
 
 
 class ItemPairs(nn.Module):
