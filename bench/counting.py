@@ -76,8 +76,8 @@ def pytorch_calls() -> Iterator[list[Call]]:
 
 def training_step(case: Case) -> Callable[[], object]:
     leaves = [t for t in case.tensors.values() if t.requires_grad]
-    grads = [torch.zeros_like(result) for result in case()]
-    return lambda: torch.autograd.grad(case(), leaves, grads)
+    grads = [torch.zeros_like(result) for result in case() if result.requires_grad]
+    return lambda: torch.autograd.grad([r for r in case() if r.requires_grad], leaves, grads)
 
 
 def eager(workload: Workload, case: Case) -> list[list[Call]]:

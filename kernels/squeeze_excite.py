@@ -259,7 +259,7 @@ def squeeze_excite_forward(p: SqueezeExciteForward) -> Launches:
         warps = 2 if tile <= _HELD else 4
         samples = min(8, warps * _HELD // tile)
     else:
-        samples, warps = _WALKED, 8
+        samples, warps = _WALKED, 16
         block_f, block_d, block_r = 16, min(block_d, 32), max(block_r, 16)
     yield Launch(
         squeeze_excite_forward_kernel,
