@@ -51,17 +51,17 @@ def seeded(data: Data, seed: int) -> MultiFS:
     return MultiFS(data)
 
 
-def by_budget(data: Data, seed: int, budgets: Sequence[float], epochs: int) -> Iterator[Run]:
+def by_budget(data: Data, seed: int, settings: Sequence[float], epochs: int) -> Iterator[Run]:
     feature_search.search(searched := seeded(data, seed), data, *STEPS)
-    for keep in budgets:
+    for keep in settings:
         feature_search.keep_best(model := copy.deepcopy(searched), keep)
         with torch.random.fork_rng([]):  # so that a budget's figures do not depend on the others
             run = retrained(model, data, epochs)
         yield run
 
 
-def by_penalty(data: Data, seed: int, weights: Sequence[float], epochs: int) -> Iterator[Run]:
-    for sparsity in weights:
+def by_penalty(data: Data, seed: int, settings: Sequence[float], epochs: int) -> Iterator[Run]:
+    for sparsity in settings:
         feature_search.keep_by_penalty(model := seeded(data, seed), data, sparsity, *STEPS)
         yield retrained(model, data, epochs)
 

@@ -69,8 +69,9 @@ def _embed(embedding: nn.Module, inputs: Any, names: Sequence[Any]) -> tuple[Ten
             f"a ranker's inputs must {wanted}, with one row for each request field; "
             f"got {type(inputs).__name__}"
         )
+    given = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs))
     for name in names:  # the embedding refuses those that are missing
-        t = inputs.get(name) if by_name else inputs[name] if name < len(inputs) else None
+        t = given.get(name)
         if isinstance(t, Tensor) and (t.dim() == 0 or t.shape[0] != 1):
             raise checks.wrong_shape(f"request field {name!r}", t, "[1, ...], with one row")
     x = embedding(inputs)

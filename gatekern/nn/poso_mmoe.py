@@ -1,8 +1,10 @@
 """POSO's multi-gate mixture of experts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._fx import leaf
@@ -10,7 +12,7 @@ from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
 from ._common import Device, Factory, check_positive, check_widths
 from ._dense import Stack
-from ._inner import in_features
+from ._inner import in_features, is_plain, is_plain_linear
 from .poso import POSOGate, for_mixture
 
 
@@ -19,6 +21,37 @@ def _checked(x: Tensor, tasks: nn.Module) -> Tensor:
     if x.dim() != 2 or x.shape[1] != in_features(tasks, x):
         raise checks.wrong_shape("x", x, f"[B, {in_features(tasks, x)}]")
     return x
+
+
+def _start_alike(experts: Sequence[Any]) -> bool:
+    """Whether each starts with a stock Linear and ReLU, of one size, that nothing watches."""
+    if not all(is_plain(e, nn.Sequential) and len(e) > 1 for e in experts):
+        return False
+    if not all(is_plain_linear(e[0]) and is_plain(e[1], nn.ReLU) for e in experts):
+        return False
+    return all(
+        e[0].bias is not None and e[0].weight.shape == experts[0][0].weight.shape for e in experts
+    )
+
+
+def _at_once(experts: Sequence[Any], x: Tensor) -> Tensor:
+    """The first layers are one wide product. In eval mode, joining their weights would cost a
+    small batch more than it saves."""
+    weight, bias = (
+        torch.cat([e[0].weight for e in experts]),
+        torch.cat([e[0].bias for e in experts]),
+    )
+    first = F.linear(x, weight, bias).relu_().unflatten(1, (len(experts), -1))
+    rests = [list(e)[2:] for e in experts]
+    if all(is_plain(m, nn.Dropout) and m.p == 0 for rest in rests for m in rest):
+        return first
+    results = []
+    for rest, h in zip(rests, first.unbind(1), strict=True):
+        h = h.clone()  # a layer may work in place
+        for layer in rest:
+            h = layer(h)
+        results.append(h)
+    return torch.stack(results, 1)
 
 
 class POSOMMoE(nn.Module):
@@ -69,7 +102,10 @@ class POSOMMoE(nn.Module):
         self, x: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
     ) -> Tensor:
         x, count = _checked(x, self.tasks), len(self.experts)
-        experts = torch.stack([expert(x) for expert in self.experts], 1)
+        if self.training and _start_alike(list(self.experts)):
+            experts = _at_once(list(self.experts), x)
+        else:
+            experts = torch.stack([expert(x) for expert in self.experts], 1)
         gated = for_mixture(experts, self.gate, code, group, context)
         logits = self.tasks(x)
         logits = logits.reshape(logits.shape[0], logits.shape[1] // count, count)
