@@ -1,5 +1,6 @@
-"""The code in the README, the docs and the docstrings runs."""
+"""The code in the README, the docs and the docstrings runs, and the index is complete."""
 
+import ast
 import doctest
 import re
 
@@ -66,6 +67,30 @@ def test_the_pepnet_recipe_is_the_papers_formula_and_learns():
 def test_a_pages_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_a_pages_anchors_are_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text())
+    assert [
+        (to, at) for to, at in links if at not in anchors(page.parent / (to or page.name))
+    ] == []
+
+
+@pytest.mark.parametrize("inner", ["", ".nn", ".models", ".optim", ".integrations.torchrec"])
+def test_the_index_lists_every_public_name(inner):
+    # Read and not imported, as TorchRec may be missing.
+    path = ROOT / f"gatekern{inner}".replace(".", "/")
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    public = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.M | re.S)[1])
+    index = (ROOT / "docs/api.md").read_text()
+    section = index.partition(f"## `gatekern{inner}`\n")[2].partition("\n## ")[0]
+    assert sorted(re.findall(r"^\| \[`(\w+)`\]\(", section, re.M)) == sorted(public)
 
 
 @pytest.mark.parametrize(
