@@ -20,7 +20,7 @@ from unittest.mock import patch
 import pybind11
 from bench_ops import step
 from measuring import Sampler, fastest
-from workloads import TINY, Workload
+from workloads import Workload
 
 import gatekern
 from gatekern.backends import selection
@@ -74,9 +74,3 @@ def host_time(workload: Workload, backend: str, rounds: int = 15) -> tuple[float
         ours = Sampler(step(case, True), "cpu")
         times = [(ours.seconds(), eager.seconds()) for _ in range(rounds)]
     return statistics.median(a for a, _ in times), statistics.median(a / b for a, b in times)
-
-
-if __name__ == "__main__":
-    for tiny in TINY:
-        figures = [host_time(tiny, backend) for backend in ("triton", "cuda")]
-        print(f"{tiny.op:<22}", *[f"{s * 1e6:6.1f} us {share:5.2f}" for s, share in figures])

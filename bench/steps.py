@@ -116,7 +116,7 @@ def bench_patch(benchmark: Any, library: str, device: str, pytestconfig: pytest.
     race(benchmark, f"{library}'s FiBiNET, patched", steps, pytestconfig)
 
 
-class Ranker(nn.Module):
+class PosoModel(nn.Module):
     def __init__(self, body: nn.Module, grouped: bool) -> None:
         super().__init__()
         self.table, self.codes = nn.Embedding(FIELDS * VALUES, WIDTH), nn.Embedding(8, 8)
@@ -146,7 +146,7 @@ def bench_poso(benchmark: Any, name: str, device: str, pytestconfig: pytest.Conf
     body: nn.Module = gatekern.nn.POSOMLP(FIELDS * WIDTH, (1024, 512, 256), 8, gate_hidden_dim=32)
     if name == "POSO-MMoE":
         body = gatekern.nn.POSOMMoE(FIELDS * WIDTH, (256,), num_experts=8, num_tasks=3, code_dim=8)
-    model = Ranker(body, name.endswith("by group")).to(device)
+    model = PosoModel(body, name.endswith("by group")).to(device)
     rows, group = table_rows(ids), torch.randint(8, (len(ids),), device=device)
     ours, *plain = (
         click_loss(partial(model, rows, group, run_body), labels)

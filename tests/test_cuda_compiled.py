@@ -32,7 +32,8 @@ def test_no_spills_no_atomics_and_16_byte_accesses(source, tmp_path):
 
     assert kernels
     assert {name: local_bytes[name] for name in kernels} == dict.fromkeys(kernels, 0)
-    if "bilinear" not in source.stem:  # the rest are bound by memory: 16 warps must be resident
+    if source.stem not in ("bilinear_interaction", "bilinear_wide"):
+        # The rest are bound by memory, so 16 warps must be resident.
         assert max(map(int, re.findall(r"Used (\d+) registers", log))) <= 65536 // (16 * 32)
     assert "bytes smem" not in log  # a launch's own count is then all that it uses
     for name, code in kernels.items():

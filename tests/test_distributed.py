@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 from gatekern.models import Categorical, CompactMultiFS, MultiFS
+from gatekern.optim import RowwiseAdagrad, TableAdam
 
 SCENARIOS = [0, 0, 1, 0, 2, 2, 2, 1]  # rank 0 never sees scenario 2, nor rank 1 scenario 0
 
@@ -34,11 +35,11 @@ def whole(tensors):
 
 
 def every_module(rank, _):
-    # BatchNorm's statistics are per process, and a compact model does not learn.
-    left_out = "OneLayer", "FiBiNETPlus", "Compact"
-    for name in [name for name in MODULES if not name.startswith(left_out)]:
+    for name in [name for name in MODULES if not name.startswith("Compact")]:  # those do not learn
         for wrap in (DistributedDataParallel, sharded):
             single, draw = module_case(name)
+            for module in single.modules():  # a batch's statistics would be each process's own
+                module.training = not isinstance(module, torch.nn.BatchNorm1d)
             parallel, inputs = wrap(copy.deepcopy(single)), draw(8)
             for model, batch in ((single, inputs), (parallel, own_half(inputs, rank))):
                 sum(result.mean() for result in tree_leaves(model(*batch))).backward()
@@ -139,6 +140,18 @@ def batch_norm(rank, _):
         assert_close(model.compact()(*batch[:2]), model.eval()(*batch[:2]))
 
 
-@pytest.mark.parametrize("check", [every_module, multifs_life, sparse_gradients, batch_norm])
+def table_optimizers_on_shards(rank, _):
+    for rule in (TableAdam, RowwiseAdagrad):
+        single, draw = module_case("SENet")
+        parallel, inputs = sharded(copy.deepcopy(single)), draw(8)
+        for model, batch in ((single, inputs), (parallel, own_half(inputs, rank))):
+            model(*batch).mean().backward()
+            rule(model.parameters(), 0.1, weight_decay=0.1).step()
+        assert_close(whole(parallel.parameters()), list(single.parameters()))
+
+
+@pytest.mark.parametrize(
+    "check", [every_module, multifs_life, sparse_gradients, batch_norm, table_optimizers_on_shards]
+)
 def test_two_processes(check, tmp_path, monkeypatch):
     two_processes.run(check, tmp_path, monkeypatch)

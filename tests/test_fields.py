@@ -215,6 +215,40 @@ def test_a_field_that_changed_towers_is_refused():
         TwoTower(RICH[:3], RICH[3:], 4, [5]).load_state_dict(state)
 
 
+@pytest.mark.parametrize("change", ["towers share rows", "towers stop sharing", "a field moves"])
+def test_a_warm_start_follows_fields_between_towers(change):
+    user, item, city = Categorical("user", 5), Categorical("item", 3), Categorical("city", 4, dim=2)
+    apart, shared = (
+        ([user, city], [item]),
+        ([user, city, MultiValued("seen", 3, shares="item")], [item]),
+    )
+    towers = {
+        "towers share rows": (apart, shared),
+        "towers stop sharing": (shared, apart),
+        "a field moves": (apart, ([user], [city, item])),
+    }
+    old, new = (scrambled(TwoTower(*fields, 4, [5])) for fields in towers[change])
+    report = new.warm_start(old.state_dict())
+    for field in (user, item, city):
+        assert report.rows[field.name] == (field.num_values,) * 2
+        assert torch.equal(new.rows(field.name), old.rows(field.name))
+    projections = [[p for n, p in m.named_parameters() if "projection" in n] for m in (old, new)]
+    torch.testing.assert_close(*projections)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [((None, 8), (4, 8)), ((4, 8), (None, 8)), ((None, 8), (None, 16))]
+)
+def test_a_warm_start_does_not_report_rows_of_another_width(before, after):
+    old, new = (
+        FiBiNET([Categorical("a", 10, dim=dim), Categorical("b", 10)], width, [8])
+        for dim, width in (before, after)
+    )
+    report = new.warm_start(old.state_dict())
+    assert report.rows["a"] == (0, 10)
+    assert report.added == report.dropped == ["a"] * (before[0] != after[0])
+
+
 def test_a_warm_start_matches_rows_by_name():
     old = scrambled(FiBiNET([A, B, C, Numeric("gone"), Dense("d", 5)], 3, [4]))
     fields = [Dense("d", 5), Numeric("new"), replace(B, num_values=6), C, replace(A, num_values=2)]

@@ -127,6 +127,8 @@ def _freed():
         "gate_multiply-wide",
         "gate_multiply-fields-d16",
         "gate_multiply-groups",
+        "squeeze_excite_plus-d10",
+        "bilinear_dot-plain",
     ],
 )
 def test_more_than_2_31_elements(name):

@@ -5,6 +5,7 @@ import re
 import counting
 import pytest
 import torch
+import workloads
 from support import GPU
 from tables import BENCH, TYPES, gate
 from workloads import MAIN, REAL_SHAPES
@@ -14,6 +15,7 @@ from gatekern._diagnostics.optimizers import measure
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 pytest.importorskip("triton")
+import gpu_counts
 import ptx
 from compile_triton import kernels_of
 
@@ -33,9 +35,9 @@ MEMORY_BOUND = {
         **BENCH,
         "gate_multiply-16-groups": gate((64, 1024), (16, 1024), grouped=True, activation="relu"),
     }.items()
-    if not name.startswith("bilinear")
+    if not name.startswith(("bilinear_interaction", "bilinear_linear"))
 }
-NEAREST_THE_LIMIT = "squeeze_excite", "gate_multiply-16-groups", "gated_mixture"
+ON_EVERY_TRITON = "gate_multiply-16-groups", *(w.name for w in MAIN)
 
 
 def crowded(kernels):
@@ -52,7 +54,7 @@ def fused(name, dtype):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.every_triton] * (name in NEAREST_THE_LIMIT))
+        pytest.param(name, marks=[pytest.mark.every_triton] * (name in ON_EVERY_TRITON))
         for name in MEMORY_BOUND
     ],
 )
@@ -75,6 +77,12 @@ def test_senets_forward_loads_x_once(name):
     code = forward.kernel.asm["ttir"]
     assert len(re.findall(r"tt\.load .* tensor<\d+x\d+x\d+x!tt\.ptr", code)) == 1
     assert "scf.for" not in code
+
+
+def test_the_tables_hold_a_gates_counts():
+    tables = gpu_counts.tables([workloads.gate(64, 1024)], "float32").replace(" ", "")
+    assert "|gate_multiply|B64,H1024,relu|2|0|9|2.1|2.1|" in tables
+    assert re.search(r"\|gate_multiply\|\d+\|\d\.\d\d\|\d+\|\d\.\d\d\|", tables)  # host time
 
 
 def test_pytorchs_calls_and_their_bytes():

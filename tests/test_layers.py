@@ -85,9 +85,11 @@ def test_poso_mlp(codes):
     assert_same_function(layer, codes.call(layer, x), expected)
 
 
-def test_poso_mmoe(codes):
+@pytest.mark.parametrize("widths", [[9, 5], [5]])
+@pytest.mark.parametrize("training", [True, False])
+def test_poso_mmoe(codes, widths, training):
     layer, x = (
-        POSOMMoE(7, [9, 5], 4, 2, code_dim=3, context_dim=codes.context_dim),
+        POSOMMoE(7, widths, 4, 2, code_dim=3, context_dim=codes.context_dim).train(training),
         torch.randn(6, 7),
     )
     gates, tasks = poso_gate(layer.gate, codes.read), []

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import assert_accurate, simulated
-from tables import gate, masked, mixture, pairs, rows, se
+from tables import dots, gate, masked, mixture, pairs, plus, rows, se
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
@@ -42,6 +42,9 @@ LONGER = {
 ON_A_CPU = {
     "a long field": se(2, 2, 300_000, 2, activation="sigmoid"),
     "a long row": rows((2, 1), 2, 300_000, 1, return_shared=True),
+    "a long dot": dots(2, 3, 300_000, kind=None),
+    "a long projection": dots(2, 2, 3000, kind="interaction"),
+    "a long projection's pairs": pairs(2, 2, 3000),
 }
 
 
@@ -60,6 +63,16 @@ def test_equal_terms_do_not_drift(fused_device, name):
     case = replace(case, tensors=case.tensors | constants).to(fused_device).learning()
     outcome = evaluate(case, lambda results: [torch.full_like(r, 0.7) for r in results])
     assert_accurate(case, *outcome)
+
+
+@pytest.mark.parametrize("width", [4096, 300_000])
+def test_a_long_norm_does_not_drift(fused_device, width):
+    if fused_device != "cpu" or simulated():
+        pytest.skip("past the GPU kernels' limits")
+    case = plus(2, 1, width, 2, norm=[])()
+    case.tensors["x"].fill_(0.3)[..., ::2] = 0.7
+    case.tensors["w2"].zero_()
+    assert_accurate(case.learning())
 
 
 def test_the_sum_of_half_a_million_terms_by_hand(device):

@@ -19,19 +19,32 @@ def leaves(*shapes):
 """
 
 
-def test_new_batch_sizes_leave_nothing_behind():
-    script = """
+STEPS = {
+    "bilinear_linear": """
 def step(batch):
     inputs = leaves((batch, 12, 16), (66, 16, 16), (64, 66 * 16))
     gatekern.bilinear_linear(*inputs).sum().backward()
+""",
+    "ranker": """
+ranker = gatekern.models.FiBiNET(12, 16, [64]).ranker(range(8))
+def step(batch):
+    ranker([torch.randn(1 if i < 8 else batch, 16) for i in range(12)])
+for batch in range(64, 2433, 64):  # it pads to these, or to fewer
+    step(batch)
+""",
+}
 
+
+@pytest.mark.parametrize("name", STEPS)
+def test_new_batch_sizes_leave_nothing_behind(name):
+    script = """
 step(4096 - 64)
 before = mebibytes("VmRSS")
 for batch in range(70, 2370, 23):
     step(batch)
 print(mebibytes("VmRSS") - before)
 """
-    assert float(output_of(python("-c", PRELUDE + script))) < 15
+    assert float(output_of(python("-c", PRELUDE + STEPS[name] + script))) < 15
 
 
 @pytest.mark.parametrize(

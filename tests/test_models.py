@@ -143,7 +143,7 @@ def changed(**columns):
             IndexError,
             r"field 'user' holds 5, outside the range \[0, 5\)",
         ),
-        (changed(user=torch.zeros(3)), TypeError, "field 'user' must have one of the types"),
+        (changed(user=torch.zeros(3)), TypeError, "field 'user' must have one of the dtypes"),
         (changed(tags=torch.zeros(3).long()), ValueError, r"field 'tags' must have shape \[B, L\]"),
         (changed(price=torch.zeros(2)), ValueError, "field 'price' .* one B for all fields"),
     ],

@@ -7,6 +7,7 @@ from itertools import combinations
 import pytest
 import torch
 from model_cases import RICH, rich_columns, scrambled
+from support import on_gpu_backends
 from test_inner_layers import (
     Adapter,
     Tripled,
@@ -19,9 +20,12 @@ from test_inner_layers import (
 )
 from torch import nn
 from torch.nn.utils import parametrize, prune
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+import gatekern
+from gatekern.backends import gemm
 from gatekern.models import Categorical, FiBiNET
 from gatekern.ops.bilinear_interaction import KINDS
 
@@ -121,6 +125,31 @@ def test_it_saves_and_loads():
         assert_ranks(other, model)
     with pytest.raises(RuntimeError, match="other request fields"):
         model.ranker(["user", "title", "item"]).load_state_dict(state, strict=False)
+
+
+def test_an_averaged_copy_predicts_the_same():
+    model = build(39, width=2)
+    ranker = model.ranker(request := [i for i in range(39) if i % 3])
+    averaged = AveragedModel(ranker, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
+    for _ in range(3):
+        averaged.update_parameters(ranker)
+    fields = [torch.randn(1 if i in request else 6, 2) for i in range(39)]
+    assert_close(averaged(fields), ranker(fields))
+
+
+@pytest.mark.parametrize("count", [64, 70, 1100])
+def test_padding_for_onednn_changes_nothing(count, monkeypatch):
+    monkeypatch.setattr(gemm, "_PREFERS_ONEDNN", gemm._HAS_ONEDNN)
+    model = build(hidden=(64,), width=32)
+    assert_ranks(model.ranker(REQUEST), model, count)
+
+
+@on_gpu_backends
+def test_on_the_gpu_backends(fused_device):
+    model, (batch, repeated) = build().eval(), draw(9)
+    got = model.ranker(REQUEST).to(fused_device)({k: t.to(fused_device) for k, t in batch.items()})
+    with gatekern.use_backend("reference"):
+        assert_close(got.cpu(), model(repeated), rtol=1e-4, atol=1e-4)
 
 
 def test_other_dtypes_and_autocast():

@@ -23,7 +23,7 @@ FILES = [
 ]
 GPU_FILES = [
     f"tests/test_{name}.py"
-    for name in ("bilinear_gpu", "blocks", "gpu_modules", "launches", "plans")
+    for name in ("bilinear_gpu", "blocks", "gpu_modules", "launches", "plans", "ranker")
 ]
 
 

@@ -131,6 +131,17 @@ void multiply_into(Factor a, Rows b, int64_t rows, int64_t depth, int64_t column
 // c = a b, or c += a b with kAdd.
 template <bool kAdd = false>
 void multiply(Factor a, Rows b, Rows c, int64_t rows, int64_t depth, int64_t columns) {
+  if (depth > 4 * kTermsPerPiece) {  // by halves, or the sum would drift
+    const int64_t half = depth / 2;
+    Matrix second(rows, columns);
+    multiply<kAdd>(a, b, c, rows, half, columns);
+    a.data += half * a.column_stride;
+    multiply(a, {b[half], b.stride}, second, rows, depth - half, columns);
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < columns; j += kLanes) add_to(c[i] + j, load(second[i] + j));
+    }
+    return;
+  }
   multiply_into(a, b, rows, depth, columns, [c](int64_t row, int64_t column, V v) GK_LAMBDA {
     kAdd ? add_to(c[row] + column, v) : store(c[row] + column, v);
   });

@@ -162,6 +162,16 @@ GK_INLINE void sum_along(Width width, V (&sums)[N], F&& f) {
   }
 }
 
+// The same for n vectors that lie one under the other. It calls f(index).
+template <int N, class F>
+GK_INLINE void sum_down(int64_t n, V (&sums)[N], F&& f) {
+  if (__builtin_expect(n <= kTermsPerPiece, 1)) {
+    for (int64_t i = 0; i < n; ++i) f(i);
+  } else {
+    sum_along(ManyVectors{n * kLanes}, sums, [&](int64_t i, auto) GK_LAMBDA { f(i / kLanes); });
+  }
+}
+
 struct Sum {
   static constexpr float kIdentity = -0.f;  // x + -0 is x, which the compiler folds; x + 0 is not
   GK_INLINE V operator()(V a, V b) const { return a + b; }

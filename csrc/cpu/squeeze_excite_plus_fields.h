@@ -30,9 +30,10 @@ class Fields {
   GK_INLINE void squeeze(Rows x, Rows means, Rows maxima) const {
     const int64_t part = part_;
     for (int64_t g = 0; g < groups_; ++g, x = at(x, part)) {
-      V sum = load(x[0]), top = sum;
-      for (int64_t d = 1; d < part; ++d) sum += load(x[d]), top = larger(top, load(x[d]));
-      store(means[g], sum / float(part)), store(maxima[g], top);
+      V sum[1] = {}, top = load(x[0]);
+      sum_down(part, sum,
+               [&](int64_t d) GK_LAMBDA { sum[0] += load(x[d]), top = larger(top, load(x[d])); });
+      store(means[g], sum[0] / float(part)), store(maxima[g], top);
     }
   }
 
@@ -62,16 +63,16 @@ class Fields {
     const V scale = kLaneNumbers < int(live) ? centre(x, gates) : V{};
     float *centred = centred_, *sums = sums_.row_for(0);
     const float* weight = weight_;
-    V mean{}, slope{};
-    for (int64_t d = 0; d < D; ++d) {
+    V totals[2] = {};
+    sum_down(D, totals, [&](int64_t d) GK_LAMBDA {
       const V g = load(grad[d]), product = g * (load(centred + d * kLanes) * scale);
       add_to(sums + 2 * d * kLanes, product), add_to(sums + (2 * d + 1) * kLanes, g);
-      mean += g * weight[d], slope += product * weight[d];
-    }
-    mean /= float(D);
+      totals[0] += g * weight[d], totals[1] += product * weight[d];
+    });
+    const V mean = totals[0] / float(D);
     // With two values the slope's term cancels all but eps's share of the rest.
     const V outer = D == 2 ? scale * (eps_ * scale * scale) : scale;
-    slope = D == 2 ? V{} : slope * scale / -float(D);
+    const V slope = D == 2 ? V{} : totals[1] * scale / -float(D);
     for (int64_t d = 0; d < D; ++d) {
       const V dy =
           outer * fused(load(centred + d * kLanes), slope, load(grad[d]) * weight[d] - mean);
@@ -98,17 +99,17 @@ class Fields {
   GK_INLINE V centre(Rows x, Rows gates) {
     const int64_t D = D_;
     float* centred = centred_;
-    V sum{}, squares{};
-    for (int64_t d = 0; d < D; ++d) {
+    V sum[1] = {}, squares[1] = {};
+    sum_down(D, sum, [&](int64_t d) GK_LAMBDA {
       const V y = fused(load(x[d]), load(gates[d]), load(x[d]));
-      store(centred + d * kLanes, y), sum += y;
-    }
-    const V mean = sum / float(D);
-    for (int64_t d = 0; d < D; ++d) {
+      store(centred + d * kLanes, y), sum[0] += y;
+    });
+    const V mean = sum[0] / float(D);
+    sum_down(D, squares, [&](int64_t d) GK_LAMBDA {
       const V c = load(centred + d * kLanes) - mean;
-      store(centred + d * kLanes, c), squares += c * c;
-    }
-    return 1.f / square_root(squares / float(D) + eps_);
+      store(centred + d * kLanes, c), squares[0] += c * c;
+    });
+    return 1.f / square_root(squares[0] / float(D) + eps_);
   }
 
   int64_t D_, groups_, part_;

@@ -112,12 +112,13 @@ class Rows {
         width.each([&](int64_t d, auto) GK_LAMBDA { add_to(sum + stride + d, load(sum + d)); });
         continue;
       }
-      V squares{};
-      width.each([&](int64_t d, auto) GK_LAMBDA {
+      V by_lane[1] = {};
+      sum_along(width, by_lane, [&](int64_t d, auto) GK_LAMBDA {
         const V g = load(sum + d) * scale;
-        store(sum + d, g), squares = fused(g, g, squares);
+        store(sum + d, g), by_lane[0] = fused(g, g, by_lane[0]);
       });
-      squares = total(squares), all_squares += squares[0];
+      const V squares = total(by_lane[0]);
+      all_squares += squares[0];
       if (squares[0] != 0) use(rows[i], sum, squares);
     }
     return all_squares;

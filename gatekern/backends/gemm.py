@@ -1,4 +1,4 @@
-"""The library products inside bilinear_linear."""
+"""The library products inside bilinear_linear and the ranker."""
 
 import platform
 from typing import Any
@@ -46,6 +46,12 @@ def standard_parts(rows: int, most: int) -> list[slice]:
         parts.append(slice(start, start + size))
         start += size
     return parts
+
+
+def standard_size(rows: int) -> int:
+    """The next of eight sizes between two powers of two, and a multiple of 64."""
+    step = max(_SMALLEST_SIDE, 1 << rows.bit_length() >> 4)
+    return -(-rows // step) * step
 
 
 def left_factor(a: Tensor) -> Tensor:

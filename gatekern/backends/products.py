@@ -9,7 +9,7 @@ SAMPLES_PER_PRODUCT = 8192  # a library may keep one running sum, and a longer o
 
 
 def _write(out: Tensor, a: Tensor, b: Tensor) -> None:
-    (torch.mm if out.dim() == 2 else torch.bmm)(a, b, out=out)
+    (torch.mm if out.dim() == 2 else torch.bmm)(a, b, out=out)  # with `out`, autocast keeps away
 
 
 def multiply(backend: Backend, out: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -75,9 +75,9 @@ def side_by_side(
     return whole, [part if part.shape[1] else None for part in whole.split(list(widths), 1)]
 
 
-def key_type(table: Tensor) -> torch.dtype:
+def key_type(rows: int) -> torch.dtype:
     """int32 takes half as many radix passes to sort."""
-    return torch.int32 if table.shape[0] < 2**31 else torch.int64
+    return torch.int32 if rows < 2**31 else torch.int64
 
 
 def _sort(keys: Tensor, ordered: Tensor, order: Tensor) -> None:

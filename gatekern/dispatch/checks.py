@@ -23,7 +23,7 @@ def tensor(
         raise TypeError(f"{name} must be a tensor; got {type(t).__name__}")
     if t.dtype not in dtypes:
         expected = ", ".join(str(dtype) for dtype in dtypes)
-        raise TypeError(f"{name} must have one of the types {expected}; got {t.dtype}")
+        raise TypeError(f"{name} must have one of the dtypes {expected}; got {t.dtype}")
     if t.layout != torch.strided or t.is_nested:
         raise TypeError(
             f"{name} must be a dense tensor; got {'nested' if t.is_nested else t.layout}"

@@ -44,7 +44,7 @@ class _Function(torch.autograd.Function):
         if gradients is None:
             if outline(saved) != expected:  # autograd does not notice `t.data = ...`
                 raise RuntimeError(
-                    f"the shape, type or device of an input of {op.name} changed between forward "
+                    f"the shape, dtype or device of an input of {op.name} changed between forward "
                     f"and backward, from {expected} to {outline(saved)}"
                 )
             if grads[0] is None and all(grad is None for grad in grads):

@@ -11,7 +11,8 @@ from torchrec import EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
 from .. import _fx
 from ..dispatch import checks
-from ..models.multifs import selecting, sharding
+from ..models import sharding
+from ..models.multifs import selecting
 from ..models.multifs.selection import Selection
 from ..nn._common import Device, Factory
 from ..nn._gates import Gated

@@ -15,11 +15,11 @@ from ..dispatch import checks
 from ..nn._common import Device, Factory, check_positive
 from ..nn._sparse import SparseTables
 from ..reference.common import without_autocast
+from . import sharding
 from .field_model import FieldModel
 from .fields import Categorical, Field, MultiValued
 from .layout import FieldLayout, Inputs, read
 from .lookup import Group, constants
-from .multifs import sharding
 from .places import names_of
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch import checks
+from . import sharding
 from .layout import FieldLayout
-from .multifs import sharding
 from .places import Place, names_of
 from .warm_start import Axes, WarmStart, carry
 

@@ -32,7 +32,7 @@ def constants(
 ) -> Sequence[Tensor]:
     """Each row of `table` as a tensor, with its element i repeated `lengths[i]` times."""
     if _symbolic(lengths):
-        t = torch.tensor(table, device=device)
+        t = torch.tensor(table, dtype=torch.int64, device=device)
         if lengths:
             t = torch.cat([t[:, i, None].expand(-1, n) for i, n in enumerate(lengths)], 1)
         return t.unbind()
@@ -40,7 +40,7 @@ def constants(
     if eager and (found := _CONSTANTS.get(key)):
         return found
     with torch.inference_mode(False):  # a later backward may need them
-        t = torch.tensor(table, device=device)
+        t = torch.tensor(table, dtype=torch.int64, device=device)
         if lengths:
             t = t.repeat_interleave(t.new_tensor(lengths), 1, output_size=sum(lengths))
         found = t.unbind()

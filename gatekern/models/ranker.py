@@ -1,23 +1,24 @@
 """FiBiNET for one request and many items."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
 from .._fx import leaf
+from ..backends import gemm
 from ..dispatch import checks
 from ..nn._inner import has_plain_weight, is_plain
 from ..nn.senet import SENet
 from ..reference.common import without_autocast
+from .copying import Module, independent
 from .embedding import FieldEmbedding
 from .layout import Inputs
-from .multifs.copying import independent
-from .ranker_pairs import Weights, parts
-
-Module = TypeVar("Module", bound=nn.Module)
+from .lookup import constants
+from .ranker_pairs import Weights, in_a_graph, parts
 
 
 def settled(model: Module) -> Module:
@@ -83,10 +84,24 @@ def _embed(embedding: nn.Module, inputs: Any, names: Sequence[Any]) -> tuple[Ten
 
 
 @leaf
-def _first_layer(pairs: nn.ModuleDict, bias: Tensor, *sides: Tensor) -> Tensor:
-    sides = tuple([t.to(bias.dtype) for t in sides])
+def _first_layer(
+    pairs: nn.ModuleDict,
+    bias: Tensor,
+    places: tuple[tuple[int, ...], ...],
+    request: Tensor,
+    x: Tensor,
+    gates: Tensor,
+) -> Tensor:
+    ours, theirs = (constants((each,), x.device)[0] for each in places)
+    sides = [x.index_select(1, theirs), gates.index_select(1, ours), gates.index_select(1, theirs)]
+    count, extra = x.shape[0], 0
+    if not in_a_graph() and gemm.keeps_code_by_shape(bias, count, len(bias)):
+        extra = gemm.standard_size(count) - count
+        sides = [F.pad(t, (0, 0) * (t.dim() - 1) + (0, extra)) for t in sides]
+    sides = [t.to(bias.dtype) for t in (request, *sides)]
     with without_autocast(bias):
-        return sum([part(*sides) for part in pairs.values()], bias)
+        total = sum([part(*sides) for part in pairs.values()], bias)
+    return total[:count] if extra else total
 
 
 class Ranker(nn.Module):
@@ -105,8 +120,6 @@ class Ranker(nn.Module):
     """
 
     bias: Tensor
-    request: Tensor  # its fields' places among the model's
-    items: Tensor
 
     def __init__(
         self,
@@ -124,21 +137,26 @@ class Ranker(nn.Module):
             names = [field.name for field in embedding.layout.fields]
         request = _places(request_fields, names)
         items = [i for i in range(len(names)) if i not in request]
-        self.request_fields, self._places = tuple(names[i] for i in request), request
+        self.request_fields = tuple(names[i] for i in request)
+        self._places = tuple(request), tuple(items)  # not buffers, which averaging would change
         self.embedding, self.senet, self.head, self.linear = embedding, senet, head, linear
         self.pairs = parts(weights, request, items)
         self.register_buffer("bias", bias.detach())
-        self.register_buffer("request", bias.new_tensor(request, dtype=torch.int64))
-        self.register_buffer("items", bias.new_tensor(items, dtype=torch.int64))
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
         """It stays in eval mode."""
         return super().train(False)
 
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._places[0], dtype=torch.int64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """It is only there to be compared, before anything is loaded."""
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
-        saved = state_dict.get(prefix + "request", self.request)
-        if not saved.is_meta and saved.tolist() != self._places:
+        saved = state_dict.get(prefix + "_extra_state")
+        if saved is not None and tuple(saved.tolist()) != self._places[0]:
             raise RuntimeError(
                 f"the checkpoint's ranker has other request fields than {list(self.request_fields)}"
             )
@@ -147,10 +165,7 @@ class Ranker(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         x, request = _embed(self.embedding, inputs, self.request_fields)
         gates = self.senet.importances(x)
-        by_side = gates.index_select(1, self.request), gates.index_select(1, self.items)
-        first = _first_layer(
-            self.pairs, self.bias, request, x.index_select(1, self.items), *by_side
-        )
+        first = _first_layer(self.pairs, self.bias, self._places, request, x, gates)
         linear = self.linear(inputs if isinstance(self.embedding, FieldEmbedding) else x)
         return linear.flatten(1).sum(1).detach() + self.head(first).squeeze(1)
 

@@ -17,6 +17,7 @@ from .. import _modes
 from ..backends import gemm
 from ..ops.bilinear_interaction import bilinear_interaction
 from ..ops.bilinear_linear import bilinear_linear
+from .lookup import constants
 
 Pairs = Sequence[tuple[int, int]]
 
@@ -57,9 +58,13 @@ class Weights(NamedTuple):
         return every[:, self._places(pairs)].permute(1, 2, 0).contiguous()
 
 
+def in_a_graph() -> bool:
+    return torch.compiler.is_compiling() or _modes.observed()
+
+
 def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
     """`a @ b`, added to `total` if given. Outside a graph it takes the fused ops' library."""
-    if torch.compiler.is_compiling() or _modes.observed():
+    if in_a_graph():
         return a @ b if total is None else torch.addmm(total, a, b)
     if total is None:
         return gemm.product(a, b)
@@ -73,18 +78,14 @@ class RequestPairs(nn.Module):
     bilinear: Tensor
     raw: Tensor
     reweighted: Tensor
-    left: Tensor
-    right: Tensor
 
     def __init__(self, weights: Weights, request: Sequence[int]) -> None:
         super().__init__()
-        self.kind, pairs, count = weights.kind, list(combinations(request, 2)), len(request)
+        self.kind, pairs = weights.kind, list(combinations(request, 2))
+        self.sides = tuple(zip(*combinations(range(len(request)), 2), strict=True))
         self.register_buffer("bilinear", weights.among(request))
         self.register_buffer("raw", weights.rows(pairs, 0).flatten(0, 1))
         self.register_buffer("reweighted", weights.rows(pairs, 1))
-        left, right = torch.triu_indices(count, count, 1, device=self.raw.device)
-        self.register_buffer("left", left.clone())
-        self.register_buffer("right", right.clone())
 
     def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
         raw, reweighted = (
@@ -93,7 +94,8 @@ class RequestPairs(nn.Module):
         )
         rows = (reweighted.transpose(0, 1) @ self.reweighted).squeeze(1)
         by_field = gates.t().contiguous()  # whole rows are faster to gather
-        scales = by_field.index_select(0, self.left) * by_field.index_select(0, self.right)
+        left, right = constants(self.sides, gates.device)
+        scales = by_field.index_select(0, left) * by_field.index_select(0, right)
         return _product(scales.t(), rows) + raw.flatten(1) @ self.raw
 
 
@@ -105,8 +107,6 @@ class MixedPairs(nn.Module):
     """
 
     bilinear: Tensor  # [2, I, D, R, D]
-    request_is_left: Tensor
-    identity: Tensor
     raw: Tensor  # [I, R * D, H]
     reweighted: Tensor
 
@@ -114,10 +114,8 @@ class MixedPairs(nn.Module):
         super().__init__()
         pairs, count = list(product(items, request)), len(items)
         matrices = weights.matrices(pairs).unflatten(1, (count, -1)).transpose(2, 3).contiguous()
-        left = matrices.new_tensor([r < i for i, r in pairs], dtype=torch.bool)
+        self.request_is_left = tuple(int(r < i) for i, r in pairs)
         self.register_buffer("bilinear", matrices)
-        self.register_buffer("request_is_left", left.view(count, 1, -1, 1))
-        self.register_buffer("identity", matrices.new_ones(matrices.shape[2]).diag().unsqueeze(1))
         for branch, name in enumerate(("raw", "reweighted")):
             rows = weights.rows(pairs, branch)
             self.register_buffer(name, rows.view(count, -1, rows.shape[2]))
@@ -125,8 +123,10 @@ class MixedPairs(nn.Module):
     def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
         # Field i's R pairs are `item @ maps[branch, i]`: `(r @ W) * item`, or `(item @ W) * r`.
         projected = (request.t().unsqueeze(2) * self.bilinear).sum(2, keepdim=True)
-        either = projected * self.identity, self.bilinear * request
-        maps = torch.where(self.request_is_left, *either).flatten(3)
+        element = torch.arange(request.shape[1], device=request.device)
+        either = projected * (element.view(-1, 1, 1) == element), self.bilinear * request
+        is_left = constants((self.request_is_left,), request.device)[0] > 0
+        maps = torch.where(is_left.view(-1, 1, request.shape[0], 1), *either).flatten(3)
         total = _product(items.flatten(1), (maps[0] @ self.raw).flatten(0, 1))
         scales = gates.unsqueeze(2).expand(-1, -1, items.shape[2]).flatten(1)
         fields = (item_gates.unsqueeze(2) * items).unbind(1)

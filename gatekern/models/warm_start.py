@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _record
@@ -11,6 +12,7 @@ from ._record import Record
 from .places import names_of
 
 _LAYOUT = "layout."
+_LINEAR = "linear."  # FiBiNET's linear term has the same fields again, which the report leaves out
 
 
 @dataclass(frozen=True)
@@ -95,17 +97,30 @@ def _along(axis: Axis, old: Tensor, own: Tensor, saved: Record, record: Record) 
     return new, whole and len(kept) == len(ours)
 
 
+class _Source(NamedTuple):
+    """A tensor of the checkpoint, and the fields of its layout."""
+
+    key: str
+    tensor: Tensor
+    record: Record
+
+
 def _table(
-    width: int, old: Tensor, own: Tensor, saved: Record, record: Record, rows: dict[str, int]
+    width: int, sources: Sequence[_Source], own: Tensor, record: Record, rows: dict[str, int]
 ) -> Carried | None:
     """Notes each field's kept rows in `rows`. Shared ones follow their owner, if that was there."""
-    if old.shape[1:] != own.shape[1:] or len(old) != _record.table_rows(saved).get(width):
-        return None
-    new, theirs, blocks = own.clone(), {_label(e): e for e in saved}, {}
+    theirs = {
+        _label(entry): (entry, old)
+        for _, old, saved in sources
+        if len(old) == _record.table_rows(saved).get(width)
+        for entry in saved
+    }
+    new, blocks = own.clone(), {}
     entries = [e for e in record if e["rows"] and e.get("dim", 0) == width]
     for entry in sorted(entries, key=lambda e: "shares" in e):
-        start, found = entry["start"], theirs.get(_label(entry))
-        if found and start not in blocks:
+        start = entry["start"]
+        if _label(entry) in theirs and start not in blocks:
+            found, old = theirs[_label(entry)]
             spare = [int(e.get("unknown_row", 0)) for e in (entry, found)]
             count = min(entry["rows"] - spare[0], found["rows"] - spare[1])
             new[start : start + count] = old[found["start"] : found["start"] + count]
@@ -117,43 +132,79 @@ def _table(
     return (new, sum(blocks.values()) == len(new)) if blocks else None
 
 
+def _projection(
+    width: int, sources: Sequence[_Source], own: Tensor, record: Record
+) -> Carried | None:
+    def of_width(labels: Sequence[Any]) -> Sequence[Hashable]:
+        return [label for label in labels if label[2] == width]
+
+    old = torch.cat([source.tensor.to(own) for source in sources])
+    saved = [entry for source in sources for entry in source.record]
+    return _along(Axis(0, of_width, reads=False), old, own, saved, record)
+
+
+def _records(state: Mapping[str, Any]) -> dict[str, Record]:
+    """Each layout's fields, by the prefix of its owner."""
+    ending = _LAYOUT + _record.KEY
+    owners = [key.removesuffix(ending) for key in state if key.endswith(ending)]
+    return {owner: _record.read(state, owner + _LAYOUT) or [] for owner in owners}
+
+
+def _sources(
+    state: Mapping[str, Any],
+    saved: Mapping[str, Record],
+    owner: str,
+    name: str,
+    own: Tensor,
+    record: Record,
+) -> list[_Source]:
+    """Where the checkpoint has these fields' tensor `name`. A field may have changed towers, and
+    the owner's own comes last, so that it wins."""
+    wanted, sources = set(map(_label, record)), []
+    for other in sorted(saved, key=lambda other: other != owner):
+        tensor, held = state.get(other + name), wanted.intersection(map(_label, saved[other]))
+        fits = isinstance(tensor, Tensor) and tensor.shape[1:] == own.shape[1:]
+        if held and fits and (other == _LINEAR) == (owner == _LINEAR):
+            sources.append(_Source(other + name, state[other + name], saved[other]))
+            wanted -= held
+    return sources[::-1]
+
+
 def carry(
     state: Mapping[str, Any], own: Mapping[str, Tensor], axes: Mapping[str, Axes], tables: str
 ) -> tuple[dict[str, Tensor], WarmStart]:
     """New values for `own`. `axes` is by the layouts' owners, whose `tables` hold the rows."""
-    ending = _LAYOUT + _record.KEY
-    owners = [key.removesuffix(ending) for key in own if key.endswith(ending)]
     if any(key.endswith(_LAYOUT + _record.OLD_KEY) for key in state):
         raise ValueError(
             "the checkpoint is of an older format, which does not name its fields: load it into a "
             "model with its own fields, and pass that model's state_dict"
         )
-    if owners and not any(owner + ending in state for owner in owners):
+    records, saved_records = _records(own), _records(state)
+    if records and not records.keys() & saved_records.keys():
         raise ValueError(
-            f"the checkpoint has no list of fields under {owners[0] + ending!r}: pass the "
-            "state_dict of a model of this class, with no prefix on its keys"
+            f"the checkpoint has no list of fields under {next(iter(records)) + _LAYOUT + _record.KEY!r}: "
+            "pass the state_dict of a model of this class, with no prefix on its keys"
         )
     keys = [key for key in own if not key.endswith(_record.KEY)]
     both = [key for key in keys if isinstance(state.get(key), Tensor)]
     done: dict[str, Carried | None] = {}
     unsure: list[str] = []
     kept: dict[str, int] = {}
-    every: tuple[Record, Record] = [], []
-    for owner in owners:
-        saved, record = (_record.read(s, owner + _LAYOUT) or [] for s in (state, own))
-        every[0].extend(saved)
-        every[1].extend(record)
-        rules, prefix = dict(axes.get(owner, {})), owner + tables
+    used: set[str] = set()
+    for owner, record in records.items():
+        saved, rules, prefix = saved_records.get(owner, []), axes.get(owner, {}), owner + tables
         for width in _record.table_rows(record):
-            table, projection = (prefix + name for name in names_of(width))
-            for key in {table, prefix + "gates"}.intersection(both):
-                rows = kept if key == table else {}
-                done[key] = _table(width, state[key], own[key], saved, record, rows)
-
-            def of_width(labels: Sequence[Any], width: int = width) -> Sequence[Hashable]:
-                return [label for label in labels if label[2] == width]
-
-            rules[projection] = Axis(0, of_width, reads=False)
+            table, projection = names_of(width)
+            for name in (table, "gates", projection):
+                if (key := prefix + name) not in own:
+                    continue
+                sources = _sources(state, saved_records, owner, tables + name, own[key], record)
+                if name == projection:
+                    done[key] = _projection(width, sources, own[key], record) if sources else None
+                else:
+                    rows = kept if name == table and owner != _LINEAR else {}
+                    done[key] = _table(width, sources, own[key], record, rows)
+                used.update(source.key for source in sources if done[key])
         for key, axis in rules.items():
             if axis is not None and key in both:
                 done[key] = _along(axis, state[key], own[key], saved, record)
@@ -165,16 +216,17 @@ def carry(
         if key not in done and key not in unsure and state[key].shape == own[key].shape:
             done[key] = state[key], True
     found = {key: result for key in keys if (result := done.get(key))}
-    theirs, ours = ({_label(e): e for e in record} for record in every)
-    first: dict[str, Any] = {}  # FiBiNET's linear term has the same fields again
-    for entry in every[1]:
-        first.setdefault(entry["name"], entry)
+    theirs, ours = (
+        {_label(e): e for owner, record in each.items() if owner != _LINEAR for e in record}
+        for each in (saved_records, records)
+    )
+    used.update(found)
     return {key: value for key, (value, _) in found.items()}, WarmStart(
-        {e["name"]: (kept.get(e["name"], 0), e["rows"]) for e in first.values() if e["rows"]},
+        {e["name"]: (kept.get(e["name"], 0), e["rows"]) for e in ours.values() if e["rows"]},
         list(dict.fromkeys(label[0] for label in ours if label not in theirs)),
         list(dict.fromkeys(label[0] for label in theirs if label not in ours)),
         [key for key, (_, whole) in found.items() if whole],
         [key for key, (_, whole) in found.items() if not whole],
         [key for key in keys if key not in found],
-        [key for key in state if key not in found and not key.endswith(_record.KEY)],
+        [key for key in state if key not in used and not key.endswith(_record.KEY)],
     )

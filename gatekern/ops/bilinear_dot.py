@@ -149,8 +149,8 @@ class _Op(Op[BilinearDot, _Forward, _Backward]):
         checks.option("kind", c.kind, KINDS)
 
     def past_gpu_limits(self, c: BilinearDot) -> str | None:
-        if c.x.shape[1] > 32768 or c.x.shape[2] > 32768:
-            return "the GPU kernels take F and D up to 32,768"
+        if c.x.shape[1] > 32768 or c.x.shape[2] > 1024:
+            return "the GPU kernels take F up to 32,768 and D up to 1,024"
         return None
 
     def formula(self, c: BilinearDot) -> tuple[Tensor]:

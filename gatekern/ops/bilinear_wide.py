@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends.base import Backend
+from ..backends.products import multiply, sum_over_batch
 from ..backends.records import kernel
 from ..backends.sums import AddUp
 from ..dispatch.layout import cast
@@ -48,10 +49,6 @@ class BilinearFields(NamedTuple):
     dx: Tensor
 
 
-def _multiply(out: Tensor, a: Tensor, b: Tensor) -> None:
-    torch.bmm(a, b, out=out)  # with `out`, autocast keeps away
-
-
 def _matrices(backend: Backend, x: Tensor, weight: Tensor, by_pair: bool) -> Tensor:
     count = len(weight) if by_pair else x.shape[1] - 1
     return cast(backend, weight[:count], torch.float32).expand(count, -1, -1)
@@ -65,7 +62,7 @@ def forward(backend: Backend, x: Tensor, weight: Tensor, by_pair: bool, out: Ten
     matrices = _matrices(backend, x, weight, by_pair)
     lefts, projected = _factor(backend, x, matrices), _factor(backend, x, matrices)
     backend.launch(BilinearFactors(x=x, by_pair=by_pair, grad=None, lefts=lefts, terms=None))
-    backend.call(_multiply, projected, lefts, matrices)
+    multiply(backend, projected, lefts, matrices)
     backend.launch(BilinearPairs(x=x, by_pair=by_pair, projected=projected, out=out))
 
 
@@ -84,13 +81,13 @@ def backward(
     if dweight is not None:
         at_once = (dweight.shape, dweight.dtype) == (matrices.shape, matrices.dtype)
         partials = dweight if at_once else backend.empty(matrices)
-        backend.call(_multiply, partials, lefts.mT, terms)
+        sum_over_batch(backend, partials, lefts, terms)
         if not at_once:
             backend.launch(AddUp(partials=partials.view(-1, dweight.numel()), first=dweight))
     if dx is not None:
         projected, dlefts = _factor(backend, x, matrices), lefts
-        backend.call(_multiply, projected, lefts, matrices)
-        backend.call(_multiply, dlefts, terms, matrices.mT)
+        multiply(backend, projected, lefts, matrices)
+        multiply(backend, dlefts, terms, matrices.mT)
         backend.launch(
             BilinearFields(
                 x=x, by_pair=by_pair, grad=grad, projected=projected, dlefts=dlefts, dx=dx

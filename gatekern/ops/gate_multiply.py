@@ -124,7 +124,7 @@ def _backward_on_gpu(backend: Backend, p: GateMultiplyBackward) -> None:
         if c.group is None:
             backend.call(_sum_into, dz, terms)
         else:
-            keys = cast(backend, c.group, sums.key_type(dz))
+            keys = cast(backend, c.group, sums.key_type(len(dz)))
             sums.sum_rows(backend, terms.flatten(1), keys, [dz.flatten(1)])
 
 
@@ -201,7 +201,7 @@ def gate_multiply(
     scale: float = 2.0,
     activation: str = "identity",
 ) -> Tensor:
-    """`scale * sigmoid(z) * activation(h)`, with h's shape and type.
+    """`scale * sigmoid(z) * activation(h)`, with h's shape and dtype.
 
     Args:
         h: any shape.

@@ -89,7 +89,7 @@ def _backward_on_gpu(backend: Backend, p: MaskedEmbeddingBackward) -> None:
     tables = [t for t in (p.dweight, p.dgates) if t is not None]
     widths = [0 if t is None else t.shape[1] for t in (p.dweight, p.dgates)]
     terms, (row_terms, gate_terms) = sums.side_by_side(backend, c.gates, positions, widths)
-    keys = backend.empty(c.ids, (positions,), sums.key_type(c.gates)) if tables else None
+    keys = backend.empty(c.ids, (positions,), sums.key_type(len(c.gates))) if tables else None
     block, partials = positions_per_block(width), None
     if p.dthreshold is not None:
         partials = backend.empty(terms, (sums.ceil_div(positions, block), 1))

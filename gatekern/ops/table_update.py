@@ -94,7 +94,7 @@ class _NoBackward(NamedTuple):
 
 
 def _sort(backend: Backend, values: Tensor, index: Tensor, rows: int) -> sums.SortedRuns:
-    keys = backend.empty(index, dtype=torch.int32 if rows < 2**31 else torch.int64)
+    keys = backend.empty(index, dtype=sums.key_type(rows))
     backend.launch(TableKeys(ids=index, rows=rows, keys=keys))
     block = min(WIDEST_BLOCK, 1 << (values.shape[1] - 1).bit_length())
     return sums.sort_runs(backend, values, keys, min(sums.SORTED_CHUNK, 2048 // block))

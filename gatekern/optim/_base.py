@@ -92,7 +92,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         super().add_param_group(param_group)
 
     def _fused(self, p: Tensor) -> bool:
-        return p.device.type in self._FUSED_ON and p.is_floating_point()
+        sharded = hasattr(p, "device_mesh")  # the fused Adagrad step has no rule for those
+        return p.device.type in self._FUSED_ON and p.is_floating_point() and not sharded
 
     def _step_device(self, p: Tensor, state: State) -> torch.device:
         return p.device if self._TABLE_KEY in state or self._fused(p) else torch.device("cpu")

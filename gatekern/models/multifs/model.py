@@ -13,13 +13,15 @@ from ...dispatch import checks
 from ...nn._common import Device, Factory, check_not_negative, check_positive
 from ...nn._dense import ACTIVATIONS
 from ...nn.masked_embedding import MaskedEmbedding
+from .. import sharding
+from ..copying import independent
 from ..field_model import FieldModel
 from ..fields import Field
 from ..layout import FieldLayout, Inputs
 from ..warm_start import Axes, WarmStart
-from . import loss, packing, selecting, sharding
+from . import loss, packing, selecting
 from .compact import CompactMultiFS
-from .copying import compact_table, independent, refreshed
+from .copying import compact_table, refreshed
 from .loss import MultiFSLoss as MultiFSLoss
 from .selection import Selection
 from .snapshot import Snapshot

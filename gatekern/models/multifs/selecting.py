@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ...dispatch import checks
 from ...nn._gates import Gated
-from . import budget, sharding
+from .. import sharding
+from . import budget
 from .selection import Selection
 
 Ids = int | Sequence[int] | Tensor

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import sharding
+from .. import sharding
 
 
 class Snapshot(nn.Module):

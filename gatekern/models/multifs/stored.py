@@ -13,9 +13,9 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ...nn._common import Factory
 from ...reference.common import without_autocast
+from ..copying import independent
 from ..fields import Categorical, Field, MultiValued, Numeric
 from . import archive
-from .copying import independent
 from .towers import Blueprint, run_tower
 
 # Format 2 adds `scale` for float16 and int8 rows, `LATER`, and the towers' later settings.
