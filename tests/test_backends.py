@@ -50,7 +50,8 @@ def test_both_passes_run_the_forced_backends_kernels(fused_device, ran, request,
     with gatekern.use_backend("reference"):
         out.sum().backward()
     assert {backend for backend, _ in ran} == {request.node.callspec.params["fused_device"]}
-    assert any("Forward" in kernel for _, kernel in ran[:forward])
+    assert forward
+    assert not any("Backward" in kernel for _, kernel in ran[:forward])
     assert any("Backward" in kernel for _, kernel in ran[forward:])
 
 

@@ -231,11 +231,14 @@ def bilinear_case(
     return Case(bilinear_linear, tensors, {"kind": kind}, ("weight", "dense", "bias"))
 
 
-def bilinear_dot_case(*sizes: int, kind: str | None = "all", **options: Any) -> Case:
+def bilinear_dot_case(
+    *sizes: int, kind: str | None = "all", types: Types = FLOAT32, seed: int = 0, **options: Any
+) -> Case:
     """Takes bilinear_case's arguments. With no kind there is no weight."""
-    case = bilinear_case(*sizes, kind=kind or "all", **options)
     if kind is None:
-        del case.tensors["weight"]
+        x = _Random(seed).normal(types[0], *sizes)
+        return Case(bilinear_dot, {"x": x}, {"kind": "all"}, ())
+    case = bilinear_case(*sizes, kind=kind, types=types, seed=seed, **options)
     return replace(case, op=bilinear_dot)
 
 

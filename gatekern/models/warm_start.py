@@ -181,8 +181,9 @@ def carry(
         )
     records, saved_records = _records(own), _records(state)
     if records and not records.keys() & saved_records.keys():
+        missing = next(iter(records)) + _LAYOUT + _record.KEY
         raise ValueError(
-            f"the checkpoint has no list of fields under {next(iter(records)) + _LAYOUT + _record.KEY!r}: "
+            f"the checkpoint has no list of fields under {missing!r}: "
             "pass the state_dict of a model of this class, with no prefix on its keys"
         )
     keys = [key for key in own if not key.endswith(_record.KEY)]
