@@ -127,8 +127,9 @@ class StandIn(GpuBackend):
 
         def launch(*values):
             self.ran.append("forward" if is_forward(record) else "backward")
-            fields = len(record.call)
-            CpuBackend().launch(record._make([values[:fields], *values[fields:]]))
+            if fields := len(getattr(record, "call", ())):
+                values = [values[:fields], *values[fields:]]
+            CpuBackend().launch(record._make(values))
 
         if type(record).__name__ in records.KERNELS["cpu"]:
             steps.call(launch, *records.leaves(record))

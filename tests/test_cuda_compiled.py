@@ -39,13 +39,14 @@ def test_no_spills_no_atomics_and_16_byte_accesses(source, tmp_path):
     for name, code in kernels.items():
         assert not re.search(r"\b(atom|red)\.", code), name
         assert ("__assertfail" in code) == bool(
-            re.search(r"\d(gate|masked_embedding)_[a-z_]+I", name)
+            re.search(r"\d(gate|masked_embedding)_[a-z_]+I|table_keys", name)
         ), name
 
     # The instances that aligned tensors get: four floats or eight halves.
     widest = {name: code for name, code in kernels.items() if re.search(r"I(f?Li4|\w+Li8)E", name)}
-    assert len(widest) * 3 == len(kernels)
+    assert len(widest) * 3 == sum(not re.search("add_up|table_keys", name) for name in kernels)
     for name, code in widest.items():
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
-        if not re.search("penalties_forward|plus_parts|dot_.*forward", name):  # these write sums
+        writes_sums = re.search("penalties_forward|plus_parts|dot_.*forward|gradient_squares", name)
+        if not writes_sums:
             assert re.search(r"st\.global\S*\.v4\.[ubf]32", code), name

@@ -118,9 +118,8 @@ def multifs_life(rank, folder):
 
 def sparse_gradients(rank, _):
     single = MultiFS([Categorical("a", 9)], 4, 3, hidden_dims=[3], sparse=True)
-    batch = torch.randint(9, (8, 1)), torch.tensor(SCENARIOS), torch.rand(8).round()
-    with pytest.raises((RuntimeError, NotImplementedError), match=r"(?i)sparse"):
-        sharded(copy.deepcopy(single))(*own_half(batch, rank)).total.backward()
+    with pytest.raises(RuntimeError, match="cannot reduce sparse gradients"):
+        sharded(single)
 
 
 def batch_norm(rank, _):

@@ -45,7 +45,7 @@ GK_DEVICE float lane_squares(const SortedRuns& p, const Run& run, Team team, flo
 }
 
 template <int N>
-__global__ void __launch_bounds__(kThreads) table_update(TableUpdateInRuns p, Team team) {
+__global__ void __launch_bounds__(kThreads, 2) table_update(TableUpdateInRuns p, Team team) {
   const Run run(p.runs, global_thread() >> team.shift, p.weight.rows);
   const float scale = element_or(p.clip, 0, 1.f);
   const int64_t width = p.weight.width(), row = run.key;

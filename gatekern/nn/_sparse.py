@@ -18,6 +18,14 @@ class _Listing(nn.Embedding):
         del self.weight
         vars(self).update(weight=table, _listed=(name, table))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_listed" in vars(self) and isinstance(value, nn.Parameter):
+            raise RuntimeError(
+                "a table with sparse=True cannot be replaced through modules(). FSDP2 does that, "
+                "and cannot reduce sparse gradients: use sparse=False, or its ignored_params"
+            )
+        super().__setattr__(name, value)
+
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[Any]:
         yield self._listed
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from .bilinear_interaction import bilinear_interaction
+from .bilinear_interaction import bilinear_interaction, pair_indices
 from .common import compute_type, without_autocast
 
 
@@ -17,5 +17,5 @@ def bilinear_dot(x: Tensor, weight: Tensor | None, kind: str) -> tuple[Tensor]:
         elif weight is not None:
             left = left @ weight.to(dtype)
         dots = left @ fields[:, 1:].transpose(1, 2)  # the pair (i, j) is at [i, j - 1]
-    i, column = torch.triu_indices(count, count, device=x.device).unbind()
-    return (dots.flatten(1).index_select(1, i * count + column).to(x.dtype),)
+    i, j = pair_indices(count + 1, x.device)
+    return (dots.flatten(1).index_select(1, i * count + j - 1).to(x.dtype),)

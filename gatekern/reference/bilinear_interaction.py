@@ -5,7 +5,11 @@ from .common import compute_type, without_autocast
 
 
 def pair_indices(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """`triu_indices(count, count, 1)`, which the legacy ONNX exporter refuses."""
+    """Each pair's left and right field."""
+    # The legacy ONNX exporter refuses triu_indices.
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        left, right = torch.triu_indices(count, count, 1, device=device).unbind()
+        return left, right
     cells = torch.arange(count * count, device=device)
     upper = torch.where(cells // count < cells % count, cells, count * count)
     pairs = upper.sort().values[: count * (count - 1) // 2]

@@ -17,7 +17,7 @@ def _layer_norm(
     width = y.shape[2]
     # torch.compile cannot take jvp through layer_norm, and would spell it out itself.
     if width > 2 and not (isinstance(eps, Tensor) or torch.compiler.is_dynamo_compiling()):
-        return F.layer_norm(y, (width,), weight, bias, eps)
+        return F.layer_norm(y, (int(width),), weight, bias, eps)
     # Of the gradient of one or two values only eps's share is left, and the rest must cancel.
     wide = y.double() if width == 2 else y
     centred = wide - wide.mean(2, keepdim=True)
