@@ -112,7 +112,8 @@ def bilinear_dot_backward_kernel(
     dweight = tl.zeros((BLOCK_D, BLOCK_D), tl.float32)
     # Hoisted out of the loop, the matrix and the offsets would take too many registers.
     for item in tl.range(program, batch * BLOCKS, tl.num_programs(0), disable_licm=True):
-        sample, first = item // BLOCKS, tl.cast(item % BLOCKS, tl.int32) * SIDE
+        sample = item // BLOCKS
+        first = tl.cast(item - sample * BLOCKS, tl.int32) * SIDE
         xs, grads = rows_of(x, sample, x_stride, STEP), grad + sample * grad_stride
         f = first + tl.arange(0, SIDE)
         if dleft is None:
@@ -129,6 +130,8 @@ def bilinear_dot_backward_kernel(
         if weight_sums is not None:
             dweight += product(tl.trans(_rows(xs, f, F - 1, d, D)), u, X)
         if dx is not None:
+            if weight is not None:  # the matrix is loaded twice, to free its registers in between
+                u = product(u, tl.trans(_rows(weight, d, D, d, D)), X)
             v = tl.zeros((SIDE, BLOCK_D), tl.float32)
             for start in range(0, first + 1, SIDE):
                 i = start + tl.arange(0, SIDE)
@@ -137,8 +140,7 @@ def bilinear_dot_backward_kernel(
                 v += product(tl.trans(tl.load(grads + at, is_pair, other=0.0)), left, X)
             v = tl.where((f > 0)[:, None], v, 0.0)  # not even a NaN reaches it
             if weight is not None:
-                w = _rows(weight, d, D, d, D)
-                u, v = product(u, tl.trans(w), X), product(v, w, X)
+                v = product(v, _rows(weight, d, D, d, D), X)
             tl.store(dx + (sample * F + f)[:, None] * D + d, u + v, (f < F)[:, None] & (d < D))
     if weight_sums is not None:
         inside = (d < D)[:, None] & (d < D)

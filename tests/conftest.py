@@ -101,7 +101,8 @@ def pytest_collection_modifyitems(config, items):
         return backend.startswith(config.getoption("on_backend"))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    # The longest tests go early, so that no worker is left alone with them at the end.
+    items[:] = sorted(filter(wanted, items), key=lambda i: i.path.name != "test_triton_versions.py")
 
 
 @pytest.fixture(autouse=True)

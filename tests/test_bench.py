@@ -51,7 +51,8 @@ def test_only_a_rivals_win_is_listed_as_a_loss():
 
 
 @pytest.mark.skipif(GPU, reason="it would time the GPU")
-def test_the_suite_writes_figures_a_report_and_a_chart(tmp_path):
+def test_the_suite_writes_figures_a_report_and_a_chart(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark times nothing
     options = "-c bench/pytest.ini bench --suite tiny --compile never --rounds 2 -k bilinear_linear"
     files = ["--report", tmp_path, "--figures", tmp_path / "ops.json"]
     subprocess.run([sys.executable, "-m", "pytest", *options.split(), *files], cwd=ROOT, check=True)

@@ -5,8 +5,7 @@ import re
 import counting
 import pytest
 import torch
-import workloads
-from support import GPU
+from support import GPU, ROOT, output_of, python
 from tables import BENCH, TYPES, gate
 from workloads import MAIN, REAL_SHAPES
 
@@ -15,7 +14,6 @@ from gatekern._diagnostics.optimizers import measure
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 pytest.importorskip("triton")
-import gpu_counts
 import ptx
 from compile_triton import kernels_of
 
@@ -80,7 +78,11 @@ def test_senets_forward_loads_x_once(name):
 
 
 def test_the_tables_hold_a_gates_counts():
-    tables = gpu_counts.tables([workloads.gate(64, 1024)], "float32").replace(" ", "")
+    # In a process of its own, as it stands in for the CUDA module, which this one may have loaded.
+    script = "from gpu_counts import *; from workloads import gate\n"
+    script += "print(tables([gate(64, 1024)], 'float32'))"
+    printed = output_of(python("-c", script, cwd=ROOT / "bench", PYTHONPATH=str(ROOT / "tests")))
+    tables = printed.replace(" ", "")
     assert "|gate_multiply|B64,H1024,relu|2|0|9|2.1|2.1|" in tables
     assert re.search(r"\|gate_multiply\|\d+\|\d\.\d\d\|\d+\|\d\.\d\d\|", tables)  # host time
 

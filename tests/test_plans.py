@@ -143,7 +143,9 @@ def test_an_untested_triton_launches_through_its_jit(fused_device, monkeypatch, 
 def test_a_kernel_too_large_for_shared_memory_leaves_triton_the_other_shapes(monkeypatch):
     import ptx
     from ptx.driver import TARGETS
+    from triton.compiler import compiler
 
+    monkeypatch.setattr(compiler, "max_shared_mem", compiler.max_shared_mem.__wrapped__)  # uncached
     monkeypatch.setitem(TARGETS, "sm_75", TARGETS["sm_75"]._replace(shared_bytes=32 << 10))
     monkeypatch.setattr(selection, "DEFAULT_CPU", None)
     monkeypatch.setattr(selection, "_warned", set())

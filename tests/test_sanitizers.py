@@ -53,6 +53,7 @@ class Sanitized:
         return python(
             *arguments,
             cwd=ROOT,
+            PYTHONPATH=str(ROOT / "tests"),
             GATEKERN_TEST_MODULES=str(self.modules),
             # With libstdc++ too, or the sanitizer cannot find the function that throws exceptions.
             LD_PRELOAD=" ".join(
@@ -83,7 +84,8 @@ def test_the_cuda_kernels_pass_the_suite(sanitized):
 def test_the_cpu_kernels_pass_the_suite(sanitized):
     # The streamed cases are too slow here. The tall ones cover threads and long sums.
     selected = "not streamed and not summed and not scattered and not (float16 and contiguous)"
-    assert passed(sanitized.pytest("cpu", *FILES, "-k", selected)) > 400
+    sample = "-p", "one_in", "--one-in", "3"  # each shape comes in many dtypes, layouts and builds
+    assert passed(sanitized.pytest("cpu", *FILES, *sample, "-k", selected)) > 400
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ from .common import compute_type, without_autocast
 
 def pair_indices(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each pair's left and right field."""
-    # The legacy ONNX exporter refuses triu_indices.
-    if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+    tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+    # The legacy ONNX exporter refuses triu_indices, and torch 2.11's export would fix the count.
+    if not (tracing or torch.compiler.is_exporting()):
         left, right = torch.triu_indices(count, count, 1, device=device).unbind()
         return left, right
     cells = torch.arange(count * count, device=device)
