@@ -241,10 +241,10 @@ def test_selfcheck_fails_on_a_gradient_or_an_update_that_is_slightly_off(monkeyp
         if (self.name, type(p).__name__) == ("cpu:portable", "TableUpdateInPlace"):
             p.out.mul_(1.0005)
 
-    def usable(name, device, original=selection.usable):  # Triton may be on the executor by now
-        return original(name, device) if name.startswith("cpu") else "left out"
+    def load(name, original=selection.load):  # another test may have put Triton on the executor
+        return "left out" if name == "triton" else original(name)
 
-    monkeypatch.setattr(selection, "usable", usable)
+    monkeypatch.setattr(selection, "load", load)
     monkeypatch.setattr(CpuBackend, "launch", launch)
     monkeypatch.setattr(selfcheck, "TYPES", (torch.float32,))
     monkeypatch.setattr(sys, "argv", ["gatekern", "selfcheck"])
