@@ -13,20 +13,25 @@ from matplotlib.figure import Figure
 from gatekern.models import Selection
 
 KEEP = 0.5
-SEARCH_EPOCHS, SNAPSHOT_AT = 2, 0.05  # the second is a share of the search
+SNAPSHOT_AT = 0.05  # of the search
 UNSEEN = dict.fromkeys(FIELDS, 0)  # each field's id for rare and new values
 
 
-def search(wrapper: MultiFS, data: Data, batch_size: int, lr: float, kind: str = "adam") -> None:
-    model = wrapper.model
+def search(
+    wrapper: MultiFS, data: Data, batch_size: int, lr: float, kind: str = "adam", sign: bool = False
+) -> None:
+    """A budget needs only a ranking: one epoch, so that no gate is judged on a row that the model
+    has already learned, and no annealing, which would freeze the gates. Signs need both."""
+    model, epochs = wrapper.model, 2 if sign else 1
     optimizer, parallel = training.adam(wrapper, lr, kind), training.across_processes(wrapper)
-    step, steps = 0, SEARCH_EPOCHS * -(-len(data.train) // batch_size)
-    for number in range(1, SEARCH_EPOCHS + 1):
+    step, steps = 0, epochs * -(-len(data.train) // batch_size)
+    for number in range(1, epochs + 1):
         for _ in training.epoch(parallel, optimizer, data.train, batch_size, f"search {number}"):
             if step == int(SNAPSHOT_AT * steps):
                 model.snapshot()
             step += 1
-            model.anneal(step / steps)
+            if sign:
+                model.anneal(step / steps)
 
 
 def keep_best(wrapper: MultiFS, keep: float | None) -> Selection:
@@ -46,7 +51,7 @@ def keep_by_penalty(
     model.shared_l1, model.own_l1, model.orthogonality = sparsity, sparsity / 4, sparsity
     table.gates.detach().fill_(0.1)  # near enough to 0 for so short a search
     table.scale = 1 + math.exp(-0.1)
-    search(wrapper, data, batch_size, lr, kind)
+    search(wrapper, data, batch_size, lr, kind, sign=True)
     return keep_best(wrapper, None)
 
 

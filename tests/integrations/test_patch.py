@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 from functools import partial
 
 import kuairand
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from click_logs import REAL, generate
-from support import assert_identical
+from support import ROOT, assert_identical
 from torch import nn
 from torch.testing import assert_close
 from torch_rechub.basic.layers import BiLinearInteractionLayer, SENETLayer
@@ -44,6 +45,13 @@ def fused_ops(result):
 
 
 ALL_FUSED = ["BilinearInteractionBackward"] * 2 + ["SqueezeExciteBackward"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/integrations.md"])
+def test_a_pages_example_prints_what_it_says(page, capsys):
+    code = re.search(r"```py\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^# (changed .*)", code, re.M)
 
 
 @libraries
