@@ -90,12 +90,19 @@ def mask_rows_by_elements(
     return _masked(rows, s, o, threshold)
 
 
+def look_up(ids: Tensor, weight: Tensor) -> Tensor:
+    """On a CPU its backward is faster than F.embedding's."""
+    if not ids.is_cpu:
+        return F.embedding(ids, weight)
+    return weight.index_select(0, ids.flatten()).view(*ids.shape, weight.shape[1])
+
+
 def masked_embedding_by_rows(ids: Tensor, weight: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
     return mask_rows_by_rows(F.embedding(ids, weight), ids, **rest)
 
 
 def masked_embedding_by_elements(ids: Tensor, weight: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
-    return mask_rows_by_elements(F.embedding(ids, weight), ids, **rest)
+    return mask_rows_by_elements(look_up(ids, weight), ids, **rest)
 
 
 def penalties_by_columns(gates: Tensor) -> tuple[Tensor, Tensor]:

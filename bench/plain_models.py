@@ -9,7 +9,7 @@ from typing import Any
 import baselines
 import torch
 import torch.nn.functional as F
-from baselines import Formula
+from baselines import Formula, look_up
 from torch import Tensor
 
 from gatekern.models import FiBiNET, FiBiNETPlus, MultiFS
@@ -18,7 +18,7 @@ from gatekern.nn import POSOMLP, POSOGate, POSOMMoE
 
 def fibinet(model: FiBiNET, rows: Tensor, bilinear: Formula) -> Tensor:
     """With shared matrices, a reweighted pair is the raw pair times its two fields' gates."""
-    x, senet = F.embedding(rows, model.embedding.weight), model.senet
+    x, senet = look_up(rows, model.embedding.weight), model.senet
     gates = senet.expand(senet.reduce(x.sum(2) / x.shape[2]).relu_()).relu_()
     i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
     (matrices,) = model.bilinear
@@ -26,11 +26,11 @@ def fibinet(model: FiBiNET, rows: Tensor, bilinear: Formula) -> Tensor:
     reweighted = raw * (gates.index_select(1, i) * gates.index_select(1, j)).unsqueeze(2)
     first = F.linear(raw.flatten(1), model.dense[0], model.bias)
     first = first + F.linear(reweighted.flatten(1), model.dense[1])
-    return F.embedding(rows, model.linear.weight).sum((1, 2)) + model.head(first).squeeze(1)
+    return look_up(rows, model.linear.weight).sum((1, 2)) + model.head(first).squeeze(1)
 
 
 def fibinet_plus(model: FiBiNETPlus, rows: Tensor, senet: Formula, dots: Formula) -> Tensor:
-    x, layer = F.embedding(rows, model.embedding.weight), model.senet
+    x, layer = look_up(rows, model.embedding.weight), model.senet
     x = torch.nn.BatchNorm1d.forward(model.norm.batch, x.flatten(0, 1)).view_as(x)
     norm = {"norm_weight": layer.norm.weight, "norm_bias": layer.norm.bias}
     gated = senet(x, w1=layer.reduce.weight, w2=layer.expand.weight, **norm)

@@ -322,3 +322,19 @@ def first_format():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("batch", [3, 700])
+def test_a_large_batch_has_nn_embeddings_result_and_gradient(batch):
+    embed = FieldEmbedding([Categorical("a", 5), Categorical("b", 7)], 4)
+    ids, grad = torch.randint(5, (batch, 2)), torch.randn(batch, 2, 4)
+    got, expected = (
+        embed(ids),
+        torch.nn.functional.embedding(ids + torch.tensor([0, 5]), embed.weight),
+    )
+    assert torch.equal(got, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(t, embed.weight, grad) for t in (got, expected))
+    )
+    with pytest.raises(IndexError, match="'b'"):
+        embed(ids + torch.tensor([0, 7]))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import _private
+from .. import _modes, _private
 from .._fx import leaf
 from ..dispatch import checks
 from ..nn._common import Device, Factory, check_positive
@@ -125,6 +125,14 @@ def _embed(
     return x if plan.order is None else x.index_select(1, constants((plan.order,), x.device)[0])
 
 
+def _gather(table: Tensor, rows: Tensor, sparse: bool) -> Tensor:
+    """On a CPU, index_select sums a large batch's dense gradient three times as fast."""
+    plain = not (sparse or torch.compiler.is_compiling() or _modes.observed())
+    if plain and table.is_cpu and _modes.has_storage(table) and rows.numel() >= 1024:
+        return table.index_select(0, rows.flatten()).view(*rows.shape, table.shape[1])
+    return F.embedding(rows, table, sparse=sparse)
+
+
 def _embed_group(
     group: Group, columns: Sequence[Tensor] | Tensor, weights: Mapping[str, Tensor], sparse: bool
 ) -> Tensor:
@@ -133,7 +141,7 @@ def _embed_group(
         x = torch.stack(list(columns), 1)
     else:
         lookup = group.locate(columns)
-        x = lookup.pool(F.embedding(lookup.rows, weights[table], sparse=sparse))
+        x = lookup.pool(_gather(weights[table], lookup.rows, sparse))
     if not group.width:
         return x
     matrices, own = weights[projection], tuple([p.matrix for p in group.places])
