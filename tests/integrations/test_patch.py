@@ -245,7 +245,7 @@ def train_fuxi(model, ids, labels, folder):
 @pytest.fixture(scope="module", params=["real" if REAL.is_dir() else "generated"])
 def clicks(request, tmp_path_factory):
     data = kuairand.load(
-        REAL if request.param == "real" else generate(tmp_path_factory.mktemp("logs"), 14_000)
+        REAL if request.param == "real" else generate(tmp_path_factory.mktemp("logs"), 16_000)
     )
     starts = torch.tensor([0, *data.field_sizes[:-1]]).cumsum(0)
     return data.field_sizes, (data.train.ids - starts)[: 30 * 256], data.train.click[: 30 * 256]
