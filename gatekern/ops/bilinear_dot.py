@@ -29,7 +29,6 @@ from .bilinear_interaction import (
 )
 
 WIDEST_ON_GPU = 32  # of the one matrix that a GPU kernel multiplies by
-WIDEST_PORTABLE = 64  # that build has no fused multiply-add
 MOST_ON_CPU = 1 << 16  # elements of the matrices that a CPU kernel multiplies by
 
 
@@ -104,8 +103,7 @@ def _is_fused(backend: Backend, c: Bilinear) -> bool:
         return True
     if backend.on_gpu:
         return c.kind == "all" and c.x.shape[2] <= WIDEST_ON_GPU
-    too_wide = backend.name == "cpu:portable" and c.x.shape[2] > WIDEST_PORTABLE
-    return c.weight.numel() <= MOST_ON_CPU and not too_wide
+    return c.weight.numel() <= MOST_ON_CPU
 
 
 def _factors(backend: Backend, c: Bilinear) -> tuple[Tensor, Tensor]:
