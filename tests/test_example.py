@@ -31,7 +31,7 @@ def source(request, tmp_path_factory):
     if request.param == "generated":
         folder, batch_size = generate(tmp_path_factory.mktemp("logs"), rows=15_000), 48
     elif REAL.is_dir():
-        folder, batch_size = REAL, 256
+        folder, batch_size = REAL, 1024
     else:
         pytest.skip(
             f"no KuaiRand-Pure at {REAL}: download it from kuairand.com and set KUAIRAND_DIR"
