@@ -7,6 +7,7 @@ would leave zeros or garbage in the traced program, so those calls take the refe
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from ._private import (
@@ -31,6 +32,11 @@ def recording() -> bool:
 def observed() -> bool:
     """Recording, or inside torch.func or forward-mode differentiation."""
     return recording() or transforms_active() or in_forward_mode()
+
+
+def in_a_graph() -> bool:
+    """Observed, or under torch.compile."""
+    return is_compiling() or observed()
 
 
 def has_storage(t: Tensor) -> bool:

@@ -127,7 +127,7 @@ def _embed(
 
 def _gather(table: Tensor, rows: Tensor, sparse: bool) -> Tensor:
     """On a CPU, index_select sums a large batch's dense gradient three times as fast."""
-    plain = not (sparse or torch.compiler.is_compiling() or _modes.observed())
+    plain = not (sparse or _modes.in_a_graph())
     if plain and table.is_cpu and _modes.has_storage(table) and rows.numel() >= 1024:
         return table.index_select(0, rows.flatten()).view(*rows.shape, table.shape[1])
     return F.embedding(rows, table, sparse=sparse)

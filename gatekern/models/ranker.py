@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
+from .. import _modes
 from .._fx import leaf
 from ..backends import gemm
 from ..dispatch import checks
@@ -18,7 +19,7 @@ from .copying import Module, independent
 from .embedding import FieldEmbedding
 from .layout import Inputs
 from .lookup import constants
-from .ranker_pairs import Weights, in_a_graph, parts
+from .ranker_pairs import Weights, parts
 
 
 def settled(model: Module) -> Module:
@@ -95,7 +96,7 @@ def _first_layer(
     ours, theirs = (constants((each,), x.device)[0] for each in places)
     sides = [x.index_select(1, theirs), gates.index_select(1, ours), gates.index_select(1, theirs)]
     count, extra = x.shape[0], 0
-    if not in_a_graph() and gemm.keeps_code_by_shape(bias, count, len(bias)):
+    if not _modes.in_a_graph() and gemm.keeps_code_by_shape(bias, count, len(bias)):
         extra = gemm.standard_size(count) - count
         sides = [F.pad(t, (0, 0) * (t.dim() - 1) + (0, extra)) for t in sides]
     sides = [t.to(bias.dtype) for t in (request, *sides)]

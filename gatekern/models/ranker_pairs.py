@@ -58,13 +58,9 @@ class Weights(NamedTuple):
         return every[:, self._places(pairs)].permute(1, 2, 0).contiguous()
 
 
-def in_a_graph() -> bool:
-    return torch.compiler.is_compiling() or _modes.observed()
-
-
 def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
     """`a @ b`, added to `total` if given. Outside a graph it takes the fused ops' library."""
-    if in_a_graph():
+    if _modes.in_a_graph():
         return a @ b if total is None else torch.addmm(total, a, b)
     if total is None:
         return gemm.product(a, b)
