@@ -98,6 +98,19 @@ def test_unusual_settings_come_back(dtype):
     assert_close(reloaded(model.compact())(*batch), model(*batch))
 
 
+@pytest.mark.parametrize("scenario", [None, 1])
+def test_the_constructor_builds_the_towers_for_a_state(scenario):
+    model = selected_multifs()
+    batch = multifs_batch([0, 2, 1, 0] if scenario is None else [1, 1, 1])[:2]
+    state = model.compact(scenario).state_dict()
+    built = CompactMultiFS(
+        fields=model.layout.fields, blueprint=model._blueprint, scenario=scenario, state=state
+    )
+    assert_close(reloaded(built)(*batch), model.eval()(*batch))
+    assert not built.training
+    assert not any(p.requires_grad for p in built.parameters())
+
+
 def test_an_earlier_file_with_no_padding():
     contents = torch.load(STORED / "compact-1.bin")
     contents["fields"][2][1]["padding_idx"] = -1  # as it was written for None

@@ -1,6 +1,6 @@
 """A selected MultiFS model with only the rows that it uses, and its file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -76,12 +76,43 @@ class CompactMultiFS(FieldModel):
     def __init__(
         self,
         fields: Sequence[Field],
+        blueprint: Blueprint,
+        scenario: int | None,
+        state: Mapping[str, Tensor],
+    ) -> None:
+        super().__init__()
+        table = Table(state["weight"], state["row_of"], state.get("kept"), state.get("scale"))
+        count = state["kept"].shape[1] if scenario is None else 1
+        like = state.get("scale", table.weight).new_empty(0, table.weight.shape[1])
+        towers = stored.build(blueprint, count, len(fields), like)
+        built_in = isinstance(blueprint.tower, str)
+        self._hold(fields, table, towers, scenario, blueprint if built_in else None)
+        self.load_state_dict(stored.unmasked(state, towers), assign=True)
+        self.requires_grad_(False)
+
+    @classmethod
+    def _from_towers(
+        cls,
+        fields: Sequence[Field],
+        table: Table,
+        towers: nn.ModuleList,
+        scenario: int | None,
+        blueprint: Blueprint | None,
+    ) -> Self:
+        """Takes the towers as they are, where the constructor builds new ones."""
+        model = cls.__new__(cls)
+        FieldModel.__init__(model)
+        model._hold(fields, table, towers, scenario, blueprint)
+        return model
+
+    def _hold(
+        self,
+        fields: Sequence[Field],
         table: Table,
         towers: nn.ModuleList,
         scenario: int | None,
         blueprint: Blueprint | None,
     ) -> None:
-        super().__init__()
         self.scenario, self._blueprint = scenario, blueprint
         self.layout = FieldLayout(fields, table.weight.shape[1])
         if table.scale is None:
@@ -102,6 +133,11 @@ class CompactMultiFS(FieldModel):
     def _floats(self) -> Tensor:
         """The parameter whose device and dtype the model follows."""
         return self.weight if self.scale is None else self.scale
+
+    @property
+    def _like(self) -> Tensor:
+        """No rows, of the width, device and dtype that the towers take."""
+        return self._floats.new_empty(0, self.weight.shape[1])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles hold the maps as buffers, and the blueprint as a list."""
@@ -190,8 +226,7 @@ class CompactMultiFS(FieldModel):
 
         A file that is already at the path stays whole until the new one is.
         """
-        towers, count = self.towers, len(self.layout.fields)
-        like = self._floats.new_empty(0, self.weight.shape[1])
+        towers, count, like = self.towers, len(self.layout.fields), self._like
         if self._blueprint is not None:
             towers = stored.as_built(towers, self._blueprint, count, like)
         state = towers.state_dict(prefix="towers.")
@@ -231,24 +266,20 @@ class CompactMultiFS(FieldModel):
         try:
             state, scenario, recipe = contents["state"], contents["scenario"], contents["tower"]
             fields = [stored.field_from(*field) for field in contents["fields"]]
-            table = Table(state["weight"], state["row_of"], state.get("kept"), state.get("scale"))
-            count = state["kept"].shape[1] if scenario is None else 1
+            if missing := {"weight", "row_of", *["kept"] * (scenario is None)} - set(state):
+                raise KeyError(*sorted(missing))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{name} is not a readable compact model: {error!r}") from error
         if tower is None and recipe is None:
             raise ValueError(f"{name} has towers of your own: pass their function as tower")
         blueprint = Blueprint(*recipe) if tower is None else Blueprint(tower, (), 0.0)
-        like = state.get("scale", table.weight).new_empty(0, table.weight.shape[1])
-        towers = stored.build(blueprint, count, len(fields), like)
-        model = cls(fields, table, towers, scenario, blueprint if tower is None else None)
         try:
-            stored.apply_masks(state, towers.state_dict(prefix="towers."))
-            model.load_state_dict(state, assign=True)
+            model = cls(fields, blueprint, scenario, state)
         except RuntimeError as error:
             raise ValueError(f"{name} does not fit the model built for it: {error}") from error
-        if not stored.matches(towers, contents.get("answers"), len(fields), like):
+        if not stored.matches(model.towers, contents.get("answers"), len(fields), model._like):
             raise ValueError(
                 f"{name} was saved with towers that predict differently from these: pass a "
                 "function that builds them as they were, with any edits and hooks"
             )
-        return model.requires_grad_(False)
+        return model

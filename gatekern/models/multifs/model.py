@@ -300,6 +300,6 @@ class MultiFS(FieldModel):
         scenarios = range(len(towers)) if scenario is None else [scenario]
         table = compact_table(self.embedding, kept, scenarios, len(self.layout.fields))
         table = packing.pack(table, dtype)
-        return CompactMultiFS(
+        return CompactMultiFS._from_towers(
             self.layout.fields, table, independent(towers), scenario, self._blueprint
         )

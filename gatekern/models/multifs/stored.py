@@ -1,7 +1,8 @@
 """What a compact model's file holds. Towers are stored as tensors, and built again on loading."""
 
+import copy
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields as settings_of
 from operator import attrgetter
@@ -63,11 +64,13 @@ def build(blueprint: Blueprint, count: int, fields: int, weight: Tensor) -> nn.M
         return independent(blueprint.build(count, fields, weight.shape[1], factory)).to(**factory)
 
 
-def apply_masks(state: dict[str, Tensor], names: Iterable[str]) -> None:
+def unmasked(state: Mapping[str, Tensor], towers: nn.ModuleList) -> dict[str, Tensor]:
     """Lets towers that were pruned after they were built load into their function's."""
-    for name in names:
-        if name not in state and {f"{name}_orig", f"{name}_mask"} <= state.keys():
-            state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
+    plain = copy.copy(state) if isinstance(state, dict) else dict(state)  # with `_metadata`
+    for name in towers.state_dict(prefix="towers."):
+        if name not in plain and {f"{name}_orig", f"{name}_mask"} <= plain.keys():
+            plain[name] = plain.pop(f"{name}_orig") * plain.pop(f"{name}_mask")
+    return plain
 
 
 def _answers(towers: nn.ModuleList, fields: int, weight: Tensor) -> Tensor:
