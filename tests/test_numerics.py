@@ -51,6 +51,25 @@ def test_a_saturated_or_masked_softmax_keeps_its_gradient(fused_device):
     assert_accurate(case.to(fused_device).learning())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("op", ["masked_embedding", "mask_rows"])
+def test_a_closing_gate_hands_on_no_subnormals(op, dtype):
+    """The gate is 1e-37, so a weight of 1 gives a normal number and one of 0.01 does not."""
+    weight = torch.tensor([[1, 0.01, -0.01, -1, math.inf] * 7], dtype=dtype, requires_grad=True)
+    ids = torch.zeros(1, dtype=torch.int64)
+    first = (ids, ids, weight) if op == "masked_embedding" else (weight, ids, ids)
+    with gatekern.use_backend("cpu"):
+        rows = getattr(gatekern, op)(
+            *first, torch.full((1, 2), -85.0), torch.tensor([0.5]), return_shared=True
+        )
+        rows[0].backward(torch.ones_like(weight))
+    gate = math.exp(-85)
+    expected = torch.tensor([[gate, 0, 0, -gate, math.inf] * 7], dtype=dtype)
+    close = {"rtol": 1e-5, "atol": 0}
+    torch.testing.assert_close(rows, (expected, expected), **close)
+    torch.testing.assert_close(weight.grad, torch.full_like(weight, gate), **close)
+
+
 @pytest.mark.parametrize("winner", [0.0, 0.15], ids=["undecided", "saturated"])
 def test_penalties_late_in_a_search(device, winner):
     """One own gate per id dwarfs the others, so a square of sums would lose every digit."""

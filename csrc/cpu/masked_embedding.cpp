@@ -73,6 +73,10 @@ GK_INLINE void prefetch_row(const Tensor& t, int64_t row) {
   prefetch(static_cast<char*>(t.data) + row * t.stride * t.item_size());
 }
 
+// Closing gates take whole rows through the subnormal range, where Intel processors would multiply
+// them in the next layer tens of times as slowly.
+GK_INLINE V without_subnormals(V v) { return (Bits(v) & 0x7f800000u) == 0u ? V{} : v; }
+
 template <class T, class Width>
 void forward(const MaskedEmbeddingForward& p, Width width, int threads) {
   const Result out_result(p.out, width.size()), shared_result(p.shared, width.size());
@@ -97,8 +101,9 @@ void forward(const MaskedEmbeddingForward& p, Width width, int threads) {
                    prefetch(row_at(next.at[i]), width);
                    width.each([&](int64_t d, auto lanes) GK_LAMBDA {
                      const V w = padded ? V{} : load(row + d, lanes);
-                     out.put_as<T>(at + d, m * w, lanes);
-                     if (shared.present()) shared.put_as<T>(at + d, s * w, lanes);
+                     out.put_as<T>(at + d, without_subnormals(m * w), lanes);
+                     if (shared.present())
+                       shared.put_as<T>(at + d, without_subnormals(s * w), lanes);
                    });
                  }
                });
