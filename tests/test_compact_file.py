@@ -111,6 +111,16 @@ def test_the_constructor_builds_the_towers_for_a_state(scenario):
     assert not any(p.requires_grad for p in built.parameters())
 
 
+@pytest.mark.parametrize("key", ["weight", "row_of", "kept"])
+def test_a_missing_part_of_the_table_is_named(key):
+    contents = torch.load(STORED / "compact-1.bin")
+    del contents["state"][key]
+    torch.save(contents, file := io.BytesIO())
+    file.seek(0)
+    with pytest.raises(ValueError, match=f"not a readable compact model.*{key}"):
+        CompactMultiFS.load(file)
+
+
 def test_an_earlier_file_with_no_padding():
     contents = torch.load(STORED / "compact-1.bin")
     contents["fields"][2][1]["padding_idx"] = -1  # as it was written for None

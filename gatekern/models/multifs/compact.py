@@ -266,7 +266,8 @@ class CompactMultiFS(FieldModel):
         try:
             state, scenario, recipe = contents["state"], contents["scenario"], contents["tower"]
             fields = [stored.field_from(*field) for field in contents["fields"]]
-            if missing := {"weight", "row_of", *["kept"] * (scenario is None)} - set(state):
+            needed = {"weight", "row_of", "kept"} if scenario is None else {"weight", "row_of"}
+            if missing := needed - set(state):
                 raise KeyError(*sorted(missing))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{name} is not a readable compact model: {error!r}") from error
