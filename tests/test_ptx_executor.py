@@ -151,9 +151,9 @@ def test_a_sum_of_products_that_the_compiler_gets_wrong(experts):
 )
 def test_an_overrun_of_one_element(n, shift, access):
     source, out = torch.ones(108)[4:-4], torch.zeros(108)
-    with pytest.raises(
-        RuntimeError, match=rf"outside every tensor.*{__file__}:\d+.*{access}\.global"
-    ):
+    # No folder: Triton's cache may hold this kernel as another checkout compiled it.
+    place = r"/test_ptx_executor\.py:\d+"
+    with pytest.raises(RuntimeError, match=rf"outside every tensor.*{place}.*{access}\.global"):
         copy[(1,)](source, out[4:-4], n, shift)
     assert out[3] == out[-4] == 0
 
