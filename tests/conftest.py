@@ -19,7 +19,7 @@ for path in Path(SANITIZED).glob("_c*.so") if SANITIZED else []:
         sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
     )
 
-pytest.register_assert_rewrite("support", "reach")
+pytest.register_assert_rewrite("support", "reach", "resuming")
 
 import reach  # noqa: E402
 from support import BACKENDS, FUSED, GPU, device_for  # noqa: E402
@@ -43,6 +43,13 @@ if importlib.util.find_spec("hypothesis"):
     settings.register_profile("long", settings.get_profile("quick"), max_examples=600)
     settings.load_profile("quick")
 
+# A folder and files that import the packages of `./run extras` at the top.
+NEED_EXTRAS = {
+    "integrations",
+    *("test_multifs_onnx.py", "test_onnx.py", "test_serving.py"),
+    *("test_sharding.py", "test_torchrec.py"),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that build things")
@@ -56,7 +63,7 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "integrations" and not config.getoption("integrations")) or None
+    return (collection_path.name in NEED_EXTRAS and not config.getoption("integrations")) or None
 
 
 def _triton_sample(items, slow):

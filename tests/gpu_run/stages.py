@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from suite import file_of
+
 from .running import Stage
 
 SECONDS = 460  # for a command, its build included
@@ -35,7 +37,7 @@ class Machine:
     def tests(
         self, names: tuple[str, ...], *options: str, parallel: bool = True, rehearsed: bool = False
     ) -> list[str]:
-        files = [f"tests/test_{name}.py" for name in names]
+        files = [file_of(name) for name in names]
         return [*self._pytest(parallel, rehearsed), "--slow", *files, *options]
 
     def bench(

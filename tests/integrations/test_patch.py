@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import re
-from functools import partial
 
 import kuairand
 import onnxruntime
@@ -13,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from click_logs import generate
+from peer_models import BUILD, libraries, small
 from support import REAL, ROOT, assert_identical
 from torch import nn
 from torch.testing import assert_close
@@ -20,19 +20,6 @@ from torch_rechub.basic.layers import BiLinearInteractionLayer, SENETLayer
 from torch_rechub.trainers import CTRTrainer
 
 import gatekern
-
-BUILD = peers.BUILD | {
-    "fuxictr-v1": partial(peers.FuxiFiBiNET, bilinear=peers.fuxi.BilinearInteraction)
-}
-libraries = pytest.mark.parametrize("library", BUILD)
-
-
-def small(library, kind="interaction"):
-    model = BUILD[library]([7] * 6, 4, [8], kind)
-    for parameter in model.parameters():
-        if parameter.is_floating_point():
-            nn.init.normal_(parameter, std=0.5)
-    return model, torch.randint(7, (9, 6))
 
 
 def fused_ops(result):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from deepctr_torch.inputs import DenseFeat, SparseFeat, VarLenSparseFeat
 from deepctr_torch.models import FiBiNET as DeepCTR
+from peer_models import libraries, small
 from routes import launched
-from test_patch import libraries, small
 from torch.testing import assert_close
 from torch_rechub.basic.features import DenseFeature, SparseFeature
 from torch_rechub.models.ranking import FiBiNet as RecHub

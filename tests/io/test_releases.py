@@ -1,0 +1,140 @@
+"""What each release stored opens, and predicts as it did. stored/write.py wrote the samples."""
+
+import io
+
+import pytest
+import torch
+from resuming import with_default
+from stored import write
+from support import ROOT
+from torch.testing import assert_close
+
+from gatekern.models import FiBiNET, FieldEmbedding, MultiFS, MultiValued, load
+from gatekern.state import older_files
+from gatekern.state.config import Config
+
+pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the selection")
+FORMATS = {"6d16788": 1, "0765a3e": 2, "0.2.0": 3}
+SAMPLES = {
+    release: torch.load(ROOT / f"tests/stored/{release}/checkpoints.bin") for release in FORMATS
+}
+
+
+def assert_predicts(model, name, sample):
+    assert sample["results"].std() > 0.01
+    assert_close(model.eval()(*write.arguments(name, sample["inputs"])), sample["results"])
+
+
+def restored(release, name):
+    model = write.build(name.partition("-")[0], FORMATS[release])
+    model.load_state_dict(SAMPLES[release][name]["state"])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(r, n) for r in FORMATS for n in SAMPLES[r] if not n.startswith(("Compact", "Ranker"))],
+)
+def test_checkpoints_and_their_optimizers(release, name):
+    model, sample = restored(release, name), SAMPLES[release][name]
+    assert_predicts(model, name, sample)
+    assert [key for key, _ in model.named_parameters()] == sample["order"]
+    if "optimizer" in sample:
+        (optimizer := torch.optim.Adam(model.parameters())).load_state_dict(sample["optimizer"])
+        assert all(p.shape == state["exp_avg"].shape for p, state in optimizer.state.items())
+    model.save(file := io.BytesIO())
+    assert_predicts(load(io.BytesIO(file.getvalue())), name, sample)
+
+
+@pytest.mark.parametrize("release", FORMATS)
+def test_the_life_cycle_goes_on(release):
+    samples, model = SAMPLES[release], restored(release, "MultiFS-retrain")
+    assert model.phase == "retrain"
+    model.rewind()
+    for (name, p), then in zip(
+        model.named_parameters(), samples["MultiFS-retrain"]["rewound"], strict=True
+    ):
+        assert "gates" in name or torch.equal(p, then), name
+    model, searched = restored(release, "MultiFS-selected"), samples["MultiFS-selected"]
+    assert model.phase == "selected"
+    if "kept" in searched:  # another budget, which leaves out the ids that were never seen
+        assert torch.equal(model.embedding.gates, searched["gates"])
+        assert torch.equal(model.select(keep=52).kept, searched["kept"])
+        (warm := write.build("MultiFS", 2)).warm_start(searched["state"])
+        assert torch.equal(warm.select(keep=52).kept, searched["kept"])
+
+
+@pytest.mark.parametrize("release", FORMATS)
+def test_the_state_of_frozen_models(release):
+    model, samples = restored(release, "MultiFS-selected"), SAMPLES[release]
+    frozen = {"CompactMultiFS": model.compact()}
+    if FORMATS[release] > 1:
+        frozen["CompactMultiFS-int8"] = model.compact(dtype=torch.int8)
+        frozen["Ranker"] = (source := write.build("FiBiNET", FORMATS[release])).ranker(["user"])
+        with pytest.raises(RuntimeError, match="request_fields"):
+            source.ranker(["tags"]).load_state_dict(samples["Ranker"]["state"])
+        with pytest.raises(RuntimeError, match="row_dtype"):
+            model.compact().load_state_dict(samples["CompactMultiFS-int8"]["state"], strict=False)
+    for name, each in frozen.items():
+        each.load_state_dict(samples[name]["state"])
+        assert_predicts(each, name, samples[name])
+
+
+FILES = [path for r in FORMATS for path in sorted(ROOT.glob(f"tests/stored/{r}/[A-Z]*.bin"))]
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_files(path):
+    """The rankers and the edited model of 0765a3e are pickles."""
+    code = {"tower": write.tower} if "own" in path.stem else {}
+    with torch.serialization.safe_globals([(write.doubled, "write.doubled")]):
+        model = load(path, **code)
+    assert not any(module.training for module in model.modules())
+    assert_predicts(model, path.stem, sample := SAMPLES[path.parent.name][path.stem])
+    if path.parent.name != "0765a3e" or not ("Ranker" in path.stem or "edited" in path.stem):
+        model.save(file := io.BytesIO())
+        assert_predicts(load(io.BytesIO(file.getvalue()), **code), path.stem, sample)
+    else:
+        torch.save(model, file := io.BytesIO())
+        again = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert_predicts(again, path.stem, sample)
+
+
+def test_a_pickle_runs_no_code_that_was_not_allowed():
+    with pytest.raises(ValueError, match=r"(?s)edited\.bin is not a readable.*write\.doubled"):
+        load(ROOT / "tests/stored/0765a3e/CompactMultiFS-edited.bin")
+
+
+@pytest.mark.parametrize("release", ["6d16788", "0765a3e"])
+def test_an_option_that_is_not_named_takes_that_releases_default(release, monkeypatch):
+    assert not restored(release, "MultiFS").embedding.lazy_penalties
+    with_default(monkeypatch, MultiFS, own_l1=0.5)
+    sample = SAMPLES[release]["FiBiNET"]
+    assert restored(release, "MultiFS").own_l1 == 1e-9
+    named = FiBiNET(write.fields(FORMATS[release]), 4, [5, 3], senet_activation="sigmoid")
+    named.load_state_dict(sample["state"])
+    assert named.senet.activation == "sigmoid"
+
+
+def test_what_is_made_from_a_pickle_says_that_it_has_no_config():
+    model = restored("0765a3e", "FiBiNET")
+    model._built_from = Config("FiBiNET", {}, [])  # as `load` leaves it
+    with pytest.raises(ValueError, match="came from a pickle"):
+        model.ranker(["user"]).save(io.BytesIO())
+
+
+def test_a_warm_start_keeps_an_older_default_that_changes_predictions():
+    sample = SAMPLES["0765a3e"]["FiBiNETPlus"]
+    (model := write.build("FiBiNETPlus", 2)).warm_start(sample["state"])
+    assert_predicts(model, "FiBiNETPlus", sample)
+
+
+def test_an_older_compact_state_is_refused_by_another_scenario():
+    model = restored("0765a3e", "MultiFS-selected")
+    with pytest.raises(RuntimeError, match="scenario is 0 in the model, and 1 in the checkpoint"):
+        model.compact(0).load_state_dict({"row_of": torch.zeros(1), "scenario": torch.tensor(1)})
+
+
+def test_in_an_older_pickle_a_padding_of_minus_one_is_none():
+    embed = FieldEmbedding([MultiValued("m", 3, pooling="sum", padding_idx=-1)], 2)
+    assert_close(older_files._unpickled(embed)({"m": torch.tensor([[2]])})[0], embed.weight[2:])
