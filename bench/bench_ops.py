@@ -18,8 +18,8 @@ from workloads import Workload
 import gatekern
 from gatekern._diagnostics import accuracy
 from gatekern._diagnostics.cases import Case
-from gatekern.backends.forcing import forced_backend
-from gatekern.backends.gemm import product_type
+from gatekern.ops.blas import product_type
+from gatekern.runtime.selection import forced_backend
 
 CHECKED_ELEMENTS = 2**22  # of a result, against float64
 EMULATED_OPERATIONS = 10**8  # more take many seconds in half precision, without the instructions

@@ -11,7 +11,7 @@ import torch
 from measuring import keep_heap_warm, takes_onednn
 from workloads import SUITES, Workload
 
-from gatekern.backends import selection
+from gatekern.runtime import selection
 
 _rows: list[dict[str, Any]] = []
 

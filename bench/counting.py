@@ -15,9 +15,8 @@ from torch.utils._pytree import tree_leaves
 from workloads import Workload
 
 import gatekern
-from gatekern import _modes
 from gatekern._diagnostics.cases import Case
-from gatekern.dispatch import checks
+from gatekern.runtime import checks, tracing
 
 _GATHERS = "embedding", "gather", "index", "index_select"
 _NO_WORK = "empty|sparse_coo_tensor|coalesced|nnz|_dim$"
@@ -75,7 +74,7 @@ def pytorch_calls() -> Iterator[list[Call]]:
     """gatekern is not told that it is watched, or it would take the reference. Nor does it read
     ids on the host, which it does only for CPU tensors."""
     with (
-        patch.object(_modes, "dispatch_modes", lambda: 0),
+        patch.object(tracing, "dispatch_modes", lambda: 0),
         patch.object(checks, "readable", lambda _: None),
         _Recorder() as recorder,
     ):

@@ -19,7 +19,7 @@ from measuring import Sampler, Step
 from workloads import Workload
 
 from gatekern._diagnostics.cases import Case
-from gatekern.backends.gemm import product_type
+from gatekern.ops.blas import product_type
 
 HERE = Path(__file__).resolve().parent
 LINE, LINES_PER_STEP, HUGE_PAGE = 64, 12, 2**21

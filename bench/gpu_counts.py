@@ -12,8 +12,8 @@ import triton
 from report import markdown, processor
 from workloads import TINY, Workload
 
+from gatekern._diagnostics.accuracy import sparse
 from gatekern._diagnostics.cases import zipf_ids
-from gatekern._diagnostics.optimizers import sparse
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 Row = dict[str, str]

@@ -25,7 +25,7 @@ from workloads import dots, pairs_into_dense, senet_plus
 from gatekern._diagnostics.cases import zipf_ids
 from gatekern.models import Categorical, FiBiNET, FiBiNETPlus, MultiFS
 from gatekern.nn import POSOMLP, POSOMMoE
-from gatekern.ops.bilinear import linear_gpu
+from gatekern.ops.bilinear_linear import gpu
 from gatekern.optim import TableAdam
 
 pytestmark = pytest.mark.filterwarnings("error:gatekern")  # a fall to another backend
@@ -164,7 +164,7 @@ def bench_tiles(benchmark: Any, dtype: str, graphed: bool, pytestconfig: pytest.
     case.tensors["dense"] = case.tensors["dense"].to(types[0])
     other = replace(case, tensors=case.tensors | {"bias": case.tensors["bias"].repeat(2)[::2]})
     steps = {"gatekern": step(case.learning(), True)}
-    with patch.object(linear_gpu, "_SAMPLE_BYTES", 0):  # the other stride keeps these plans apart
+    with patch.object(gpu, "_SAMPLE_BYTES", 0):  # the other stride keeps these plans apart
         (large := step(other.learning(), True))()
     steps["gatekern, in two large tiles"] = [large]
     contest(benchmark, f"bilinear_linear, {dtype}", steps, option, graphed)

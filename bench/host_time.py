@@ -23,9 +23,8 @@ from measuring import Sampler, fastest
 from workloads import Workload
 
 import gatekern
-from gatekern.backends import selection
-from gatekern.dispatch import plan_cache
-from gatekern.dispatch.dispatcher import OPS
+from gatekern.runtime import plan_cache, selection
+from gatekern.runtime.dispatch import OPS
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gatekern.backends.gemm import uses_onednn
+from gatekern.ops.blas import uses_onednn
 
 Step = Callable[[], object]
 SAMPLE_SECONDS = 0.02

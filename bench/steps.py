@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from workloads import dots, senet_plus
 
 import gatekern
-from gatekern.backends import gemm
 from gatekern.models import POSO, FiBiNET, FiBiNETPlus, MultiFS
+from gatekern.ops import blas
 
 BATCH, WIDTH, HIDDEN, TOWER = 4096, 16, (400, 400, 400), (1024, 512, 256)
 LEARNING_RATE = 1e-3
@@ -47,7 +47,7 @@ def products_alone(every: Sequence[Layer], device: str) -> list[Step]:
 
         return step
 
-    libraries = [torch.mm, gemm.by_onednn] if device == "cpu" and gemm.HAS_ONEDNN else [torch.mm]
+    libraries = [torch.mm, blas.by_onednn] if device == "cpu" and blas.HAS_ONEDNN else [torch.mm]
     widths = {1024, max(1024, *(inputs for _, inputs, _ in every))}
     return [way(multiply, widest) for multiply, widest in product(libraries, widths)]
 

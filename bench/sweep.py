@@ -16,8 +16,7 @@ from measuring import Sampler, Step, alternate
 
 import gatekern
 from gatekern._diagnostics import accuracy, cases
-from gatekern.ops import gate_multiply, squeeze_excite
-from gatekern.ops.bilinear import interaction as bilinear_interaction
+from gatekern.ops import bilinear_interaction, gate_multiply, squeeze_excite
 
 Build = partial[cases.Case]
 NOISE = 1.1

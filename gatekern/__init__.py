@@ -1,22 +1,21 @@
 """Fused PyTorch kernels for the gates in recommender models: FiBiNET, POSO and MultiFS."""
 
 from . import models, nn, optim
-from ._shift import activation_shift
 from ._version import __version__
-from .backends.forcing import use_backend
 from .integrations._converting import convert
 from .integrations._patching import PatchReport, patch, unpatch
-from .ops.bilinear.dot import bilinear_dot
-from .ops.bilinear.interaction import bilinear_interaction
-from .ops.bilinear.linear import bilinear_linear
-from .ops.dense.layer import dense_layer
+from .models.diagnosis import activation_shift
+from .ops.bilinear_dot import bilinear_dot
+from .ops.bilinear_interaction import bilinear_interaction
+from .ops.bilinear_linear import bilinear_linear
+from .ops.dense_layer import dense_layer
 from .ops.gate_multiply import gate_multiply
 from .ops.gate_penalties import gate_penalties
 from .ops.gated_mixture import gated_mixture
-from .ops.mask_rows import mask_rows
-from .ops.masked_embedding import masked_embedding
+from .ops.masked_embedding import mask_rows, masked_embedding
 from .ops.squeeze_excite import squeeze_excite
 from .ops.squeeze_excite_plus import squeeze_excite_plus
+from .runtime.selection import use_backend
 
 __all__ = [
     "PatchReport",

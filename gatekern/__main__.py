@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from ._diagnostics import info, selfcheck
+from ._diagnostics import selfcheck
+from ._diagnostics.selfcheck import report
 
 
 def main() -> int:
@@ -13,7 +14,7 @@ def main() -> int:
     commands.add_parser("selfcheck", help="check every backend that runs here against float64")
     if parser.parse_args().command == "selfcheck":
         return 0 if selfcheck.run() else 1
-    print(info.report())
+    print(report())
     return 0
 
 

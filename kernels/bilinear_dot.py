@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records.bilinear_dot import (
+from ..ops.bilinear_dot import (
     BilinearDotBackward,
     BilinearDotByPairBackward,
     BilinearDotByPairForward,
     BilinearDotForward,
 )
-from ..records.bilinear_interaction import Bilinear
+from ..ops.bilinear_interaction import Bilinear
 from .bilinear_common import field, first_pair, place, product, rows_of, strided
 from .common import Launch, Launches, block, load, span
 

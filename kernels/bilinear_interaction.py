@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records.bilinear_interaction import Bilinear, BilinearBackwardInParts, BilinearForward
+from ..ops.bilinear_interaction import Bilinear, BilinearBackwardInParts, BilinearForward
 from .bilinear_common import field, first_pair, partner_terms, place, product, rows_of, strided
 from .common import Launch, Launches, block, span
 

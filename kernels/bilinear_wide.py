@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records.bilinear_wide import BilinearFactors, BilinearFields, BilinearPairs
+from ..ops.bilinear_interaction.bilinear_wide import BilinearFactors, BilinearFields, BilinearPairs
 from .bilinear_common import field, first_pair, partner_terms, place, rows_of, strided
 from .common import Launch, Launches, block, span
 

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..records.gate_multiply import (
+from ..ops.gate_multiply import (
     GateMultiply,
     GateMultiplyBackwardByGroup,
     GateMultiplyBackwardBySample,

@@ -5,11 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..records.gate_penalties import (
-    GatePenalties,
-    GatePenaltiesBackward,
-    GatePenaltiesForwardInBlocks,
-)
+from ..ops.gate_penalties import GatePenalties, GatePenaltiesBackward, GatePenaltiesForwardInBlocks
 from .common import Launch, Launches, block, load, load_or, row_stride, sigmoid, span
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..records.gated_mixture import GatedMixture, GatedMixtureBackward, GatedMixtureForward
+from ..ops.gated_mixture import GatedMixture, GatedMixtureBackward, GatedMixtureForward
 from .common import Launch, Launches, block, load, row_stride, sigmoid
 
 _STRIDES = ["z_stride", "logits_stride"]

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..records.masked_embedding import (
+from ..ops.masked_embedding import (
     MaskedEmbedding,
     MaskedEmbeddingBackwardByPosition,
     MaskedEmbeddingForward,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..records.rounding import RoundingInPlace
+from ..ops.rounding import RoundingInPlace
 from .common import Launch, Launches, span
 
 

@@ -9,11 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..records.squeeze_excite import (
-    SqueezeExcite,
-    SqueezeExciteBackwardInBlocks,
-    SqueezeExciteForward,
-)
+from ..ops.squeeze_excite import SqueezeExcite, SqueezeExciteBackwardInBlocks, SqueezeExciteForward
 from .common import Launch, Launches, activate, block, dot, load, row_stride, span
 
 _HELD = 1024  # values that forward keeps in a warp's registers

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records.squeeze_excite_plus import (
+from ..ops.squeeze_excite_plus import (
     SqueezeExcitePlus,
     SqueezeExcitePlusNorm,
     SqueezeExcitePlusNormBackward,

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..records.sums import AddUp, SortedRuns, SumRows
+from ..ops.sums import AddUp, SortedRuns, SumRows
 from .common import Launch, Launches, block, load, span
 
 WIDE_SUM = 8192  # columns, as in csrc/cuda/sums.cu

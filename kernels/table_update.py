@@ -6,8 +6,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..records.sums import SortedRuns
-from ..records.table_update import WIDEST_BLOCK, RowGradientSquares, TableKeys, TableUpdateInRuns
+from ..ops.sums import SortedRuns
+from ..ops.table_update import WIDEST_BLOCK, RowGradientSquares, TableKeys, TableUpdateInRuns
 from .common import KEEP_ASSERTS, Launch, Launches, load, load_or, span
 from .rounding import rounded
 from .sums import own_runs, run_inputs, run_sums

@@ -25,9 +25,8 @@ import reach  # noqa: E402
 from support import BACKENDS, FUSED, GPU, device_for  # noqa: E402
 
 import gatekern  # noqa: E402
-from gatekern.backends import selection  # noqa: E402
-from gatekern.backends.plans import Plan  # noqa: E402
-from gatekern.dispatch import plan_cache  # noqa: E402
+from gatekern.runtime import plan_cache, selection  # noqa: E402
+from gatekern.runtime.plans import Plan  # noqa: E402
 
 if SANITIZED:
     emulated = selection.load("cuda")

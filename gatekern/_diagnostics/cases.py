@@ -9,18 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.bilinear.dot import bilinear_dot
-from ..ops.bilinear.interaction import bilinear_interaction, count_pairs, weight_shape
-from ..ops.bilinear.linear import bilinear_linear
-from ..ops.dense.layer import dense_layer
+from ..ops.bilinear_dot import bilinear_dot
+from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
+from ..ops.bilinear_linear import bilinear_linear
+from ..ops.dense_layer import dense_layer
 from ..ops.gate_multiply import gate_multiply
 from ..ops.gate_penalties import gate_penalties
 from ..ops.gated_mixture import gated_mixture
-from ..ops.mask_rows import mask_rows
-from ..ops.masked_embedding import masked_embedding
+from ..ops.masked_embedding import mask_rows, masked_embedding
 from ..ops.squeeze_excite import squeeze_excite
-from ..ops.squeeze_excite_plus import squeeze_excite_plus
-from ..reference.squeeze_excite_plus import squeezed
+from ..ops.squeeze_excite_plus import squeeze_excite_plus, squeezed
 
 # The type of an op's first floating input, and that of its others.
 Types = tuple[torch.dtype, torch.dtype]

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _private
+from ..fields.kinds import MultiValued, Numeric
 from ..models.fibinet import FiBiNET
-from ..nn._dense import WITHOUT_WEIGHTS
-from ..tables.fields import MultiValued, Numeric
-from ._fibinets import Library, Unfit, library_of
-from ._fusing import PROBE_BATCH, check_formula, matrices, seeded
+from ..nn.mlp import WITHOUT_WEIGHTS
+from ..runtime import private
+from ._fibinets import PROBE_BATCH, Library, Unfit, check_formula, library_of, matrices, seeded
 from ._layers import excitation_of
 
 
@@ -151,12 +150,12 @@ def convert(model: nn.Module, *, sparse: bool = False) -> FiBiNET:
             f"got {type(model).__name__}"
         )
     try:
-        if _private.has_hooks(model) or "forward" in vars(model):
+        if private.has_hooks(model) or "forward" in vars(model):
             raise Unfit("it has hooks or a forward of its own")
         check_formula(library, model)
         with seeded(next(model.parameters()).device):
             ours = _built(library, model, sparse).eval()
-            _check_predictions(library, _private.replica(model, lambda _, t: t).eval(), ours)
+            _check_predictions(library, private.replica(model, lambda _, t: t).eval(), ours)
     except Unfit as error:
         raise ValueError(f"the model cannot be converted: {error}") from error
     return ours.train(model.training)

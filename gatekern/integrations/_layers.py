@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _private
-from ..dispatch import checks
-from ..nn._inner import has_plain_weight
-from ..ops.bilinear.interaction import KINDS, bilinear_interaction, count_pairs
+from ..nn._edits import has_plain_weight
+from ..ops.bilinear_interaction import KINDS, bilinear_interaction, count_pairs
 from ..ops.squeeze_excite import squeeze_excite
+from ..runtime import checks, private
 
 PROBE_SHAPE = (3, 6, 4)  # B, F and D of the input on which a class shows its formula
 
@@ -27,7 +26,7 @@ def _inner_obstacle(inner: Any, kinds: tuple[type, ...]) -> str | None:
     """The fused op reads an inner layer's weight and never calls it."""
     if type(inner) not in kinds:
         return f"it holds a {type(inner).__name__} in place of a {kinds[0].__name__}"
-    if _private.has_hooks(inner) or "forward" in inner.__dict__:
+    if private.has_hooks(inner) or "forward" in inner.__dict__:
         return "an inner layer has hooks or a forward of its own, which would no longer run"
     if type(inner) is nn.Linear and not has_plain_weight(inner):
         return f"an inner Linear's weight is a {type(inner.weight).__name__}"

@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _modes, _private
-from ..backends.forcing import use_backend
-from ._fibinets import FuxiCTR, Unfit, library_of
-from ._fusing import check_formula, fused_forward
+from ..runtime import private, tracing
+from ..runtime.selection import use_backend
+from ._fibinets import FuxiCTR, Unfit, check_formula, fused_forward, library_of
 from ._layers import PROBE_SHAPE, RECIPES, Recipe, path_of
 
 _LOOKALIKE = re.compile(r"senet(layer)?$|squeeze_?excit|bilinear_?interaction", re.IGNORECASE)
@@ -50,7 +49,7 @@ def _blank(original: type) -> object:
 
 def _watched() -> bool:
     """Tracers and exporters get the library's own code, as do hooks on every module."""
-    return _private.has_global_hooks() or _private.is_exporting() or _modes.is_tracing()
+    return private.has_global_hooks() or tracing.mode() in ("export", "jit")
 
 
 @cache

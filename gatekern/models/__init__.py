@@ -1,19 +1,19 @@
 """Whole models, and the fields that they take."""
 
-from ..state.loading import load
-from ..state.warm_start import WarmStart
-from ..tables.fields import Categorical, Dense, MultiValued, Numeric
-from ..tables.inferring import infer_fields
+from ..fields.inferring import infer_fields
+from ..fields.kinds import Categorical, Dense, MultiValued, Numeric
+from ..io.loading import load
+from ..io.warm_start import WarmStart
+from ..serving.export import export
+from ..serving.ranker import Ranker
 from .embedding import FieldEmbedding
-from .exporting import export
 from .fibinet import FiBiNET
 from .fibinet_plus import FiBiNETPlus
 from .multifs.compact import CompactMultiFS
 from .multifs.loss import MultiFSLoss
 from .multifs.model import MultiFS
-from .multifs.report import Selection
+from .multifs.selection import Selection
 from .poso import POSO
-from .ranker import Ranker
 from .two_tower import TwoTower
 
 __all__ = [

@@ -11,20 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import _modes, _private
-from .._fx import leaf
-from ..dispatch import checks
-from ..nn import _rows, _sharding
-from ..nn._common import Device, Factory, check_positive
-from ..nn._tables import Tables, for_sparse_lookup
-from ..reference.common import without_autocast
-from ..state.axes import Axes, Axis, Rows
-from ..state.config import configured
-from ..tables.constants import constants
-from ..tables.field_layout import FieldLayout, Inputs, read
-from ..tables.fields import Dense, Field, Numeric
-from ..tables.lookup import Group
-from ..tables.places import names_of
+from ..distributed.replicas import Tables, for_sparse_lookup
+from ..distributed.tensors import assign, is_sharded, nearby, whole
+from ..fields.kinds import Dense, Field, Numeric
+from ..fields.layout import FieldLayout, Inputs, read
+from ..fields.lookup import Group, constants
+from ..fields.places import names_of
+from ..io.config import configured
+from ..io.warm_start import Axes, Axis, Rows
+from ..ops.common import without_autocast
+from ..runtime import checks, tracing
+from ..runtime.checks import Device, Factory, check_positive
+from ..runtime.layout import has_storage
+from ..runtime.tracing import leaf
 from .field_model import FieldModel
 
 
@@ -87,8 +86,8 @@ class FieldEmbedding(FieldModel, Tables):
             nn.init.normal_(matrices, std=(width := matrices.shape[1]) ** -0.5)
             kinds = [p.kind for p in self.layout.places if p.width == width]
             scale = [self.init_std if kind == "Dense" else 1.0 for kind in kinds]
-            drawn = _sharding.whole(matrices).detach()
-            _sharding.assign(matrices, drawn * drawn.new_tensor(scale).view(-1, 1, 1))
+            drawn = whole(matrices).detach()
+            assign(matrices, drawn * drawn.new_tensor(scale).view(-1, 1, 1))
 
     def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
         yield self.layout, self
@@ -115,7 +114,7 @@ class FieldEmbedding(FieldModel, Tables):
         names = *self._tables, *self._projections
         # Each is read once, as a parametrisation may compute it.
         tensors = [getattr(self, name) for name in names]
-        embed, sparse = _embed, self.sparse and not _private.is_exporting()
+        embed, sparse = _embed, self.sparse and tracing.mode() != "export"
         if sparse and is_dynamo_compiling():
             sparse = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             if sparse:
@@ -157,7 +156,7 @@ def _embed(
 
 def _gather(table: Tensor, rows: Tensor, sparse: bool) -> Tensor:
     """On a CPU, index_select sums a large batch's dense gradient three times as fast."""
-    eager = not sparse and _modes.is_visible(table)
+    eager = not sparse and table.is_cpu and tracing.mode() == "eager" and has_storage(table)
     if eager and table.element_size() < 4 and table.requires_grad and torch.is_grad_enabled():
         # A CPU would sum a row's gradient in half precision, where 256 + 1 is 256.
         distinct, rows = rows.unique(return_inverse=True)
@@ -169,11 +168,11 @@ def _gather(table: Tensor, rows: Tensor, sparse: bool) -> Tensor:
 
 def _gather_all(table: Tensor, rows: Sequence[Tensor], sparse: bool) -> list[Tensor]:
     """With one sparse gradient for them all: to add two, the host may wait for a GPU."""
-    spread = _rows.is_spread(table)
+    spread = is_sharded(table)
     if (len(rows) == 1 or not sparse) and not spread:
         return [_gather(table, own, sparse) for own in rows]
     ids = torch.cat([own.flatten() for own in rows])
-    flat = _gather(*(_rows.nearby(table, ids)[1:] if spread else (table, ids)), sparse)
+    flat = _gather(*(nearby(table, ids)[1:] if spread else (table, ids)), sparse)
     parts = flat.split([own.numel() for own in rows])
     return [part.unflatten(0, own.shape) for part, own in zip(parts, rows, strict=True)]
 

@@ -1,4 +1,7 @@
-"""FiBiNET (Huang et al., RecSys 2019)."""
+"""FiBiNET (Huang et al., RecSys 2019).
+
+FiBiNET's first layer on a CPU, from the ids: each distinct pair of them is multiplied once.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,26 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _private
-from .._fx import leaf
-from ..nn import _pruning
-from ..nn._common import Device, Factory, check_widths
-from ..nn._dense import Stack
-from ..nn._inner import is_plain
-from ..nn.mlp import MLP
+from ..fields.kinds import Dense, Field
+from ..fields.layout import Inputs
+from ..io import warm_start
+from ..io.config import configured, frozen, register
+from ..nn import _edits
+from ..nn._edits import is_plain
+from ..nn.mlp import MLP, Stack, may_skip
 from ..nn.senet import SENet
-from ..ops.bilinear.interaction import bilinear_interaction, count_pairs, weight_shape
-from ..ops.bilinear.linear import bilinear_linear
-from ..state import axes
-from ..state.config import configured, register
-from ..state.copying import frozen
-from ..tables.field_layout import Inputs
-from ..tables.fields import Dense, Field
+from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
+from ..ops.bilinear_linear import bilinear_linear
+from ..ops.distinct_pairs import bilinear_linear_by_ids
+from ..ops.squeeze_excite import gates_formula
+from ..runtime import private
+from ..runtime.checks import Device, Factory, check_widths
+from ..runtime.tracing import leaf
+from ..serving.ranker import Ranker, Weights, require_foldable
 from .embedding import FieldEmbedding, ReadyEmbeddings, embedding_for, unshared
 from .field_model import FieldModel
-from .ranker import Ranker, require_foldable
-from .ranker_pairs import Weights
-from .repeating_pairs import first_layer_by_ids, may_repeat
 
 
 class _Matrices(nn.ParameterList):
@@ -51,7 +52,7 @@ class _Halves(_Matrices):
 def _first_layer(
     x: Tensor, reweighted: Tensor, bilinear: Any, dense: Any, bias: Tensor, kind: str, columns: int
 ) -> Tensor:
-    weights = bilinear() if _private.has_hooks(bilinear) else bilinear
+    weights = bilinear() if private.has_hooks(bilinear) else bilinear
     if isinstance(dense, nn.ParameterList) and len(dense) == 0:
         dense = [x.new_ones(1, columns)] * 2
     elif not (type(dense) is nn.ParameterList or is_plain(dense, _Halves)):
@@ -164,11 +165,11 @@ class FiBiNET(FieldModel):
                 nn.init.uniform_(weight, -(inputs**-0.5), inputs**-0.5)
         nn.init.zeros_(self.bias)
 
-    def _axes(self) -> Mapping[str, axes.Axes]:
-        own = {**axes.senet("senet"), "dense.": None}
+    def _axes(self) -> Mapping[str, warm_start.Axes]:
+        own = {**warm_start.senet("senet"), "dense.": None}
         for half in "01":
-            own[f"dense.{half}"] = axes.Axis(1, axes.pairs)
-            own |= axes.bilinear(f"bilinear.{half}", self.kind)
+            own[f"dense.{half}"] = warm_start.Axis(1, warm_start.pairs)
+            own |= warm_start.bilinear(f"bilinear.{half}", self.kind)
         return {"embedding.": own | {"bilinear.": None}}
 
     def _first_bias(self) -> Tensor:
@@ -195,7 +196,7 @@ class FiBiNET(FieldModel):
             request_fields: the names of the fields that all of a call's items have in common, such
                 as the user's. For ready embeddings, their places in the list.
         """
-        _pruning.settle(model := frozen(self._whole()))
+        _edits.settle(model := frozen(self._whole()))
         require_foldable("the model", model, FiBiNET)
         require_foldable("embedding", model.embedding, FieldEmbedding, ReadyEmbeddings)
         require_foldable("senet", model.senet, SENet)
@@ -211,3 +212,36 @@ class FiBiNET(FieldModel):
 
 
 register("Ranker", lambda request_fields, **others: FiBiNET(**others).ranker(request_fields))
+
+
+def may_repeat(model: Any, inputs: Inputs) -> bool:
+    """Whether the batch is large, and nothing watches or changes a sample's own vectors."""
+    if not is_plain(model.embedding, FieldEmbedding) or len(model.dense) == 0:
+        return False
+    columns: list[Any] = [inputs]
+    if isinstance(inputs, Mapping):
+        columns = [inputs.get(p.name) for p in model.embedding.layout.places]
+    if not all(isinstance(t, Tensor) and t.dim() > 0 for t in columns):
+        return False
+    batch = columns[0].shape[0]
+    for column in columns[1:]:
+        batch = column.shape[0] if batch == 1 else batch
+    if not may_skip(batch, model.dense[0], model.bias.dtype) or private.has_hooks(model.bilinear):
+        return False
+    senet = model.senet
+    return (
+        is_plain(senet, SENet)
+        and is_plain(senet.reduce, nn.Linear)
+        and is_plain(senet.expand, nn.Linear)
+    )
+
+
+def first_layer_by_ids(model: Any, inputs: Inputs, bias: Tensor) -> Tensor:
+    x, ids, numbers = model.embedding._factors(inputs)
+    senet, bilinear, dense = model.senet, model.bilinear, model.dense
+    weights = senet.reduce.weight, senet.expand.weight, senet.reduce.bias, senet.expand.bias
+    scaled = x if numbers is None else x * numbers.unsqueeze(2)
+    scale = gates_formula(scaled, *weights, senet.squeeze, senet.activation)
+    scale = scale if numbers is None else scale * numbers
+    raw = bilinear_linear_by_ids(x, bilinear[0], dense[0], bias, ids, numbers, model.kind)
+    return raw + bilinear_linear_by_ids(x, bilinear[-1], dense[1], None, ids, scale, model.kind)

@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._fx import leaf
-from ..nn._common import Device, Factory, check_positive, check_widths
-from ..nn._dense import BatchNorm, Stack
-from ..nn.senet_plus import SENetPlus
-from ..ops.bilinear.dot import bilinear_dot
-from ..ops.bilinear.interaction import count_pairs, weight_shape
-from ..state import axes
-from ..state.config import configured
-from ..tables.constants import constants
-from ..tables.field_layout import FieldLayout, Inputs, standardised
-from ..tables.fields import Dense, Field, Numeric
+from ..fields.kinds import Dense, Field, Numeric
+from ..fields.layout import FieldLayout, Inputs, standardised
+from ..fields.lookup import constants
+from ..io import warm_start
+from ..io.config import configured
+from ..nn.mlp import BatchNorm, Stack
+from ..nn.senet import SENetPlus
+from ..ops.bilinear_dot import bilinear_dot
+from ..ops.bilinear_interaction import count_pairs, weight_shape
+from ..runtime.checks import Device, Factory, check_positive, check_widths
+from ..runtime.tracing import leaf
 from .embedding import embedding_for
 from .field_model import FieldModel
 
@@ -158,7 +158,7 @@ class FiBiNETPlus(FieldModel):
         """Draws the bilinear matrices as nn.Linear would."""
         nn.init.uniform_(self.bilinear, -(self.embedding_dim**-0.5), self.embedding_dim**-0.5)
 
-    def _axes(self) -> Mapping[str, axes.Axes]:
+    def _axes(self) -> Mapping[str, warm_start.Axes]:
         def numeric(fields: Sequence[Any]) -> list[Any]:
             return [field for field in fields if field[1] != "Categorical"]
 
@@ -166,11 +166,11 @@ class FiBiNETPlus(FieldModel):
             return [*range(self.bilinear_dim), *product(fields, range(self.embedding_dim))]
 
         own = {
-            **dict.fromkeys(("norm.weight", "norm.bias"), axes.Axis(0, numeric, reads=False)),
-            **axes.bilinear("bilinear", self.kind),
-            **axes.linear("compress", axes.pairs),
-            **axes.senet("senet", lambda fields: list(product(("mean", "max"), fields))),
-            **axes.linear("head.0", joined),
+            **dict.fromkeys(("norm.weight", "norm.bias"), warm_start.Axis(0, numeric, reads=False)),
+            **warm_start.bilinear("bilinear", self.kind),
+            **warm_start.linear("compress", warm_start.pairs),
+            **warm_start.senet("senet", lambda fields: list(product(("mean", "max"), fields))),
+            **warm_start.linear("head.0", joined),
         }
         return {"embedding.": own}
 

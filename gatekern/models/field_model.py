@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..dispatch import checks
-from ..nn import _pruning, _sharding
-from ..state import older
-from ..state.axes import Axes
-from ..state.checkpoint import Model
-from ..state.warm_start import WarmStart, carry, descriptions
-from ..tables.field_layout import FieldLayout
-from ..tables.places import Place, names_of
+from ..distributed import tensors
+from ..fields.layout import FieldLayout
+from ..fields.places import Place, names_of
+from ..io import older
+from ..io.checkpoint import Model
+from ..io.warm_start import Axes, WarmStart, carry, descriptions
+from ..nn import _edits
+from ..runtime import checks
 
 Ids = Sequence[int] | Tensor | None
 
@@ -35,7 +35,7 @@ class FieldModel(Model):
 
     def _find(self, name: str, ids: Ids) -> tuple[Place, nn.Module, Tensor]:
         """The field, its table's holder, and the rows of `ids` in that table."""
-        _sharding.reshard(self)
+        tensors.reshard(self)
         every = [(p, holder) for layout, holder in self._holders() for p in layout.places]
         found = [(p, holder) for p, holder in every if p.name == name]
         if not found:
@@ -64,7 +64,7 @@ class FieldModel(Model):
         The id `num_values` stands for the unknown row, if the field has one.
         """
         p, holder, index = self._find(name, ids)
-        return _sharding.whole(_pruning.current(holder, names_of(p.width)[0])).detach()[index]
+        return tensors.whole(_edits.current(holder, names_of(p.width)[0])).detach()[index]
 
     @torch.no_grad()
     def set_rows(self, name: str, values: Tensor, ids: Ids = None) -> None:
@@ -75,10 +75,10 @@ class FieldModel(Model):
             raise RuntimeError("set_rows cannot write to a table that is pruned or parametrised")
         checks.tensor("values", values, checks.FLOATS)
         checks.shape(f"values for field {name!r}", values, "[ids, dim]", len(index), table.shape[1])
-        whole = _sharding.whole(table)
+        whole = tensors.whole(table)
         whole[index] = values.to(whole)
         if whole is not table:
-            _sharding.assign(table, whole)
+            tensors.assign(table, whole)
 
     def _warmed(self, state: dict[str, Any]) -> dict[str, Tensor]:
         """The part of the `state_dict` that a warm start from `state` may change."""
@@ -92,8 +92,8 @@ class FieldModel(Model):
         was kept.
         """
         older.require_names(state := dict(state_dict))
-        _sharding.reshard(self)
-        if any(_sharding.mesh_of(t) is not None for t in (*self.parameters(), *state.values())):
+        tensors.reshard(self)
+        if any(tensors.is_sharded(t) for t in (*self.parameters(), *state.values())):
             raise RuntimeError("warm_start needs whole tensors: call it before sharding")
         saved, own = self._saved_config(state, ""), self._warmed(state)
         axes: dict[str, dict[str, Any]] = defaultdict(dict)

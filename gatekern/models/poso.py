@@ -1,5 +1,9 @@
-"""POSO (Dai et al., arXiv 2108.04690)."""
+"""POSO (Dai et al., arXiv 2108.04690).
 
+The distinct codes in a batch, so that POSO's gates run once for each.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn._common import Device, Factory, check_positive
-from ..nn._inner import is_plain
+from ..fields.kinds import Dense, Field
+from ..fields.layout import Inputs
+from ..fields.lookup import constants
+from ..io import warm_start
+from ..io.config import configured
+from ..nn._edits import is_plain
 from ..nn.poso import POSOMLP
 from ..nn.poso_mmoe import POSOMMoE
-from ..state import axes
-from ..state.config import configured
-from ..tables.field_layout import Inputs
-from ..tables.fields import Dense, Field
-from .codes import codes_of
+from ..runtime import tracing
+from ..runtime.checks import Device, Factory, check_positive
+from ..runtime.tracing import leaf
 from .embedding import FieldEmbedding, unshared
 from .field_model import FieldModel
 from .requests import first_layer_for
@@ -106,7 +112,7 @@ class POSO(FieldModel):
             nn.Linear(hidden_dims[-1], 1, **factory) for _ in range(num_tasks)
         )
 
-    def _axes(self) -> Mapping[str, axes.Axes]:
+    def _axes(self) -> Mapping[str, warm_start.Axes]:
         first = [
             name
             for name, _ in self.named_modules()
@@ -114,12 +120,12 @@ class POSO(FieldModel):
             or (name.startswith("body.experts.") and name.split(".")[3:] == ["0"])
         ]
         gates = [name for name, _ in self.named_modules() if name.endswith(".hidden")]
-        of_fields = {k: axis for name in first for k, axis in axes.linear(name).items()}
-        of_code = {k: axis for name in gates for k, axis in axes.linear(name).items()}
+        of_fields = {k: axis for name in first for k, axis in warm_start.linear(name).items()}
+        of_code = {k: axis for name in gates for k, axis in warm_start.linear(name).items()}
         if self.context:  # they read the code, and then the fields
             of_code = {f"{name}.weight": None for name in gates}
             for name in gates:
-                of_fields |= axes.linear(name, partial(_code_and_fields, *self._sizes))
+                of_fields |= warm_start.linear(name, partial(_code_and_fields, *self._sizes))
         return {"embedding.": of_fields, "codes.": of_code}
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -134,3 +140,68 @@ class POSO(FieldModel):
         if len(self.heads) == 1:
             return self.heads[0](h).squeeze(1)
         return torch.cat([head(h[:, t]) for t, head in enumerate(self.heads)], 1)
+
+
+FEWEST_SAMPLES = 64  # under this, finding the codes costs more than it saves
+MOST_LISTED = 256  # codes, where the host cannot see which ones came
+
+
+@leaf
+def _columns(inputs: Inputs, places: tuple[int, ...]) -> Any:
+    if isinstance(inputs, Tensor):
+        return inputs.index_select(1, constants((places,), inputs.device)[0])
+    return inputs
+
+
+def _found(keys: Sequence[Tensor]) -> tuple[Tensor, int]:
+    group = torch.zeros_like(keys[0], dtype=torch.int64)
+    for key in keys:
+        distinct, group = (group * len(key) + key.unique(return_inverse=True)[1]).unique(
+            return_inverse=True
+        )
+    return group, len(distinct)
+
+
+def _listed(rows: Tensor, places: Sequence[Any]) -> tuple[Tensor, int]:
+    group = torch.zeros_like(rows[:, 0])
+    for p, column in zip(places, rows.unbind(1), strict=True):
+        group = group * p.rows + (column - p.start)
+    return group, math.prod([p.rows for p in places])
+
+
+def codes_of(
+    embedding: Any, inputs: Inputs, places: tuple[int, ...], grouped: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`code` and `group` for POSO's layers. `places` are the code's among `[B, F]` ids."""
+    inputs = _columns(inputs, places)
+    if not (
+        grouped and is_plain(embedding, FieldEmbedding) and isinstance(inputs, Mapping | Tensor)
+    ):
+        return embedding(inputs).flatten(1), None
+    own = embedding.layout.places
+    columns: list[Any] = [inputs] if isinstance(inputs, Tensor) else [inputs[p.name] for p in own]
+    kinds = {p.kind for p in own}
+    if not all(isinstance(t, Tensor) and not t.requires_grad for t in columns):
+        return embedding(inputs).flatten(1), None
+    visible = columns[0].is_cpu and tracing.mode() == "eager"
+    if visible:
+        possible = kinds <= {"Categorical", "Numeric"} and max(map(len, columns)) >= FEWEST_SAMPLES
+    else:
+        possible = kinds == {"Categorical"} and math.prod([p.rows for p in own]) <= MOST_LISTED
+        possible = possible and any([t.shape[0] != 1 for t in columns])
+    if not possible:
+        return embedding(inputs).flatten(1), None
+    x, rows, numbers = embedding._factors(inputs)
+    if numbers is not None:
+        x = (x * numbers.unsqueeze(2)).to(x.dtype)
+    if visible:
+        keys = [(numbers if p.kind == "Numeric" else rows)[:, i] for i, p in enumerate(own)]
+        group, count = _found(keys)
+        if 4 * count > 3 * len(group):
+            return x.flatten(1), None
+    else:
+        group, count = _listed(rows, own)
+    # One sample stands for each code, and takes the gradient of them all. An absent code is zeros.
+    order = torch.arange(1, group.shape[0] + 1, device=group.device)
+    chosen = group.new_zeros(count).scatter_reduce(0, group, order, "amax")
+    return torch.cat([x.new_zeros(1, *x.shape[1:]), x]).flatten(1)[chosen], group

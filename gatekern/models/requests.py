@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._modes import is_tracing
-from ..nn._inner import is_plain, is_plain_linear
-from ..tables.constants import constants
-from ..tables.field_layout import FieldLayout, Inputs
+from ..fields.layout import FieldLayout, Inputs
+from ..fields.lookup import constants
+from ..nn._edits import is_plain
+from ..runtime import tracing
 from .embedding import FieldEmbedding
 
 
@@ -19,7 +19,7 @@ def item_places(layout: FieldLayout, inputs: Inputs) -> tuple[int, ...]:
     """The fields that have a row for each item, if some others have one row. Call it on inputs
     that have been checked."""
     # A program from jit.trace also takes whole rows.
-    if not isinstance(inputs, Mapping) or is_tracing():
+    if not isinstance(inputs, Mapping) or tracing.mode() == "jit":
         return ()
     columns = [inputs[p.name] for p in layout.places]
     if not all(isinstance(t, Tensor) for t in columns):  # as under torch.fx
@@ -55,4 +55,4 @@ def first_layer_for(embedding: Any, inputs: Inputs, x: Tensor) -> Callable[[Any]
     if not (places := item_places(embedding.layout, inputs)):
         return None
     shared = partial(first_layer, *split(x, places), places)
-    return lambda linear: shared(linear) if is_plain_linear(linear) else linear(x.flatten(1))
+    return lambda linear: shared(linear) if is_plain(linear, nn.Linear) else linear(x.flatten(1))

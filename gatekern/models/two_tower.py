@@ -1,4 +1,7 @@
-"""Two-tower retrieval, with a SENet over each tower's fields."""
+"""Two-tower retrieval, with a SENet over each tower's fields.
+
+What a two-tower model gives from its towers' vectors: scores, or the in-batch softmax loss.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -8,17 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..nn._common import Device, Factory, check_positive, check_widths
-from ..nn._dense import Stack
-from ..nn.mlp import MLP
+from ..fields.kinds import Field
+from ..fields.layout import Inputs
+from ..io import warm_start
+from ..io.config import configured
+from ..nn.mlp import MLP, Stack
 from ..nn.senet import SENet
-from ..state import axes
-from ..state.config import configured
-from ..tables.field_layout import Inputs
-from ..tables.fields import Field
+from ..ops.common import compute_type, without_autocast
+from ..runtime import checks
+from ..runtime.checks import Device, Factory, check_positive, check_widths
+from ..runtime.tracing import leaf
 from .embedding import FieldEmbedding, SomeFields, embedding_for
 from .field_model import FieldModel
-from .retrieval import scores_or_loss
 
 _FIRST, _SECOND = (f"{tower}_tower.embedding.shared." for tower in ("user", "item"))
 
@@ -127,9 +131,12 @@ class TwoTower(FieldModel):
             state[key.replace(prefix + _FIRST, prefix + _SECOND)] = state[key]
         super()._load_from_state_dict(state, prefix, *others)
 
-    def _axes(self) -> Mapping[str, axes.Axes]:
+    def _axes(self) -> Mapping[str, warm_start.Axes]:
         return {
-            f"{tower}.embedding.": {**axes.senet(f"{tower}.senet"), **axes.linear(f"{tower}.mlp.1")}
+            f"{tower}.embedding.": {
+                **warm_start.senet(f"{tower}.senet"),
+                **warm_start.linear(f"{tower}.mlp.1"),
+            }
             for tower in ("user_tower", "item_tower")
         }
 
@@ -142,3 +149,45 @@ class TwoTower(FieldModel):
     ) -> Tensor:
         vectors = self.user_tower(user), self.item_tower(item)
         return scores_or_loss(*vectors, self.temperature, item_ids, item_frequency)
+
+
+@leaf
+def scores_or_loss(
+    users: Tensor,
+    items: Tensor,
+    temperature: float,
+    item_ids: Tensor | None,
+    item_frequency: Tensor | None,
+) -> Tensor:
+    if users.shape[0] != items.shape[0] and users.shape[0] != 1 and items.shape[0] != 1:
+        raise ValueError(
+            f"user must have one row, or one for each of the {items.shape[0]} items; "
+            f"got {users.shape[0]}"
+        )
+    if item_ids is None and item_frequency is None:
+        return (users * items).sum(1) / temperature
+    if item_ids is None or item_frequency is None:
+        raise TypeError(
+            "the loss needs both item_ids and item_frequency: without the frequencies, in-batch "
+            "negatives teach the model to avoid popular items"
+        )
+    users, items = torch.broadcast_tensors(users, items)
+    return _in_batch_softmax(users, items, temperature, item_ids, item_frequency)
+
+
+def _in_batch_softmax(
+    users: Tensor, items: Tensor, temperature: float, ids: Tensor, frequency: Tensor
+) -> Tensor:
+    checks.tensor("item_ids", ids, checks.INTEGERS, items)
+    checks.shape("item_ids", ids, "[B]", items.shape[0])
+    checks.tensor("item_frequency", frequency, (*checks.FLOATS, *checks.INTEGERS), items)
+    checks.shape("item_frequency", frequency, "[B]", items.shape[0])
+    dtype = compute_type(users)
+    log_q = frequency.to(dtype).log()
+    if (known := checks.readable(log_q)) is not None and not known.isfinite().all():
+        raise ValueError("item_frequency must be positive and finite, and not a logarithm")
+    with without_autocast(users):
+        logits = torch.addmm(-log_q, users.to(dtype) / temperature, items.to(dtype).T)
+    own = torch.arange(ids.shape[0], device=ids.device)
+    copies = (ids == ids.unsqueeze(1)) & (own != own.unsqueeze(1))
+    return F.cross_entropy(logits.masked_fill(copies, -torch.inf), own)

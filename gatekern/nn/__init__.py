@@ -5,8 +5,7 @@ from .mlp import MLP
 from .poso import POSOMLP, POSOGate
 from .poso_attention import POSOAttention
 from .poso_mmoe import POSOMMoE
-from .senet import OneLayerSENet, SENet
-from .senet_plus import SENetPlus
+from .senet import OneLayerSENet, SENet, SENetPlus
 
 __all__ = [
     "MLP",

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._fx import leaf
-from ..dispatch import checks
+from ..ops.common import compute_type, look_up
 from ..ops.gate_multiply import ACTIVATIONS, gate_multiply
-from ..reference.common import compute_type, look_up
-from ._common import Device, Factory, check_not_negative, check_positive, check_widths
-from ._dense import Stack
-from ._inner import is_plain
-from .mlp import fused, fuses, leaves_rectified, through
+from ..runtime import checks
+from ..runtime.checks import Device, Factory, check_not_negative, check_positive, check_widths
+from ..runtime.tracing import leaf
+from ._edits import is_plain
+from .mlp import Stack, fused, fuses, leaves_rectified, through
 
 First = Callable[[nn.Module], Tensor] | None  # a faster way to apply a first layer to x
 
@@ -204,11 +203,6 @@ class POSOMLP(nn.Module):
         self.unfused = nn.ModuleList()  # for each layer, what its gate's kernel does not do
         if rest != Stack("identity"):
             self.unfused.extend(rest.nonlinearity(width, factory) for width in hidden_dims)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "unfused"):  # an older pickle
-            self.unfused = nn.ModuleList()
 
     def forward(
         self, x: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None

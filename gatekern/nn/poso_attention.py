@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._fx import leaf
-from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
-from ._common import Device, Factory, check_positive
-from ._inner import in_features, is_plain_linear
+from ..runtime import checks
+from ..runtime.checks import Device, Factory, check_positive
+from ..runtime.tracing import leaf
+from ._edits import in_features, is_plain
 from .poso import POSOGate, for_mixture
 
 
@@ -47,7 +47,7 @@ def _attend(
         allowed = (~padding_mask | empty)[:, None, None]
     q = _by_head(q, heads)
 
-    if not all(is_plain_linear(each) and each.bias is None for each in (key, value)):
+    if not all(is_plain(each, nn.Linear) and each.bias is None for each in (key, value)):
         k, v = (_by_head(each(history), heads).transpose(1, 2) for each in (key, value))
         values = F.scaled_dot_product_attention(q.unsqueeze(2), k, v, allowed).squeeze(2)
         return values if empty is None else values.masked_fill(empty.unsqueeze(2), 0)

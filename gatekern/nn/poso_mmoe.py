@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._fx import leaf
-from ..dispatch import checks
 from ..ops.gated_mixture import gated_mixture
-from ._common import Device, Factory, check_positive, check_widths
-from ._dense import Stack
-from ._inner import in_features, is_plain, is_plain_linear
-from .mlp import MLP, fused, run_layers, worth_fusing
+from ..runtime import checks
+from ..runtime.checks import Device, Factory, check_positive, check_widths
+from ..runtime.tracing import leaf
+from ._edits import in_features, is_plain
+from .mlp import MLP, Stack, fused, run_layers, worth_fusing
 from .poso import First, POSOGate, for_mixture
 
 
@@ -28,7 +27,7 @@ def _start_alike(experts: Sequence[Any]) -> bool:
     """Whether each starts with a stock Linear and ReLU, of one size, that nothing watches."""
     if not all(is_plain(e, nn.Sequential, MLP) and len(e) > 1 for e in experts):
         return False
-    if not all(is_plain_linear(e[0]) and is_plain(e[1], nn.ReLU) for e in experts):
+    if not all(is_plain(e[0], nn.Linear) and is_plain(e[1], nn.ReLU) for e in experts):
         return False
     return all(
         e[0].bias is not None and e[0].weight.shape == experts[0][0].weight.shape for e in experts

@@ -1,4 +1,7 @@
-"""Field reweighting: FiBiNET's SENet, and the one-layer form."""
+"""Field reweighting: FiBiNET's SENet, and the one-layer form.
+
+FiBiNET++'s SENet.
+"""
 
 from typing import Any
 
@@ -6,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._fx import leaf
-from ..dispatch import checks
+from ..ops.common import ACTIVATION_FORMULAS
 from ..ops.gate_multiply import gate_multiply
 from ..ops.squeeze_excite import ACTIVATIONS, SQUEEZES, squeeze_excite
-from ..reference.common import ACTIVATIONS as FORMULAS
-from ._common import Device, Factory, check_positive, warn_of_default
-from ._inner import as_input_of, is_plain, is_plain_linear
+from ..ops.squeeze_excite_plus import check_groups, squeeze_excite_plus, squeezed
+from ..runtime import checks
+from ..runtime.checks import Device, Factory, check_not_negative, check_positive, warn_of_default
+from ..runtime.tracing import leaf
+from ._edits import as_input_of, is_plain
 
 _STORED = "relu", "sigmoid", "identity"  # a checkpoint holds the place of one
 
@@ -24,13 +28,13 @@ def _reweight(
     fields = getattr(reduce, "in_features", None)
     if x.dim() != 3 or (fields and x.shape[1] != fields):
         raise checks.wrong_shape("x", x, f"[B, {fields or 'F'}, D]")
-    if is_plain_linear(reduce) and is_plain_linear(expand):
+    if is_plain(reduce, nn.Linear) and is_plain(expand, nn.Linear):
         weights = reduce.weight, expand.weight, reduce.bias, expand.bias
         return squeeze_excite(
             x, *weights, squeeze=squeeze, activation=activation, return_gates=return_gates
         )
     z = x.amax(2) if squeeze == "max" else x.mean(2) if squeeze == "mean" else x.sum(2)
-    gates = FORMULAS[activation](expand(torch.relu(reduce(as_input_of(reduce, z)))))
+    gates = ACTIVATION_FORMULAS[activation](expand(torch.relu(reduce(as_input_of(reduce, z)))))
     out = (gates.unsqueeze(2) * x).to(x.dtype)
     return (out, gates.to(x.dtype)) if return_gates else out
 
@@ -156,3 +160,60 @@ class OneLayerSENet(nn.Module):
             self._scores(x), mean, variance, norm.weight, norm.bias, norm.training, eps=norm.eps
         )
         return torch.sigmoid(logits)
+
+
+@leaf
+def _reweight_elements(
+    x: Tensor, reduce: Any, expand: Any, norm: Any, sizes: tuple[int, int], groups: int
+) -> Tensor:
+    if x.shape[1:] != sizes:
+        raise checks.wrong_shape("x", x, f"[B, {sizes[0]}, {sizes[1]}]")
+    plain = all(is_plain(linear, nn.Linear) and linear.bias is None for linear in (reduce, expand))
+    if plain and is_plain(norm, nn.LayerNorm) and norm.normalized_shape == sizes[1:]:
+        weights = reduce.weight, expand.weight, norm.weight, norm.bias
+        return squeeze_excite_plus(x, *weights, groups=groups, eps=norm.eps)
+    fields = as_input_of(reduce, x)
+    gates = expand(torch.relu(reduce(squeezed(fields, groups)))).unflatten(1, sizes)
+    return norm(fields * gates + fields).to(x.dtype)
+
+
+class SENetPlus(nn.Module):
+    """FiBiNET++'s squeeze-excite layer, `[B, F, D]` to `[B, F, D]`: see `squeeze_excite_plus`.
+
+    The hidden width is `max(1, int(2 * groups * num_fields / reduction_ratio))`. The defaults are
+    the paper's.
+
+    Example:
+        >>> gatekern.nn.SENetPlus(39, 16)(torch.randn(32, 39, 16)).shape
+        torch.Size([32, 39, 16])
+    """
+
+    def __init__(
+        self,
+        num_fields: int,
+        embedding_dim: int,
+        reduction_ratio: float = 3,
+        *,
+        groups: int = 2,
+        eps: float = 1e-6,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_positive(
+            num_fields=num_fields, embedding_dim=embedding_dim, reduction_ratio=reduction_ratio
+        )
+        check_groups(groups, embedding_dim)
+        check_not_negative(eps=eps)
+        self.sizes, self.groups = (int(num_fields), int(embedding_dim)), int(groups)
+        inputs, factory = 2 * groups * num_fields, Factory(device=device, dtype=dtype)
+        reduced = max(1, int(inputs / reduction_ratio))
+        self.reduce = nn.Linear(inputs, reduced, bias=False, **factory)
+        self.expand = nn.Linear(reduced, num_fields * embedding_dim, bias=False, **factory)
+        self.norm = nn.LayerNorm(self.sizes[1], float(eps), **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _reweight_elements(x, self.reduce, self.expand, self.norm, self.sizes, self.groups)
+
+    def extra_repr(self) -> str:
+        return f"groups={self.groups}"

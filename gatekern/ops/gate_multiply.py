@@ -1,26 +1,75 @@
 """POSO's gate: scale * sigmoid(z) * activation(h) in one pass."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _fx
-from ..backends import sums
-from ..backends.base import Allocator, Backend
-from ..dispatch import checks
-from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.layout import cast, copy, reshaped
-from ..dispatch.op import Op
-from ..records.gate_multiply import (
-    GateMultiply,
-    GateMultiplyBackward,
-    GateMultiplyBackwardByGroup,
-    GateMultiplyBackwardBySample,
-    GateMultiplyForward,
-)
-from ..records.sums import AddUp
-from ..reference import gate_multiply as reference
+from ..runtime import checks, tracing
+from ..runtime.dispatch import Dispatcher
+from ..runtime.layout import cast, copy, reshaped
+from ..runtime.op import Op
+from ..runtime.records import Allocator, Backend, kernel
+from . import sums
+from .common import ACTIVATION_FORMULAS, compute_type, look_up, sigmoid
+from .sums import AddUp
+
+
+class GateMultiply(NamedTuple):
+    """For the kernels, h and z both have two or three dimensions."""
+
+    h: Tensor
+    z: Tensor
+    group: Tensor | None
+    scale: float
+    activation: str
+
+
+@kernel("cpu", "gpu")
+class GateMultiplyForward(NamedTuple):
+    call: GateMultiply
+    out: Tensor
+
+
+@kernel("cpu")
+class GateMultiplyBackward(NamedTuple):
+    call: GateMultiply
+    grad: Tensor
+    dh: Tensor | None
+    dz: Tensor | None
+
+
+@kernel("gpu")
+class GateMultiplyBackwardBySample(NamedTuple):
+    """`z_terms` has each sample's share of dz, even where samples share a row of z."""
+
+    call: GateMultiply
+    grad: Tensor
+    dh: Tensor | None
+    z_terms: Tensor | None
+
+
+@kernel("gpu")
+class GateMultiplyBackwardByGroup(NamedTuple):
+    """For a few rows of z, each as wide as a sample. The rows of `partials` add up to dz."""
+
+    call: GateMultiply
+    grad: Tensor
+    dh: Tensor | None
+    partials: Tensor
+
+
+def gate_formula(
+    h: Tensor, z: Tensor, group: Tensor | None, scale: float, activation: str
+) -> tuple[Tensor]:
+    dtype = compute_type(h, z)
+    gate = scale * sigmoid(z.to(dtype))
+    if group is not None:
+        rows = look_up(gate.unsqueeze(-1).flatten(1), group, dtype)
+        gate = rows.reshape(group.shape[0], *z.shape[1:])
+    return ((gate * ACTIVATION_FORMULAS[activation](h.to(dtype))).to(h.dtype),)
+
 
 ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh", "gelu", "silu")
 FEW_GROUPS = 16  # up to here, a GPU kernel sums each group without a sort
@@ -120,7 +169,7 @@ class _Op(Op[GateMultiply, GateMultiplyForward, GateMultiplyBackward]):
         return [] if c.group is None else [("group", c.group, c.z.shape[0])]
 
     def formula(self, c: GateMultiply) -> tuple[Tensor]:
-        return reference.gate_multiply(c.h, c.z, c.group, c.scale, c.activation)
+        return gate_formula(c.h, c.z, c.group, c.scale, c.activation)
 
     def allocate(self, c: GateMultiply, empty: Allocator, training: bool) -> GateMultiplyForward:
         return GateMultiplyForward(call=c, out=empty(c.h))
@@ -154,7 +203,7 @@ class _Op(Op[GateMultiply, GateMultiplyForward, GateMultiplyBackward]):
 _op = Dispatcher(_Op("gate_multiply", GateMultiply, GateMultiplyForward, GateMultiplyBackward))
 
 
-@_fx.leaf
+@tracing.leaf
 def gate_multiply(
     h: Tensor,
     z: Tensor,

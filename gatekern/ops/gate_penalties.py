@@ -1,23 +1,65 @@
 """MultiFS's two penalties, in one pass over the table of gates."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from .. import _fx
-from ..backends import sums
-from ..backends.base import Allocator, Backend
-from ..dispatch import checks
-from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.op import Op
-from ..records.gate_penalties import (
-    GatePenalties,
-    GatePenaltiesBackward,
-    GatePenaltiesForward,
-    GatePenaltiesForwardInBlocks,
+from ..runtime import checks, tracing
+from ..runtime.dispatch import Dispatcher
+from ..runtime.op import Op
+from ..runtime.records import Allocator, Backend, kernel
+from . import sums
+from .common import (
+    check_temperature,
+    compute_type,
+    scalar,
+    sigmoid,
+    split_temperature,
+    without_autocast,
 )
-from ..records.sums import AddUp
-from ..reference import gate_penalties as reference
-from .temperature import check_temperature, split_temperature
+from .sums import AddUp
+
+
+class GatePenalties(NamedTuple):
+    gates: Tensor
+    temperature: Tensor | None
+    fixed_temperature: float  # where `temperature` is None
+    scale: float
+
+
+@kernel("cpu")
+class GatePenaltiesForward(NamedTuple):
+    call: GatePenalties
+    l1: Tensor
+    orthogonality: Tensor
+
+
+@kernel("gpu")
+class GatePenaltiesForwardInBlocks(NamedTuple):
+    """Each block takes `rows` rows, and leaves its share of l1 and then of the orthogonality."""
+
+    call: GatePenalties
+    rows: int
+    partials: Tensor
+
+
+@kernel("cpu", "gpu")
+class GatePenaltiesBackward(NamedTuple):
+    call: GatePenalties
+    grad_l1: Tensor | None
+    grad_orthogonality: Tensor | None
+    dgates: Tensor
+
+
+def formula(gates: Tensor, temperature: Tensor | float, scale: float) -> tuple[Tensor, Tensor]:
+    dtype = compute_type(gates)
+    with without_autocast(gates):
+        g = sigmoid(scalar(temperature, dtype) * gates.to(dtype))
+        # By running sums: (sum g)^2 - sum g^2 cancels once one gate dwarfs the others.
+        products = g[:, 2:] * g[:, 1:-1].cumsum(1)
+        return abs(scale) * g.sum(0), scale * scale * products.sum()
+
 
 GPU_TILE = 4096  # gates in a block of forward
 
@@ -32,7 +74,7 @@ class _Op(Op[GatePenalties, GatePenaltiesForward, GatePenaltiesBackward]):
 
     def formula(self, c: GatePenalties) -> tuple[Tensor, Tensor]:
         temperature = c.fixed_temperature if c.temperature is None else c.temperature
-        return reference.gate_penalties(c.gates, temperature, c.scale)
+        return formula(c.gates, temperature, c.scale)
 
     def allocate(self, c: GatePenalties, empty: Allocator, training: bool) -> GatePenaltiesForward:
         l1 = empty(c.gates, (c.gates.shape[1],), torch.float32)
@@ -59,7 +101,7 @@ class _Op(Op[GatePenalties, GatePenaltiesForward, GatePenaltiesBackward]):
 _op = Dispatcher(_Op("gate_penalties", GatePenalties, GatePenaltiesForward, GatePenaltiesBackward))
 
 
-@_fx.leaf
+@tracing.leaf
 def gate_penalties(
     gates: Tensor, *, temperature: float | Tensor = 1.0, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:

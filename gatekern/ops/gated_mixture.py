@@ -1,14 +1,46 @@
 """POSO's mixture of experts, with one gate per expert that the tasks share."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
-from .. import _fx
-from ..backends.base import Allocator
-from ..dispatch import checks
-from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.op import Op
-from ..records.gated_mixture import GatedMixture, GatedMixtureBackward, GatedMixtureForward
-from ..reference import gated_mixture as reference
+from ..runtime import checks, tracing
+from ..runtime.dispatch import Dispatcher
+from ..runtime.op import Op
+from ..runtime.records import Allocator, kernel
+from .common import compute_type, sigmoid, without_autocast
+
+
+class GatedMixture(NamedTuple):
+    experts: Tensor
+    z: Tensor
+    task_logits: Tensor | None
+    scale: float
+
+
+@kernel("cpu", "gpu")
+class GatedMixtureForward(NamedTuple):
+    call: GatedMixture
+    out: Tensor
+
+
+@kernel("cpu", "gpu")
+class GatedMixtureBackward(NamedTuple):
+    call: GatedMixture
+    grad: Tensor
+    dexperts: Tensor | None
+    dz: Tensor | None
+    dtask_logits: Tensor | None
+
+
+def formula(experts: Tensor, z: Tensor, task_logits: Tensor | None, scale: float) -> tuple[Tensor]:
+    dtype = compute_type(experts, z, task_logits)
+    weights = scale * sigmoid(z.to(dtype)).unsqueeze(1)
+    if task_logits is not None:
+        weights = weights * task_logits.to(dtype).softmax(2)
+    with without_autocast(experts):
+        out = (weights @ experts.to(dtype)).to(experts.dtype)
+    return (out.squeeze(1) if task_logits is None else out,)
 
 
 class _Op(Op[GatedMixture, GatedMixtureForward, GatedMixtureBackward]):
@@ -33,7 +65,7 @@ class _Op(Op[GatedMixture, GatedMixtureForward, GatedMixtureBackward]):
         return None
 
     def formula(self, c: GatedMixture) -> tuple[Tensor]:
-        return reference.gated_mixture(c.experts, c.z, c.task_logits, c.scale)
+        return formula(c.experts, c.z, c.task_logits, c.scale)
 
     def allocate(self, c: GatedMixture, empty: Allocator, training: bool) -> GatedMixtureForward:
         batch, _, width = c.experts.shape
@@ -44,7 +76,7 @@ class _Op(Op[GatedMixture, GatedMixtureForward, GatedMixtureBackward]):
 _op = Dispatcher(_Op("gated_mixture", GatedMixture, GatedMixtureForward, GatedMixtureBackward))
 
 
-@_fx.leaf
+@tracing.leaf
 def gated_mixture(
     experts: Tensor, z: Tensor, task_logits: Tensor | None = None, *, scale: float = 2.0
 ) -> Tensor:

@@ -1,4 +1,7 @@
-"""MultiFS's embedding lookup, masked per scenario by straight-through gates."""
+"""MultiFS's embedding lookup, masked per scenario by straight-through gates.
+
+masked_embedding for rows that someone else looked up. It runs the same kernels.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -8,23 +11,137 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import _fx, _private
-from ..backends import sums
-from ..backends.base import Allocator, Backend
-from ..dispatch import checks
-from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.op import Op
-from ..records.masked_embedding import (
-    MaskedEmbedding,
-    MaskedEmbeddingBackward,
-    MaskedEmbeddingBackwardByPosition,
-    MaskedEmbeddingForward,
-    positions_per_block,
+from ..runtime import checks, tracing
+from ..runtime.dispatch import Dispatcher
+from ..runtime.op import Op
+from ..runtime.records import Allocator, Backend, kernel
+from . import sums
+from .common import (
+    check_temperature,
+    compute_type,
+    look_up,
+    scalar,
+    sigmoid,
+    split_temperature,
+    without_wrapping,
 )
-from ..records.sums import AddUp
-from ..reference import masked_embedding as reference
-from ..reference.mask_rows import mask_rows
-from .temperature import check_temperature, split_temperature
+from .sums import AddUp
+
+
+class MaskedEmbedding(NamedTuple):
+    weight: Tensor
+    ids: Tensor
+    scenario: Tensor
+    gates: Tensor
+    threshold: Tensor
+    temperature: Tensor | None
+    fixed_temperature: float  # where `temperature` is None
+    scale: float
+    hard: bool
+    padding: int  # -1 for none
+    sparse: bool
+    return_shared: bool
+    looked_up: bool  # for mask_rows: `weight` is [B, ..., D], with a row per position of ids
+
+
+@kernel("cpu", "gpu")
+class MaskedEmbeddingForward(NamedTuple):
+    call: MaskedEmbedding
+    out: Tensor
+    shared: Tensor | None
+
+
+@kernel("cpu")
+class MaskedEmbeddingBackward(NamedTuple):
+    """The table's gradient comes either dense, or as `drows`: one row per position of ids."""
+
+    call: MaskedEmbedding
+    grad: Tensor
+    grad_shared: Tensor | None
+    dweight: Tensor | None
+    drows: Tensor | None
+    dgates: Tensor | None
+    dthreshold: Tensor | None
+
+
+@kernel("gpu")
+class MaskedEmbeddingBackwardByPosition(NamedTuple):
+    """`drows`, `gate_terms` and `keys` have a row per position. The key is the id, or -1 where
+    there is nothing to add. Each `block` positions, a power of two, leave one threshold partial."""
+
+    call: MaskedEmbedding
+    grad: Tensor
+    grad_shared: Tensor | None
+    drows: Tensor | None
+    gate_terms: Tensor | None
+    keys: Tensor | None
+    threshold_partials: Tensor | None
+    block: int
+
+
+def positions_per_block(width: int) -> int:
+    return min(128, 1024 >> (width - 1).bit_length())
+
+
+def straight_through_step(u: Tensor) -> Tensor:
+    """[u > 0] forward, the identity backward."""
+    return (u > 0).to(u.dtype) + (u - u.detach())
+
+
+def mask_formula(
+    rows: Tensor,
+    ids: Tensor,
+    scenario: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    temperature: Tensor | float,
+    scale: float,
+    hard: bool,
+    padding: int,
+    return_shared: bool,
+) -> tuple[Tensor, Tensor | None]:
+    dtype = compute_type(rows, gates, threshold)
+
+    def unpadded(t: Tensor) -> Tensor:
+        return t if padding < 0 else t.masked_fill((ids == padding).unsqueeze(-1), 0)
+
+    values = unpadded(rows.to(dtype))
+    logits = unpadded(look_up(gates, ids, dtype))
+    column = 1 + without_wrapping(scenario, gates.shape[1] - 1)
+    column = column.reshape(-1, *[1] * ids.dim()).expand(*ids.shape, 1)
+    shared_logit, own_logit = logits[..., :1], logits.gather(-1, column)
+
+    if hard:
+        s, o = scale * (shared_logit > 0).to(dtype), scale * (own_logit > 0).to(dtype)
+        mask = torch.maximum(s, o)
+    else:
+        t = scalar(temperature, dtype)
+        s, o = scale * sigmoid(t * shared_logit), scale * sigmoid(t * own_logit)
+        q = straight_through_step(torch.relu(s - threshold.to(dtype).reshape(())))
+        mask = q * s + (1 - q) * o
+
+    shared = unpadded(s * values).to(rows.dtype) if return_shared else None
+    return unpadded(mask * values).to(rows.dtype), shared
+
+
+def formula(
+    weight: Tensor,
+    ids: Tensor,
+    scenario: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    temperature: Tensor | float,
+    scale: float,
+    hard: bool,
+    padding: int,
+    return_shared: bool,
+    *,
+    sparse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    rows = look_up(weight, ids, compute_type(weight, gates, threshold), padding, sparse)
+    options = scale, hard, padding, return_shared
+    out, shared = mask_formula(rows, ids, scenario, gates, threshold, temperature, *options)
+    return out.to(weight.dtype), None if shared is None else shared.to(weight.dtype)
 
 
 class _Backward(NamedTuple):
@@ -104,8 +221,8 @@ class MaskingOp(Op[MaskedEmbedding, MaskedEmbeddingForward, _Backward]):
         inputs = c.weight, c.ids, c.scenario, c.gates, c.threshold, temperature
         options = c.scale, c.hard, c.padding, c.return_shared
         if c.looked_up:
-            return mask_rows(*inputs, *options)
-        return reference.masked_embedding(*inputs, *options, sparse=c.sparse)
+            return mask_formula(*inputs, *options)
+        return formula(*inputs, *options, sparse=c.sparse)
 
     def allocate(
         self, c: MaskedEmbedding, empty: Allocator, training: bool
@@ -207,7 +324,7 @@ def run_masked(
         looked_up=looked_up,
     )
     run = op.run
-    if sparse and is_dynamo_compiling() and not _private.is_exporting():
+    if sparse and is_dynamo_compiling() and tracing.mode() != "export":
         run = torch.compiler.disable(run)  # a compiled graph cannot return a sparse gradient
     results = run(call)
     return (results[0], results[1]) if return_shared else results[0]
@@ -243,7 +360,7 @@ def masked_embedding(
     sparse: bool = ...,
     return_shared: bool,
 ) -> Any: ...
-@_fx.leaf
+@tracing.leaf
 def masked_embedding(
     ids: Tensor,
     scenario: Tensor,
@@ -286,3 +403,35 @@ def masked_embedding(
     tensors = weight, ids, scenario, gates, threshold
     options = temperature, scale, hard, padding_idx, return_shared
     return run_masked(_op, *tensors, *options, sparse=sparse)
+
+
+_rows_op = Dispatcher(MaskingOp("mask_rows"))
+
+
+@tracing.leaf
+def mask_rows(
+    rows: Tensor,
+    ids: Tensor,
+    scenario: Tensor,
+    gates: Tensor,
+    threshold: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    scale: float = 1.0,
+    hard: bool = False,
+    padding_idx: int | None = None,
+    return_shared: bool = False,
+) -> Any:
+    """Scales `rows [B, ..., D]`, which belong to `ids [B, ...]`, by their scenario's masks.
+
+    The masks, the other arguments and the results are those of `masked_embedding`.
+
+    Example:
+        >>> ids, scenario = torch.randint(1000, (32, 39)), torch.randint(3, (32,))
+        >>> rows, gates = torch.nn.Embedding(1000, 16)(ids), torch.randn(1000, 4)
+        >>> gatekern.mask_rows(rows, ids, scenario, gates, torch.tensor([0.5])).shape
+        torch.Size([32, 39, 16])
+    """
+    tensors = rows, ids, scenario, gates, threshold
+    options = temperature, scale, hard, padding_idx, return_shared
+    return run_masked(_rows_op, *tensors, *options, looked_up=True)

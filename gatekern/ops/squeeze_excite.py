@@ -1,24 +1,103 @@
 """FiBiNET's SENet: squeeze, excite and reweight in one pass."""
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _fx
-from ..backends import sums
-from ..backends.base import Allocator, Backend
-from ..dispatch import checks
-from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.op import Op
-from ..records.squeeze_excite import (
-    SqueezeExcite,
-    SqueezeExciteBackward,
-    SqueezeExciteBackwardInBlocks,
-    SqueezeExciteForward,
-)
-from ..records.sums import AddUp
-from ..reference import squeeze_excite as reference
+from ..runtime import checks, tracing
+from ..runtime.dispatch import Dispatcher
+from ..runtime.op import Op
+from ..runtime.records import Allocator, Backend, kernel
+from . import sums
+from .common import ACTIVATION_FORMULAS, compute_type, without_autocast
+from .sums import AddUp
+
+
+class SqueezeExcite(NamedTuple):
+    x: Tensor
+    w1: Tensor
+    w2: Tensor
+    b1: Tensor | None
+    b2: Tensor | None
+    squeeze: str
+    activation: str
+    return_gates: bool
+
+
+@kernel("cpu", "gpu")
+class SqueezeExciteForward(NamedTuple):
+    call: SqueezeExcite
+    out: Tensor
+    gates: Tensor | None
+    # float32 [B, R+2F]: the hidden layer, the gates' logits and the squeezed fields. Backward reads
+    # them and does not recompute them, so both passes take the same side of each ReLU.
+    state: Tensor | None
+
+
+@kernel("cpu")
+class SqueezeExciteBackward(NamedTuple):
+    call: SqueezeExcite
+    grad: Tensor
+    state: Tensor
+    dx: Tensor | None
+    dw1: Tensor | None
+    dw2: Tensor | None
+    db1: Tensor | None
+    db2: Tensor | None
+
+
+@kernel("gpu")
+class SqueezeExciteBackwardInBlocks(NamedTuple):
+    """Each block leaves a float32 row of each parameter's partial sums."""
+
+    call: SqueezeExcite
+    grad: Tensor
+    state: Tensor
+    dx: Tensor | None
+    w1_partials: Tensor | None
+    w2_partials: Tensor | None
+    b1_partials: Tensor | None
+    b2_partials: Tensor | None
+    blocks: int
+
+
+def gates_formula(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    squeeze: str,
+    activation: str,
+) -> Tensor:
+    """`[B, F]`, in at least float32."""
+    dtype = compute_type(x, w1, w2, b1, b2)
+
+    def linear(v: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(v, weight.to(dtype), None if bias is None else bias.to(dtype))
+
+    with without_autocast(x):
+        x = x.to(dtype)
+        z = x.amax(2) if squeeze == "max" else x.mean(2) if squeeze == "mean" else x.sum(2)
+        return ACTIVATION_FORMULAS[activation](linear(torch.relu(linear(z, w1, b1)), w2, b2))
+
+
+def formula(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    squeeze: str,
+    activation: str,
+    return_gates: bool,
+) -> tuple[Tensor, Tensor | None]:
+    fields = x.to(compute_type(x, w1, w2, b1, b2))
+    a = gates_formula(fields, w1, w2, b1, b2, squeeze, activation)
+    return (a.unsqueeze(2) * fields).to(x.dtype), a.detach().to(x.dtype) if return_gates else None
+
 
 SQUEEZES = ("mean", "sum", "max")
 ACTIVATIONS = ("relu", "sigmoid", "identity")
@@ -50,9 +129,7 @@ class _Op(Op[SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward]):
         return None
 
     def formula(self, c: SqueezeExcite) -> tuple[Tensor, Tensor | None]:
-        return reference.squeeze_excite(
-            c.x, c.w1, c.w2, c.b1, c.b2, c.squeeze, c.activation, c.return_gates
-        )
+        return formula(c.x, c.w1, c.w2, c.b1, c.b2, c.squeeze, c.activation, c.return_gates)
 
     def allocate(self, c: SqueezeExcite, empty: Allocator, training: bool) -> SqueezeExciteForward:
         batch, fields, _ = c.x.shape
@@ -113,7 +190,7 @@ def squeeze_excite(
     activation: str = ...,
     return_gates: bool,
 ) -> Any: ...
-@_fx.leaf
+@tracing.leaf
 def squeeze_excite(
     x: Tensor,
     w1: Tensor,

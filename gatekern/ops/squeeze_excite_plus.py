@@ -5,28 +5,122 @@ the products between three kernels.
 """
 
 import operator
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _fx
-from ..backends import sums
-from ..backends.base import Allocator, Backend
-from ..backends.products import multiply, sum_over_batch
-from ..dispatch import checks
-from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.layout import cast, reshaped
-from ..dispatch.op import Op
-from ..records.squeeze_excite_plus import (
-    SqueezeExcitePlus,
-    SqueezeExcitePlusBackward,
-    SqueezeExcitePlusForward,
-    SqueezeExcitePlusNorm,
-    SqueezeExcitePlusNormBackward,
-    SqueezeExcitePlusParts,
-)
-from ..records.sums import AddUp
-from ..reference import squeeze_excite_plus as reference
+from ..runtime import checks, tracing
+from ..runtime.dispatch import Dispatcher
+from ..runtime.layout import cast, reshaped
+from ..runtime.op import Op
+from ..runtime.records import Allocator, Backend, kernel
+from . import sums
+from .blas import multiply, sum_over_batch
+from .common import compute_type, without_autocast
+from .sums import AddUp
+
+
+class SqueezeExcitePlus(NamedTuple):
+    x: Tensor
+    w1: Tensor
+    w2: Tensor
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    groups: int
+    eps: float
+
+
+@kernel("cpu")
+class SqueezeExcitePlusForward(NamedTuple):
+    call: SqueezeExcitePlus
+    out: Tensor
+    # float32 [B, FD+2gF+R]: the gates, z and the hidden layer, in a form of the kernels' own.
+    state: Tensor | None
+
+
+@kernel("cpu")
+class SqueezeExcitePlusBackward(NamedTuple):
+    call: SqueezeExcitePlus
+    grad: Tensor
+    state: Tensor
+    dx: Tensor | None
+    dw1: Tensor | None
+    dw2: Tensor | None
+    dnorm_weight: Tensor | None
+    dnorm_bias: Tensor | None
+
+
+@kernel("cpu", "gpu")
+class SqueezeExcitePlusParts(NamedTuple):
+    call: SqueezeExcitePlus
+    z: Tensor
+
+
+@kernel("cpu", "gpu")
+class SqueezeExcitePlusNorm(NamedTuple):
+    call: SqueezeExcitePlus
+    gates: Tensor
+    out: Tensor
+
+
+@kernel("cpu", "gpu")
+class SqueezeExcitePlusNormBackward(NamedTuple):
+    """It runs twice: for `dgates` and the sums, and once the products have given `dz`, for `dx`.
+
+    On a GPU each block leaves a float32 row of partial sums. A CPU writes the totals.
+    """
+
+    call: SqueezeExcitePlus
+    grad: Tensor
+    gates: Tensor
+    blocks: int
+    dgates: Tensor | None = None
+    weight_sums: Tensor | None = None
+    bias_sums: Tensor | None = None
+    dz: Tensor | None = None
+    dx: Tensor | None = None
+
+
+def squeezed(x: Tensor, groups: int) -> Tensor:
+    """Every part's mean, then every part's maximum."""
+    parts = x.unflatten(2, (groups, x.shape[2] // groups))
+    return torch.cat([parts.mean(3).flatten(1), parts.amax(3).flatten(1)], 1)
+
+
+def _layer_norm(
+    y: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor | float
+) -> Tensor:
+    width = y.shape[2]
+    # torch.compile cannot take jvp through layer_norm, and would spell it out itself.
+    if width > 2 and not (isinstance(eps, Tensor) or torch.compiler.is_dynamo_compiling()):
+        return F.layer_norm(y, (int(width),), weight, bias, eps)
+    # Of the gradient of one or two values only eps's share is left, and the rest must cancel.
+    wide = y.double() if width == 2 else y
+    centred = wide - wide.mean(2, keepdim=True)
+    out = (centred * torch.rsqrt(centred.square().mean(2, keepdim=True) + eps)).to(y.dtype)
+    out = out if weight is None else out * weight
+    return out if bias is None else out + bias
+
+
+def formula(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    groups: int,
+    eps: Tensor | float,
+) -> tuple[Tensor]:
+    dtype = compute_type(x, w1, w2, norm_weight, norm_bias)
+    weight, bias = (t if t is None else t.to(dtype) for t in (norm_weight, norm_bias))
+    with without_autocast(x):
+        fields = x.to(dtype)
+        hidden = torch.relu(F.linear(squeezed(fields, groups), w1.to(dtype)))
+        a = F.linear(hidden, w2.to(dtype)).unflatten(1, x.shape[1:])
+        return (_layer_norm(fields * a + fields, weight, bias, eps).to(x.dtype),)
+
 
 MOST_FUSED_WEIGHTS = 1 << 18  # elements
 
@@ -136,9 +230,7 @@ class _Op(Op[SqueezeExcitePlus, SqueezeExcitePlusForward, SqueezeExcitePlusBackw
         return "the GPU kernels take D up to 512" if c.x.shape[2] > 512 else None
 
     def formula(self, c: SqueezeExcitePlus) -> tuple[Tensor]:
-        return reference.squeeze_excite_plus(
-            c.x, c.w1, c.w2, c.norm_weight, c.norm_bias, c.groups, c.eps
-        )
+        return formula(c.x, c.w1, c.w2, c.norm_weight, c.norm_bias, c.groups, c.eps)
 
     def allocate(
         self, c: SqueezeExcitePlus, empty: Allocator, training: bool
@@ -167,7 +259,7 @@ _op = Dispatcher(
 )
 
 
-@_fx.leaf
+@tracing.leaf
 def squeeze_excite_plus(
     x: Tensor,
     w1: Tensor,

@@ -1,30 +1,150 @@
-"""The table optimizers' two passes over a sparse gradient: its norm, and the update."""
+"""TableAdam's and RowwiseAdagrad's update of the rows in a sparse gradient.
+
+No shape here depends on the values, so nothing waits for the device: each duplicate of a row
+computes the row's whole update, and writes the same result.
+
+The table optimizers' two passes over a sparse gradient: its norm, and the update.
+"""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _modes
-from ..backends import selection, sums
-from ..backends.base import Allocator, Backend
-from ..dispatch import checks
-from ..dispatch.op import NoBackward, Op
-from ..dispatch.runners import Runners
-from ..records.sums import AddUp, SortedRuns
-from ..records.table_update import (
-    WIDEST_BLOCK,
-    HugePages,
-    RowGradient,
-    RowGradientNorm,
-    RowGradientSquares,
-    TableKeys,
-    TableUpdate,
-    TableUpdateInPlace,
-    TableUpdateInRuns,
-)
-from ..reference import table_update as reference
+from ..runtime import checks, selection
+from ..runtime.dispatch import Runners
+from ..runtime.layout import has_memory
+from ..runtime.op import NoBackward, Op
+from ..runtime.records import Allocator, Backend, kernel
+from . import sums
+from .common import compute_type
+from .rounding import rounded
+from .sums import AddUp, SortedRuns
+
+WIDEST_BLOCK = 128  # columns that a GPU block sums at once
+
+
+class TableUpdate(NamedTuple):
+    """Position i adds `values[i]` to the gradient of row `ids[i]`. A row whose gradient is zero
+    is left alone, because padding may come that way."""
+
+    weight: Tensor
+    values: Tensor  # [n, W]
+    ids: Tensor
+    squares: Tensor  # Adam's v, [V, W], or Adagrad's s, [V]
+    row_step: Tensor | None  # Adam's: when each row was last updated
+    step: Tensor  # the update counts it up first
+    clip: Tensor | None  # a factor on the gradient
+    lr: Tensor | None
+    fixed_lr: float  # where `lr` is None
+    eps: float
+    weight_decay: float
+    log_beta: float
+
+
+class RowGradient(NamedTuple):
+    values: Tensor
+    ids: Tensor
+    rows: int
+
+
+@kernel("cpu")
+class TableUpdateInPlace(NamedTuple):
+    call: TableUpdate
+    out: Tensor  # the weight
+
+
+@kernel("cpu")
+class RowGradientNorm(NamedTuple):
+    call: RowGradient
+    out: Tensor
+
+
+@kernel("cpu")
+class HugePages(NamedTuple):
+    untouched: Tensor
+
+
+@kernel("gpu")
+class TableKeys(NamedTuple):
+    """Asserts that each index is a row, before anything is updated, and narrows it for the sort."""
+
+    ids: Tensor
+    rows: int
+    keys: Tensor
+
+
+@kernel("gpu")
+class TableUpdateInRuns(NamedTuple):
+    call: TableUpdate
+    runs: SortedRuns
+
+
+@kernel("gpu")
+class RowGradientSquares(NamedTuple):
+    """Each chunk leaves the sum of the squares of the rows that start in it."""
+
+    runs: SortedRuns
+    rows: int
+    partials: Tensor
+
+
+def _summed(values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum for each distinct index, among rows of zeros, and where each position's is."""
+    place = torch.searchsorted(index.sort().values, index.contiguous())
+    values = values.to(compute_type(values))
+    sums = torch.zeros_like(values, memory_format=torch.contiguous_format)
+    if sums.is_cpu:  # each device has its own way to add in a fixed order
+        return sums.index_add_(0, place, values), place
+    return sums.index_put_((place,), values, accumulate=True), place
+
+
+def norm_formula(values: Tensor, index: Tensor) -> Tensor:
+    return _summed(values, index)[0].square().sum().sqrt()
+
+
+def update_formula(
+    weight: Tensor,
+    values: Tensor,
+    index: Tensor,
+    squares: Tensor,
+    row_step: Tensor | None,
+    step: Tensor,
+    clip: Tensor | None,
+    lr: Tensor | None,
+    fixed_lr: float,
+    eps: float,
+    weight_decay: float,
+    log_beta: float,
+) -> None:
+    sums, place = _summed(values, index)
+    g = sums[place].to(squares.dtype) * (1.0 if clip is None else clip)
+    live = g.square().sum(1, keepdim=True) != 0
+
+    def write(table: Tensor, rows: Tensor) -> None:
+        before = table.index_select(0, index)
+        rows = torch.where(live, rows.to(table.dtype), before.reshape(rows.shape))
+        table.index_copy_(0, index, rows.view(before.shape))
+
+    step.add_(1)
+    if row_step is None:
+        v = squares[index, None] + g.square().mean(1, keepdim=True)
+        root = v.sqrt()
+    else:
+        t = step.to(g.dtype)
+        x = (step - row_step[index, None]).to(g.dtype) * log_beta
+        v, fresh = squares[index], -math.expm1(log_beta) * g.square()
+        v = torch.where(x > -0.25, v + (v * x.expm1() + fresh), v * x.exp() + fresh)
+        root = (v / -(t * log_beta).expm1()).sqrt()
+        write(row_step, step.expand(live.shape))
+    write(squares, v)
+    rate, w = fixed_lr if lr is None else lr, weight[index].reshape(g.shape).to(g.dtype)
+    w = w * (1 - rate * weight_decay) - rate * g / (root + eps)
+    element = index[:, None] * g.shape[1] + torch.arange(g.shape[1], device=g.device)
+    write(weight, rounded(w, weight.dtype, element, step))
+
 
 _STATE_TYPES = torch.float32, torch.int32
 
@@ -63,7 +183,7 @@ class _Update(Op[TableUpdate, TableUpdateInPlace, NoBackward]):
         checks.shape("row_step", c.row_step, "[V]", rows)
 
     def formula(self, c: TableUpdate) -> tuple[Tensor]:
-        reference.table_update(*c)
+        update_formula(*c)
         return (c.weight,)
 
     def allocate(self, c: TableUpdate, empty: Allocator, training: bool) -> TableUpdateInPlace:
@@ -84,7 +204,7 @@ class _Norm(Op[RowGradient, RowGradientNorm, NoBackward]):
         _check_gradient(c.values, c.ids)
 
     def formula(self, c: RowGradient) -> tuple[Tensor]:
-        return (reference.row_gradient_norm(c.values, c.ids),)
+        return (norm_formula(c.values, c.ids),)
 
     def allocate(self, c: RowGradient, empty: Allocator, training: bool) -> RowGradientNorm:
         return RowGradientNorm(call=c, out=empty(c.values, (), torch.float32))
@@ -122,6 +242,6 @@ def row_gradient_norm(values: Tensor, index: Tensor, rows: int) -> Tensor:
 def empty_state(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Contiguous, and on the CPU in huge pages, which spare each row's update a page walk."""
     t = torch.empty_like(like, dtype=dtype, device=device, memory_format=torch.contiguous_format)
-    if t.is_cpu and selection.DEFAULT_CPU and _modes.has_memory(t) and dtype in _STATE_TYPES:
+    if t.is_cpu and selection.DEFAULT_CPU and has_memory(t) and dtype in _STATE_TYPES:
         selection.DEFAULT_CPU.launch(HugePages(untouched=t))
     return t

@@ -1,26 +1,75 @@
-"""What the two optimizers share: the order of a step."""
+"""The norm of the whole model's gradient, under wrappers that hand us a part of the model too.
+
+What the two optimizers share: the order of a step.
+"""
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import ParamsT
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT, register_optimizer_step_pre_hook
 
-from ..dispatch import checks
-from ..dispatch.layout import in_memory
-from ..ops.rounding import round_into
-from ..ops.table_update import prepare_update
-from ..records.table_update import TableUpdate
-from ..reference.common import compute_type
-from ..reference.rounding import HALF_TYPES
-from . import _clipping
-from ._gradients import Rows, local, rows_of, working, working_type
-from ._state import Group, State, Stateful
+from ..distributed.private import is_flat_shard
+from ..distributed.tensors import is_sharded, local, whole
+from ..ops.common import compute_type
+from ..ops.rounding import HALF_TYPES, round_into
+from ..ops.table_update import TableUpdate, prepare_update, row_gradient_norm
+from ..runtime import checks, private
+from ..runtime.layout import in_memory
+from ._state import Group, Rows, State, Stateful, rows_of, working, working_type
+
+_wrappers: WeakKeyDictionary[Optimizer, ref[Optimizer]] = WeakKeyDictionary()
+
+
+def _notice(outer: Optimizer, *_: Any) -> None:
+    if isinstance(inner := getattr(outer, "optim", None), Optimizer):
+        _wrappers[inner] = ref(outer)
+
+
+_watch = cache(lambda: register_optimizer_step_pre_hook(_notice))
+
+
+def watch_wrappers() -> None:
+    """ZeroRedundancyOptimizer gives its `optim` a rank's share of the parameters, and tells it
+    nothing. Each rank has all of the gradients, and the wrapper's own groups list them."""
+    if dist.is_available() and dist.is_initialized():
+        _watch()
+
+
+def total_norm(optimizer: Optimizer, gathered: Mapping[Tensor, Tensor | Rows]) -> Tensor:
+    """`gathered` has the optimizer's own gradients."""
+    if private.in_backward():
+        raise RuntimeError(
+            "max_grad_norm needs every gradient, and this step runs inside backward, before they "
+            "all exist. Step after backward, or leave max_grad_norm out"
+        )
+    owner = (optimizer in _wrappers and _wrappers[optimizer]()) or optimizer
+    plain, shards = list[Tensor](), list[Tensor]()
+    for p in (p for group in owner.param_groups for p in group["params"]):
+        if is_flat_shard(p):
+            raise RuntimeError(
+                "max_grad_norm would see only this rank's shards under FullyShardedDataParallel. "
+                "Use that class's clip_grad_norm_, or fully_shard"
+            )
+        if p.grad is None:
+            continue
+        if (grad := gathered.get(p)) is None:
+            grad = rows_of(p.grad) if p.grad.is_sparse else working(p.grad)
+        if isinstance(grad, Rows):
+            grad = row_gradient_norm(*grad, len(p))
+        (shards if is_sharded(grad) else plain).append(grad)
+    if shards:
+        plain.append(whole(torch.nn.utils.get_total_norm(shards)))
+    return torch.nn.utils.get_total_norm(plain)
 
 
 @dataclass
@@ -52,7 +101,7 @@ class TableOptimizer(Stateful):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults)
-        _clipping.watch_wrappers()
+        watch_wrappers()
 
     @abstractmethod
     def _dense_state(self, group: Group, p: Tensor) -> State:
@@ -88,7 +137,7 @@ class TableOptimizer(Stateful):
         work = [self._gather(group) for group in self.param_groups]
         if clipped := [w for w in work if w.group["max_grad_norm"] is not None]:
             gathered = {p: grad for w in work for p, grad in (w.dense | w.tables).items()}
-            norm = _clipping.total_norm(self, gathered) + 1e-6
+            norm = total_norm(self, gathered) + 1e-6
             for w in clipped:
                 w.clip = (w.group["max_grad_norm"] / norm).clamp(max=1.0)
         states: dict[Tensor, State] = {}

@@ -1,4 +1,8 @@
-"""The optimizers' options and state, and how both are saved and loaded.
+"""A parameter's gradient, in the form that its update reads.
+
+A group's options: which values are right, and which of another optimizer's we can follow.
+
+The optimizers' options and state, and how both are saved and loaded.
 
 Only a gradient shows whether a parameter is a table. So every state has the keys of both kinds, and
 holds the number 0 where its kind needs no tensor. Before its first step it holds nothing else.
@@ -7,21 +11,120 @@ torch.distributed.checkpoint fills a new optimizer's `state_dict`. It copies a s
 one that it finds, and lets a saved number replace it. So there a new state offers every tensor.
 """
 
+import math
 import mmap
 from abc import ABC
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .. import _private
+from ..distributed.private import steps_itself
+from ..distributed.tensors import is_sharded
 from ..ops.table_update import empty_state
-from . import _options
-from ._gradients import is_sharded, working_type
+from ..runtime import checks, private
+from ..runtime.layout import in_memory
+
+
+class Rows(NamedTuple):
+    """Position i adds `values[i]`, a flat row, to the gradient of row `ids[i]`."""
+
+    values: Tensor
+    ids: Tensor
+
+
+def working_type(p: Tensor) -> torch.dtype:
+    return torch.promote_types(p.dtype, torch.float32)
+
+
+def working(t: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """PyTorch's fused steps read memory in order, and keep the state in their inputs' dtype."""
+    return t.to(dtype or working_type(t)).contiguous()
+
+
+def rows_of(grad: Tensor) -> Rows:
+    """On the CPU, an index outside the table raises here."""
+    width = math.prod(grad.shape[1:])
+    if not grad.is_sparse or grad.sparse_dim() == 0:
+        values = (grad.to(working_type(grad)).to_dense() if grad.is_sparse else grad).reshape(
+            len(grad), width
+        )
+        return Rows(values, torch.arange(len(grad), device=grad.device))
+    indices, values = private.sparse_entries(grad)
+    in_memory([indices, values])
+    for index, limit in zip(indices, grad.shape, strict=False):
+        checks.in_range("a sparse gradient's index", index, limit)
+    count = len(values)
+    if len(indices) > 1:  # single elements, as from torch.gather
+        place = torch.arange(count, device=grad.device), *indices[1:]
+        values = values.new_zeros(count, *grad.shape[1:]).index_put_(place, values)
+    return Rows(values.reshape(count, width), indices[0])
+
 
 Group = dict[str, Any]
+
+# PyTorch's options that change the result. Its others only choose an implementation.
+_OTHER_RULES = "amsgrad", "maximize", "lr_decay", "momentum", "momentum_decay", "differentiable"
+_OF_THE_RULE = "lr", "eps", "betas", "initial_accumulator_value"
+
+
+def check_options(group: Group) -> None:
+    if isinstance(group["lr"], Tensor):
+        checks.one_element("lr", group["lr"])
+    for name in ("lr", "eps", "weight_decay", "initial_accumulator_value"):
+        value = group.get(name, 0)
+        if not getattr(value, "is_meta", False) and not value >= 0:
+            raise ValueError(f"{name} must be 0 or more; got {value}")
+    if (limit := group["max_grad_norm"]) is not None and not limit > 0:
+        raise ValueError(f"max_grad_norm must be positive or None; got {limit}")
+    if len(betas := group.get("betas", (0, 0))) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas must be two numbers in [0, 1); got {betas}")
+
+
+def refuse_other_rules(group: Group) -> None:
+    for name in _OTHER_RULES:
+        if group.get(name):
+            raise ValueError(f"the table optimizers have no option {name}; got {group[name]}")
+
+
+def loaded_groups(
+    optimizer: torch.optim.Optimizer, loaded: dict[str, Any], keys: Collection[str]
+) -> list[Group]:
+    """Where another optimizer's group lacks max_grad_norm or weight_decay, ours holds."""
+    groups, name = list(loaded["param_groups"]), type(optimizer).__name__
+    for i, (own, group) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
+        lacking = [key for key in _OF_THE_RULE if key in optimizer.defaults and key not in group]
+        if "max_grad_norm" in group and not lacking:
+            continue
+        held = {key for p in group["params"] for key in loaded["state"].get(p, ())}
+        if lacking or not held <= set(keys):
+            cause = f"has no {lacking[0]}" if lacking else f"holds {min(held - set(keys))}"
+            raise ValueError(f"{name} cannot go on from another rule's state: it {cause}")
+        refuse_other_rules(group)
+        if group.get("weight_decay") and not group.get("decoupled_weight_decay"):
+            raise ValueError(
+                f"the saved weight_decay of {group['weight_decay']} is added to the gradient, and "
+                f"{name}'s is decoupled. To go on with that, set the saved group's "
+                "decoupled_weight_decay to True"
+            )
+        groups[i] = {key: own[key] for key in ("weight_decay", "max_grad_norm")} | group
+        check_options(groups[i])
+    return groups
+
+
+def keep_lr_tensors(before: list[Group], after: list[Group]) -> None:
+    """The caller may hold such a tensor, to set the rate. So the loaded value goes into it."""
+    filled: set[Tensor] = set()
+    for old, new in zip(before, after, strict=True):
+        if isinstance(lr := old["lr"], Tensor):
+            value = torch.full_like(lr, float(new["lr"]))
+            new["lr"] = value if lr in filled and not lr.equal(value) else lr.copy_(value)
+            filled.add(lr)
+
+
 State = dict[str, Any]
 
 
@@ -44,14 +147,14 @@ class Stateful(torch.optim.Optimizer, ABC):
     _TABLE_KEY: str  # a number for each row, which only a table has
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
-        _options.check(defaults)
+        check_options(defaults)
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
-        _options.check(self.defaults | param_group)
-        _options.refuse_other_rules(param_group)
+        check_options(self.defaults | param_group)
+        refuse_other_rules(param_group)
         super().add_param_group(param_group)
-        if any(map(_private.steps_itself, self.param_groups[-1]["params"])):
+        if any(map(steps_itself, self.param_groups[-1]["params"])):
             del self.param_groups[-1]
             raise ValueError(
                 "TorchRec steps a sharded table inside backward, so this optimizer cannot. Choose "
@@ -136,12 +239,12 @@ class Stateful(torch.optim.Optimizer, ABC):
         before = self.param_groups
 
         def hide(_: object, loaded: dict[str, Any]) -> dict[str, Any]:
-            groups = _options.loaded_groups(self, loaded, self._blank())
+            groups = loaded_groups(self, loaded, self._blank())
             states = {key: _Uncast(state) for key, state in loaded["state"].items()}
             return loaded | {"state": states, "param_groups": groups}
 
         def restore(_: object) -> None:
-            _options.keep_lr_tensors(before, self.param_groups)
+            keep_lr_tensors(before, self.param_groups)
             for group in self.param_groups:
                 for p in group["params"]:
                     self.state[p] = self._adopted(p, self.state.get(p, _Uncast({})).state)

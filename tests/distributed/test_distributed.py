@@ -28,7 +28,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from gatekern.models import Categorical, CompactMultiFS, FiBiNET, MultiFS, MultiValued, load
+from gatekern.models import Categorical, FiBiNET, MultiFS, MultiValued, load
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 SCENARIOS = [0, 0, 1, 0, 2, 2, 2, 1]  # rank 0 never sees scenario 2, nor rank 1 scenario 0
@@ -103,7 +103,7 @@ def multifs_life(rank, folder):
         for only in (None, 2):
             model.compact(only).save(path := folder / f"{rank}.pt")
             batch = inputs if only is None else (inputs[0], torch.full((8,), only))
-            assert_close(CompactMultiFS.load(path)(*batch), single(*batch))
+            assert_close(load(path)(*batch), single(*batch))
         hook = model.towers[2].register_forward_hook(lambda _, __, logits: 2 * logits)
         if way == "ddp":
             assert_close(model.compact(2)(*batch), 2 * single(*batch))

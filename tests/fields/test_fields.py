@@ -14,10 +14,8 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gatekern import _modes
 from gatekern.models import (
     Categorical,
-    CompactMultiFS,
     Dense,
     FiBiNET,
     FieldEmbedding,
@@ -25,7 +23,9 @@ from gatekern.models import (
     MultiValued,
     Numeric,
     TwoTower,
+    load,
 )
+from gatekern.runtime import tracing
 
 A, B, C = (
     Categorical("a", 3),
@@ -193,7 +193,7 @@ def test_calls_do_not_grow_with_the_fields_and_one_row_is_looked_up_once():
         embed, drawn = FieldEmbedding(fields, 4), one_user(6)
         batch = {f.name: drawn[f.name.split()[0]] for f in fields}
         embed(batch)
-        with Calls() as mode, patch.object(_modes, "observed", lambda: False):
+        with Calls() as mode, patch.object(tracing, "dispatch_modes", lambda: 0):
             embed(batch).sum().backward()
         ids = [args[1] for func, args in mode.seen if func == torch.ops.aten.embedding.default]
         assert sum(t.numel() for t in ids) == copies * (5 + 6 * 4)
@@ -228,7 +228,7 @@ def test_pruned_projections_and_tables_take_effect():
 def test_a_compact_file_keeps_every_option():
     model, file, inputs = selected(GATED), io.BytesIO(), (rich_columns(9), torch.arange(9) % 3)
     model.compact().save(file)
-    loaded = CompactMultiFS.load(io.BytesIO(file.getvalue()))
+    loaded = load(io.BytesIO(file.getvalue()))
     assert list(loaded.layout.fields) == GATED
     assert_close(loaded(*inputs), model(*inputs))
     kept = model.selection().kept.any(1)[:7, None]

@@ -6,13 +6,13 @@ import ptx
 import torch
 from ptx import graphs
 
-from gatekern.backends import selection
-from gatekern.models import codes
+from gatekern.models import poso
 from gatekern.models.multifs import routing
+from gatekern.runtime import selection
 
 ptx.install()
 selection.DEFAULT_CPU, selection._PREFERENCE["cpu"] = None, ("triton",)
-routing._must_wait, codes.is_visible = torch.is_tensor, lambda _: False
+routing._must_wait, poso.is_visible = torch.is_tensor, lambda _: False
 vars(torch.cuda).update(graphs.STAND_INS)
 
 

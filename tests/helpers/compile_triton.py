@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import CompiledKernel
 
-from gatekern.dispatch import plan_cache
+from gatekern.runtime import plan_cache
 
 SHARED_BYTES = {name: t.shared_bytes for name, t in ptx.TARGETS.items()} | {"gfx942": 64 << 10}
 MI300 = SimpleNamespace(

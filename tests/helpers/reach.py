@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import CPU_BACKENDS, GPU, REAL
 
-from gatekern.backends import selection
+from gatekern.runtime import selection
 
 
 @cache

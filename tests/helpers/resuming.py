@@ -6,9 +6,9 @@ from model_cases import GATED, RICH, rich_columns, scrambled
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from gatekern.io.config import configured
 from gatekern.models import FiBiNET, FiBiNETPlus, FieldEmbedding, MultiFS, TwoTower
 from gatekern.models.field_model import FieldModel
-from gatekern.state.config import configured
 
 BUILD = {
     "FieldEmbedding": lambda **kw: FieldEmbedding(RICH, 4, **kw),

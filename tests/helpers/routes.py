@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from support import CPU_BACKENDS
 
-from gatekern.backends.cpu import CpuBackend
+from gatekern.runtime.backends import CpuBackend
 
 on_cpu_backends = pytest.mark.parametrize("fused_device", CPU_BACKENDS, indirect=True)
 

@@ -1,8 +1,8 @@
 """A GPU backend that runs the CPU's kernels."""
 
-from gatekern.backends.base import CompileFailure, GpuBackend
-from gatekern.backends.cpu import CpuBackend
-from gatekern.records import base as records
+from gatekern.runtime import records
+from gatekern.runtime.backends import CpuBackend
+from gatekern.runtime.records import CompileFailure, GpuBackend
 
 
 class StandIn(GpuBackend):

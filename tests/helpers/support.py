@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from gatekern._diagnostics import accuracy
-from gatekern.backends import selection
-from gatekern.backends.forcing import forced_backend
+from gatekern.runtime import selection
+from gatekern.runtime.selection import forced_backend
 
 ROOT = Path(__file__).resolve().parents[2]
 GPU = torch.cuda.is_available()

@@ -15,7 +15,7 @@ from torch_rechub.basic.features import DenseFeature, SparseFeature
 from torch_rechub.models.ranking import FiBiNet as RecHub
 
 import gatekern
-from gatekern.ops.dense import skipping
+from gatekern.ops.dense_layer import routes
 
 kinds = pytest.mark.parametrize("kind", ["all", "each", "interaction"])
 
@@ -40,7 +40,7 @@ def assert_same_step(patched, plain, run):
 @libraries
 @kinds
 def test_a_patched_model_multiplies_each_distinct_pair_once(library, kind, monkeypatch):
-    monkeypatch.setattr(skipping, "SMALLEST", 1 << 12)
+    monkeypatch.setattr(routes, "SMALLEST", 1 << 12)
     model = randomised(peers.BUILD.get(library, peers.FuxiFiBiNET)([3] * 5, 8, [64, 8], kind))
     plain, ids = copy.deepcopy(model), torch.randint(3, (600, 5))
     assert gatekern.patch(model).changed[""] == "bilinear_linear"
@@ -58,7 +58,7 @@ def deepctr_with_everything(dense=True, **options):
 
 
 def test_dense_and_pooled_features(monkeypatch):
-    monkeypatch.setattr(skipping, "SMALLEST", 1 << 12)
+    monkeypatch.setattr(routes, "SMALLEST", 1 << 12)
     model, inputs = deepctr_with_everything()
     plain = copy.deepcopy(model)
     assert "" in gatekern.patch(model).changed

@@ -17,7 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 from torch.utils.serialization import config
 
-from gatekern.models import Categorical, CompactMultiFS, MultiFS, MultiValued
+from gatekern.models import Categorical, MultiFS, MultiValued, load
 
 STORED = ROOT / "tests/stored"
 
@@ -25,7 +25,7 @@ STORED = ROOT / "tests/stored"
 def reloaded(compact, **options):
     compact.save(file := io.BytesIO())
     file.seek(0)
-    return CompactMultiFS.load(file, **options)
+    return load(file, **options)
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):
@@ -47,9 +47,9 @@ def test_saving_keeps_a_link_and_the_mode(tmp_path):
     link.symlink_to(path)
     selected_multifs().compact(1).save(os.fspath(link))
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
-    assert CompactMultiFS.load(path).scenario == 1
+    assert load(path).scenario == 1
     with pytest.raises(FileNotFoundError):
-        CompactMultiFS.load(tmp_path / "none.pt")
+        load(tmp_path / "none.pt")
 
 
 @pytest.mark.parametrize("sample", ["compact-1.bin", "compact-1-answers.bin"])
@@ -65,7 +65,7 @@ def test_damage_is_named_or_harmless(sample, tmp_path):
     for contents in files:
         path.write_bytes(contents)
         try:
-            assert_close(CompactMultiFS.load(path)(*expected["inputs"]), expected["logits"])
+            assert_close(load(path)(*expected["inputs"]), expected["logits"])
         except ValueError as error:
             assert contents is not whole
             refusals.append(str(error))
@@ -77,11 +77,11 @@ def test_switching_checksums_off_neither_loses_a_file_nor_hides_damage(tmp_path)
     compact, path = selected_multifs().compact(), tmp_path / "model.pt"
     with config.patch({"save.compute_crc32": False}):
         torch.save(torch.load(STORED / "compact-1.bin"), path)
-        assert len(CompactMultiFS.load(path).towers) == 3
+        assert len(load(path).towers) == 3
         compact.save(path)
     path.write_bytes(path.read_bytes().replace(compact.weight[1].numpy().tobytes(), bytes(12)))
     with pytest.raises(ValueError, match="its part weight is damaged"):
-        CompactMultiFS.load(path)
+        load(path)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def test_a_missing_part_of_the_table_is_named(key):
     torch.save(contents, file := io.BytesIO())
     file.seek(0)
     with pytest.raises(ValueError, match=f"not a readable model.*{key}"):
-        CompactMultiFS.load(file)
+        load(file)
 
 
 def test_an_earlier_file_with_no_padding():
@@ -113,7 +113,7 @@ def test_an_earlier_file_with_no_padding():
     contents["fields"][2][1]["padding_idx"] = -1  # as it was written for None
     torch.save(contents, file := io.BytesIO())
     file.seek(0)
-    assert CompactMultiFS.load(file).layout.fields[2] == MultiValued("tags", 4, padding_idx=None)
+    assert load(file).layout.fields[2] == MultiValued("tags", 4, padding_idx=None)
 
 
 def test_what_would_not_load_is_not_saved():
@@ -235,7 +235,7 @@ def test_rows_that_a_dtype_cannot_hold(value, dtype, message):
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
 def test_format_2_opens(dtype):
     """Both files hold the model of the format 1 sample."""
-    compact = CompactMultiFS.load(STORED / f"compact-2-{dtype}.bin")
+    compact = load(STORED / f"compact-2-{dtype}.bin")
     sample, model = torch.load(STORED / "checkpoint-1.bin"), multifs("dcn")
     model.load_state_dict(sample["state"])
     logits = compact(*sample["inputs"])

@@ -19,9 +19,9 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.testing import assert_close
 
 from gatekern import models
+from gatekern.io.held import Held
 from gatekern.models import FiBiNET
 from gatekern.optim import RowwiseAdagrad, TableAdam
-from gatekern.state.held import Held
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:gatekern. the sel")
 

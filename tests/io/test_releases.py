@@ -9,9 +9,9 @@ from stored import write
 from support import ROOT
 from torch.testing import assert_close
 
+from gatekern.io import loading
+from gatekern.io.config import Config
 from gatekern.models import FiBiNET, FieldEmbedding, MultiFS, MultiValued, load
-from gatekern.state import older_files
-from gatekern.state.config import Config
 
 pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the selection")
 FORMATS = {"6d16788": 1, "0765a3e": 2, "0.2.0": 3}
@@ -137,4 +137,4 @@ def test_an_older_compact_state_is_refused_by_another_scenario():
 
 def test_in_an_older_pickle_a_padding_of_minus_one_is_none():
     embed = FieldEmbedding([MultiValued("m", 3, pooling="sum", padding_idx=-1)], 2)
-    assert_close(older_files._unpickled(embed)({"m": torch.tensor([[2]])})[0], embed.weight[2:])
+    assert_close(loading._unpickled(embed)({"m": torch.tensor([[2]])})[0], embed.weight[2:])

@@ -157,7 +157,7 @@ def test_damage_anywhere_is_refused_by_name(stream, tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(monkeypatch):
     multifs().save(file := io.BytesIO())
-    monkeypatch.setattr("gatekern.state.file.FORMAT", 2)
+    monkeypatch.setattr("gatekern.io.file.FORMAT", 2)
     with pytest.raises(ValueError, match="format 3: upgrade gatekern"):
         load(io.BytesIO(file.getvalue()))
 

@@ -14,11 +14,11 @@ from tables import EDGES, TYPES, pairs
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
-from gatekern.backends.base import empty
-from gatekern.backends.triton import launcher_of
-from gatekern.dispatch import passes
-from gatekern.dispatch.dispatcher import OPS
-from gatekern.ops.bilinear.interaction import KINDS, count_pairs, weight_shape
+from gatekern.ops.bilinear_interaction import KINDS, count_pairs, weight_shape
+from gatekern.runtime import op as passes
+from gatekern.runtime.backends import launcher_of
+from gatekern.runtime.dispatch import OPS
+from gatekern.runtime.records import empty
 
 without_a_gpu = pytest.mark.needs("no GPU")
 REAL_SHAPES = [(39, 10), (39, 16), (22, 10), (24, 40), (13, 128), (17, 16)]  # F and D
@@ -37,9 +37,9 @@ class Counter:
             tensors += [((hidden, count_pairs(fields) * width), dtype), ((hidden,), None)]
         op = OPS["bilinear_linear" if hidden else "bilinear_interaction"].op
         call = op.Call(*(torch.empty(s, dtype=t, device="meta") for s, t in tensors), kind)
-        results = passes.forward(op, self, True, call)
+        results = passes.forward_pass(op, self, True, call)
         self.scratch.clear()  # backward needs more
-        gradients = passes.backward(op, self, call, results, [True] * len(tensors))
+        gradients = passes.backward_pass(op, self, call, results, [True] * len(tensors))
         self.scratch = [t for t in self.scratch if not any(t is g for g in gradients)]
 
     def empty(self, *arguments, **options):
@@ -131,8 +131,8 @@ def test_no_float16_factor_overflows(fused_device):
 
 @on_gpu_backends
 def test_a_half_precision_sum_over_many_tiles(fused_device, monkeypatch):
-    monkeypatch.setattr("gatekern.ops.bilinear.linear_gpu.LARGEST_TILE", 1)
-    monkeypatch.setattr("gatekern.ops.bilinear.linear_gpu.TILE_BYTES", 1)
+    monkeypatch.setattr("gatekern.ops.bilinear_linear.gpu.LARGEST_TILE", 1)
+    monkeypatch.setattr("gatekern.ops.bilinear_linear.gpu.TILE_BYTES", 1)
     case = pairs(8 * 5 + 1, 7, 16, 2)(types=TYPES["bfloat16"]).to(fused_device).learning()
     assert_accurate(case)
 
@@ -143,8 +143,8 @@ def test_a_half_precision_sum_over_many_tiles(fused_device, monkeypatch):
     ("width", "types"), [(10, "float32"), (16, "float16"), (10, "bfloat16+float32")]
 )
 def test_tiles_of_some_left_fields(fused_device, monkeypatch, kind, width, types):
-    monkeypatch.setattr("gatekern.ops.bilinear.linear_gpu.TILE_BYTES", 16 * 11 * width * 4)
-    monkeypatch.setattr("gatekern.backends.products.TERMS_PER_PRODUCT", 24)
+    monkeypatch.setattr("gatekern.ops.bilinear_linear.gpu.TILE_BYTES", 16 * 11 * width * 4)
+    monkeypatch.setattr("gatekern.ops.blas.TERMS_PER_PRODUCT", 24)
     case = pairs(19, 9, width, 3, kind=kind)(types=TYPES[types])
     assert_accurate(case.to(fused_device).learning())
 

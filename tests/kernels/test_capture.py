@@ -24,11 +24,11 @@ from torch.utils._pytree import tree_map
 from training_steps import Trainer, every_step
 from workloads import TINY
 
-from gatekern._diagnostics.optimizers import sparse
+from gatekern._diagnostics.accuracy import sparse
+from gatekern.fields import lookup
 from gatekern.models import FieldEmbedding, MultiFS
-from gatekern.ops.temperature import split_temperature
+from gatekern.ops.common import split_temperature
 from gatekern.optim import RowwiseAdagrad, TableAdam
-from gatekern.tables import constants
 
 
 def on_meta(inputs):
@@ -117,11 +117,11 @@ def test_so_does_multifs_with_batch_norm(labels):
 
 
 def test_new_lengths_upload_nothing_however_many_came_before(monkeypatch):
-    monkeypatch.setattr(constants, "_CONSTANTS", {})
+    monkeypatch.setattr(lookup, "_CONSTANTS", {})
     embed, batch = scrambled(FieldEmbedding(FIELDS, 3)), columns(4)
     expected = embed(batch)
     with patch("torch.tensor") as uploads, patch.object(torch.Tensor, "new_tensor", uploads):
         for padding in range(300):
             assert_close(embed(batch | {"tags": F.pad(batch["tags"], (0, padding))}), expected)
     assert not uploads.called
-    assert len(constants._CONSTANTS) == 256
+    assert len(lookup._CONSTANTS) == 256

@@ -14,13 +14,13 @@ from tables import ALL, LARGE, ONE_PER_OP, SMALL, TYPES, pairs
 from torch.utils.checkpoint import checkpoint
 
 import gatekern
-from gatekern._diagnostics import optimizers
+from gatekern._diagnostics import accuracy
 from gatekern._diagnostics.accuracy import TOLERANCE, evaluate, random_gradients
 from gatekern._diagnostics.cases import Case
-from gatekern.backends.forcing import forced_backend
-from gatekern.dispatch import plan_cache
-from gatekern.ops.bilinear import linear_gpu
+from gatekern.ops.bilinear_linear import gpu
 from gatekern.optim import RowwiseAdagrad, TableAdam
+from gatekern.runtime import plan_cache
+from gatekern.runtime.selection import forced_backend
 
 pytestmark = or_rehearsed
 quick = pytest.mark.quick
@@ -47,7 +47,7 @@ def test_each_op(name, types):
 @quick
 @pytest.mark.parametrize("types", ["float32", "bfloat16"])
 def test_each_tile_of_bilinear_linear(types, monkeypatch):
-    monkeypatch.setattr(linear_gpu, "TILE_BYTES", 1)
+    monkeypatch.setattr(gpu, "TILE_BYTES", 1)
     plan_cache.clear()
     assert_accurate(pairs(19, 4, 16, 3)(types=TYPES[types]).to(DEVICE).learning())
 
@@ -56,7 +56,7 @@ def test_each_tile_of_bilinear_linear(types, monkeypatch):
 @both_rules
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_each_optimizer(rule, dtype):
-    errors = optimizers.measure(rule, dtype, DEVICE, 150, 16)
+    errors = accuracy.measure_optimizer(rule, dtype, DEVICE, 150, 16)
     assert errors
     assert [error for error in errors if not error.ok] == []
     start, grads, found = torch.randn(7, 9).to(dtype), torch.randn(3, 7, 9).to(dtype), []
@@ -251,11 +251,11 @@ BAD_INDICES = {
 }
 FEEDING = """
 import tables, torch, gatekern
-from gatekern._diagnostics.optimizers import sparse
+from gatekern._diagnostics.accuracy import sparse
 from on_gpu import DEVICE
 if DEVICE == "cpu":
     import gpu_run.rehearsal
-    gatekern.dispatch.checks.readable = lambda _: None
+    gatekern.runtime.checks.readable = lambda _: None
 
 def fed(name, argument, value):
     case = tables.SMALL[name]().to(DEVICE)

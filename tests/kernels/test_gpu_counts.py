@@ -15,13 +15,13 @@ from tables import BENCH, TYPES, gate
 from workloads import MAIN, REAL_SHAPES
 
 import gatekern
-from gatekern._diagnostics.optimizers import measure
-from gatekern.backends.base import empty
-from gatekern.dispatch import passes
-from gatekern.dispatch.dispatcher import OPS
+from gatekern._diagnostics.accuracy import measure_optimizer
 from gatekern.kernels.sums import add_up
+from gatekern.ops.sums import AddUp
 from gatekern.optim import RowwiseAdagrad, TableAdam
-from gatekern.records.sums import AddUp
+from gatekern.runtime import op as passes
+from gatekern.runtime.dispatch import OPS
+from gatekern.runtime.records import empty
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("no GPU")]
 dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -71,7 +71,9 @@ def test_16_warps_are_resident_and_nothing_spills(name, dtype):
 @pytest.mark.parametrize("rule", [TableAdam, RowwiseAdagrad])
 def test_nor_does_a_tables_update_crowd_out_warps(rule, width):
     with gatekern.use_backend("triton"):
-        kernels = kernels_of(lambda: measure(rule, torch.float32, "cpu", 300, width), "sm_90")
+        kernels = kernels_of(
+            lambda: measure_optimizer(rule, torch.float32, "cpu", 300, width), "sm_90"
+        )
     assert crowded(kernels) == {}
 
 
@@ -93,9 +95,9 @@ def test_the_last_sum_is_spread_out(workload):
     with patch.object(passes, "formula", lambda _, call: sums.append(call) or op.formula(call)):
         case()
     call = sums.pop()
-    results = passes.forward(op, backend, True, call)
+    results = passes.forward_pass(op, backend, True, call)
     incoming = results[: op.differentiable] + results[op.results :]
-    passes.backward(op, backend, call, incoming, [t is not None for t in call[: op.tensors]])
+    passes.backward_pass(op, backend, call, incoming, [t is not None for t in call[: op.tensors]])
     for record in (record for record in sums if isinstance(record, AddUp)):
         (launch,) = add_up(record)
         assert len(record.partials) <= 8 * launch.arguments["BLOCK_R"]

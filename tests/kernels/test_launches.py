@@ -9,7 +9,7 @@ import torch
 from support import on_gpu_backends
 from tables import BENCH, TYPES
 
-from gatekern.backends.forcing import forced_backend
+from gatekern.runtime.selection import forced_backend
 
 pytestmark = pytest.mark.needs("no GPU")
 

@@ -101,7 +101,7 @@ def test_the_cpu_kernels_pass_the_suite(sanitized):
 def test_a_bad_index_trips_the_kernels_own_assertion(sanitized, name, argument, message):
     script = f"""
 import conftest, gatekern, tables
-gatekern.dispatch.checks.in_range = lambda *_: None  # as for a GPU tensor
+gatekern.runtime.checks.in_range = lambda *_: None  # as for a GPU tensor
 case = tables.SMALL[{name!r}]()
 case.tensors[{argument!r}].view(-1)[3] = -1
 with gatekern.use_backend("cuda"):

@@ -19,7 +19,7 @@ from support import ROOT, with_batch
 from tables import ALL, BENCH, EDGES, LARGEST, SMALL, TYPES
 
 import gatekern
-from gatekern._diagnostics import optimizers
+from gatekern._diagnostics import accuracy
 from gatekern._diagnostics.accuracy import evaluate
 from gatekern.ops.rounding import round_into
 from gatekern.optim import RowwiseAdagrad, TableAdam
@@ -71,7 +71,7 @@ def compiled(target, types, names, batch=None):
 
 
 def compiled_update(target, types, rule, count=300, width=16):
-    step = partial(optimizers.measure, rule, TYPES[types][0], "cpu", count, width)
+    step = partial(accuracy.measure_optimizer, rule, TYPES[types][0], "cpu", count, width)
     with gatekern.use_backend("triton"):
         return kernels_of(step, target)
 

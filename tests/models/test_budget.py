@@ -12,7 +12,7 @@ from model_cases import MIXED, multifs, multifs_batch, scrambled, through_file, 
 from support import ROOT, assert_identical
 from torch.testing import assert_close
 
-from gatekern.models import Categorical, CompactMultiFS, MultiFS, MultiValued, Numeric
+from gatekern.models import Categorical, MultiFS, MultiValued, Numeric, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the selection")
 
@@ -117,7 +117,7 @@ def test_fields_that_share_rows_or_take_unknown_ids(dtype):
     inputs = {"item": torch.arange(50), "history": torch.randint(40, (50, 3))}
     inputs |= {"user": torch.randint(10**9, (50,)), "price": torch.rand(50)}
     model.compact(dtype=dtype).save(file := io.BytesIO())
-    compact = CompactMultiFS.load(io.BytesIO(file.getvalue()))
+    compact = load(io.BytesIO(file.getvalue()))
     assert_close(compact.rows("item", [40]), model.rows("item", [40]), rtol=0.01, atol=0.02)
     expected = model(inputs, scenario := torch.arange(50) % 2)
     assert (compact(inputs, scenario) - expected).norm() < 0.02 * expected.norm()

@@ -23,7 +23,7 @@ from support import ROOT, assert_identical, assert_same_function
 from torch import nn
 from torch.testing import assert_close
 
-from gatekern.models import Categorical, CompactMultiFS, MultiFS
+from gatekern.models import Categorical, MultiFS, load
 
 SCENARIOS = {"mixed": [2, 0, 2, 1, 0], "one and none": [2, 2, 0, 2, 2], "single sample": [1]}
 
@@ -225,11 +225,11 @@ def test_a_compact_model_predicts_the_same_and_reloads(tower, only, tmp_path):
 
     compact.save(tmp_path / "model.pt")
     own = {"tower": tower} if callable(tower) else {}
-    loaded = CompactMultiFS.load(tmp_path / "model.pt", **own)
+    loaded = load(tmp_path / "model.pt", **own)
     assert_close(loaded(inputs, scenario if only is None else None), expected)
     if own:
         with pytest.raises(ValueError, match="tower of your own"):
-            CompactMultiFS.load(tmp_path / "model.pt")
+            load(tmp_path / "model.pt")
 
 
 def test_a_compact_file_is_smaller_by_the_dropped_share_less_its_id_map(tmp_path):
@@ -239,12 +239,12 @@ def test_a_compact_file_is_smaller_by_the_dropped_share_less_its_id_map(tmp_path
     model.select()
     model.compact().save(path := tmp_path / "model.pt")
     assert path.stat().st_size < rows // 4 * (16 * 4 + 3) + 4 * rows + 10_000
-    assert CompactMultiFS.load(path).weight.shape == (rows // 4 + 1, 16)
+    assert load(path).weight.shape == (rows // 4 + 1, 16)
 
 
 def test_format_1_opens():
     """The file was written by `save`, with the predictions of the model that it came from."""
-    compact = CompactMultiFS.load(ROOT / "tests/stored/compact-1.bin")
+    compact = load(ROOT / "tests/stored/compact-1.bin")
     stored = torch.load(ROOT / "tests/stored/checkpoint-1.bin", weights_only=True)
     model = multifs("dcn")
     model.load_state_dict(stored["state"])
@@ -265,7 +265,7 @@ def test_a_wrong_file_is_named(tmp_path, contents, message):
     path = tmp_path / "model.pt"
     path.write_bytes(contents) if isinstance(contents, bytes) else torch.save(contents, path)
     with pytest.raises(ValueError, match=f"model.pt.*{message}"):
-        CompactMultiFS.load(path)
+        load(path)
 
 
 def selected():

@@ -11,9 +11,9 @@ from support import assert_same_function
 from torch import nn
 from torch.testing import assert_close
 
-from gatekern.models import CompactMultiFS, FiBiNET, MultiFS, TwoTower
+from gatekern.models import FiBiNET, MultiFS, TwoTower, load
 from gatekern.nn import POSOMLP, POSOMMoE
-from gatekern.nn._dense import BatchNorm, _normalise_any_rows
+from gatekern.nn.mlp import BatchNorm, _normalise_any_rows
 
 BOTH = {"activation": "prelu", "batch_norm": True}
 ACTIVATIONS = {"identity": lambda t: t, "prelu": None} | {
@@ -178,7 +178,7 @@ def test_the_statistics_rewind_and_reach_the_compact_file():
     assert_close(model.towers.state_dict(), early, rtol=0, atol=0)
     model.compact().save(file)
     assert_close(model.towers.state_dict(), early, rtol=0, atol=0)
-    loaded = CompactMultiFS.load(io.BytesIO(file.getvalue()))
+    loaded = load(io.BytesIO(file.getvalue()))
     assert_close(loaded(*batch[:2]), model.eval()(*batch[:2]))
 
 

@@ -15,15 +15,16 @@ import gatekern
 from gatekern.models import Categorical, FiBiNET, FiBiNETPlus, MultiFS, TwoTower
 from gatekern.nn import MLP, POSOMLP, POSOMMoE
 from gatekern.nn import mlp as module
-from gatekern.ops.dense import layer, skipping
+from gatekern.ops import dense_layer
+from gatekern.ops.dense_layer import routes
 
 B, FIELDS, HIDDEN = 512, [Categorical(name, 5) for name in "abcdef"], [192, 128, 64]
 
 
 @pytest.fixture(autouse=True)
 def _at_small_sizes(monkeypatch):
-    monkeypatch.setattr(skipping, "SMALLEST", 1 << 16)
-    monkeypatch.setattr(skipping, "NARROWEST", 8)
+    monkeypatch.setattr(routes, "SMALLEST", 1 << 16)
+    monkeypatch.setattr(routes, "NARROWEST", 8)
 
 
 def ids(batch=B, fields=6):
@@ -211,7 +212,7 @@ def test_bad_input_fails_as_in_a_linear(x, message):
 
 
 def test_what_has_nothing_to_gain_is_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(layer, "run", None)
+    monkeypatch.setattr(dense_layer, "run", None)
     monkeypatch.setattr(module.gemm, "_HAS_BFLOAT16", True)
     assert MLP(*stock()).to("meta")(torch.ones(B, 96, device="meta")).shape == (B, 1)
     with torch.autocast("cpu", torch.bfloat16):
@@ -243,5 +244,5 @@ def test_late_in_a_search_no_product_meets_a_subnormal(monkeypatch):
     model.embedding.gates.data[-5:] = 1
     assert not step()
     assert not torch.tensor(1e-30).mul(1e-10).eq(0), "the caller's own arithmetic is left alone"
-    monkeypatch.setattr(skipping, "is_large", lambda *_: False)
+    monkeypatch.setattr(routes, "is_large", lambda *_: False)
     assert step()

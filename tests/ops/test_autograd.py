@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate, random_gradients
-from gatekern.backends import selection
+from gatekern.runtime import selection
 
 typical = pytest.mark.parametrize("name", TYPICAL)
 

@@ -8,21 +8,21 @@ from support import assert_accurate
 from tables import pairs
 
 from gatekern._diagnostics.accuracy import evaluate
-from gatekern.backends import gemm
-from gatekern.ops.bilinear import linear_cpu, linear_gpu
+from gatekern.ops import blas
+from gatekern.ops.bilinear_linear import cpu, gpu
 
 
 @pytest.fixture(autouse=True)
 def _in_tiles(monkeypatch):
-    monkeypatch.setattr(linear_cpu, "SMALL", 0)
+    monkeypatch.setattr(cpu, "SMALL", 0)
 
 
 @pytest.mark.parametrize("kind", ["all", "each", "interaction"])
 @pytest.mark.parametrize("elements", [1, 200, 10**6])
 def test_any_tiling(fused_device, monkeypatch, kind, elements):
-    monkeypatch.setattr(linear_cpu, "TILE", elements)
-    monkeypatch.setattr(linear_cpu, "ROWS", 2 if elements < 10**6 else 2048)
-    monkeypatch.setattr(linear_gpu, "LARGEST_TILE", elements)
+    monkeypatch.setattr(cpu, "TILE", elements)
+    monkeypatch.setattr(cpu, "ROWS", 2 if elements < 10**6 else 2048)
+    monkeypatch.setattr(gpu, "LARGEST_TILE", elements)
     assert_accurate(pairs(19, 7, 4, 3, kind=kind)().to(fused_device).learning())
 
 
@@ -38,21 +38,21 @@ def test_no_pass_holds_a_quarter_of_the_pairs():
 
 @pytest.mark.parametrize("onednn", [True, False])
 def test_a_column_slice_on_either_library(onednn, monkeypatch):
-    monkeypatch.setattr(gemm, "_PREFERS_ONEDNN", gemm.HAS_ONEDNN)
+    monkeypatch.setattr(blas, "_PREFERS_ONEDNN", blas.HAS_ONEDNN)
     case = pairs(70, 6, 16, 65)().learning()
     wide = torch.cat([torch.full((65, 3), torch.nan), case.tensors["dense"].detach()], 1)
     case.tensors["dense"] = wide[:, 3:].requires_grad_()
     with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
-        assert gemm.uses_onednn(wide, 70) == (onednn and gemm.HAS_ONEDNN)
+        assert blas.uses_onednn(wide, 70) == (onednn and blas.HAS_ONEDNN)
         assert_accurate(case)
 
 
 @pytest.mark.parametrize("native", [True, False])
 def test_bfloat16_with_or_without_its_instructions(native, monkeypatch):
-    monkeypatch.setattr(gemm, "_HAS_BFLOAT16", native)
+    monkeypatch.setattr(blas, "_HAS_BFLOAT16", native)
     case = pairs(70, 6, 16, 65)(types=(torch.bfloat16, torch.bfloat16)).learning()
     factors = case.tensors["x"], case.tensors["dense"]
-    assert gemm.product_type(*factors) == (torch.bfloat16 if native else torch.float32)
+    assert blas.product_type(*factors) == (torch.bfloat16 if native else torch.float32)
     assert_accurate(case)
 
 

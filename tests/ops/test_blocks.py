@@ -4,8 +4,8 @@ import pytest
 from support import assert_accurate, on_gpu_backends
 from tables import EDGES, TYPES, dots, gate, masked, pairs, penalties, plus, rows, se
 
-from gatekern.backends import products, sums
-from gatekern.dispatch import plan_cache
+from gatekern.ops import blas, sums
+from gatekern.runtime import plan_cache
 
 pytestmark = pytest.mark.every_triton
 
@@ -25,7 +25,7 @@ def test_both_sides_of_16(fused_device, name, types):
 def _shrunk(monkeypatch):
     monkeypatch.setattr(sums, "MAX_BLOCKS", 2)
     monkeypatch.setattr(sums, "SORTED_CHUNK", 4)
-    monkeypatch.setattr(products, "SAMPLES_PER_PRODUCT", 32)
+    monkeypatch.setattr(blas, "SAMPLES_PER_PRODUCT", 32)
     plan_cache.clear()
     yield
     plan_cache.clear()

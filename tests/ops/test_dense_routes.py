@@ -12,8 +12,8 @@ from tables import TYPES, layer
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate, random_gradients
-from gatekern.backends import gemm
-from gatekern.ops.dense import repeats, skipping
+from gatekern.ops import blas
+from gatekern.ops.dense_layer import routes
 
 KERNELS = {
     "zeros": {"SkippingProduct", "SkippingSum"},
@@ -25,11 +25,11 @@ ALL = KERNELS["zeros"] | KERNELS["repeats"]
 @pytest.fixture(params=KERNELS)
 def route(request, monkeypatch):
     """Takes the route at any size. Gives its kernels."""
-    monkeypatch.setattr(skipping, "is_large", lambda *_: True)
-    monkeypatch.setattr(skipping, "_library_cost", lambda *_: math.inf)
-    monkeypatch.setattr(repeats, "_PER_VALUE", 0)
+    monkeypatch.setattr(routes, "is_large", lambda *_: True)
+    monkeypatch.setattr(routes, "_library_cost", lambda *_: math.inf)
+    monkeypatch.setattr(routes, "_PER_VALUE", 0)
     cost = -1 if request.param == "repeats" else math.inf
-    monkeypatch.setattr(repeats.Repeating, "cost", lambda *_: cost)
+    monkeypatch.setattr(routes.Repeating, "cost", lambda *_: cost)
     return KERNELS[request.param]
 
 
@@ -69,7 +69,7 @@ def test_a_route_gives_the_formula(fused_device, route, name):
 @pytest.mark.parametrize("layout", [sliced, scattered, broadcast])
 @pytest.mark.usefixtures("_poisoned")
 def test_types_and_layouts(route, monkeypatch, types, layout):
-    monkeypatch.setattr(gemm, "_HAS_BFLOAT16", False)
+    monkeypatch.setattr(blas, "_HAS_BFLOAT16", False)
     case = embedded(layer(75, 50, 41)(types=TYPES[types]))
     case = (case if layout is broadcast else case.map(layout)).learning()
     with launched() as kernels:
@@ -94,7 +94,7 @@ def test_equal_terms_do_not_drift(route):
 
 
 def test_a_batch_in_parts(route, monkeypatch):
-    monkeypatch.setattr(repeats, "ROWS", 50)
+    monkeypatch.setattr(routes, "ROWS", 50)
     assert_accurate(embedded(layer(131, 70, 45)()).learning())
 
 
@@ -153,13 +153,13 @@ def test_the_batch_chooses_the_route(build, expected):
 
 @pytest.mark.parametrize("rows", [63, 64, 2300])
 def test_onednn_takes_any_number_of_rows(monkeypatch, rows):
-    monkeypatch.setattr(gemm, "_PREFERS_ONEDNN", gemm.HAS_ONEDNN)
+    monkeypatch.setattr(blas, "_PREFERS_ONEDNN", blas.HAS_ONEDNN)
     assert_accurate(dense(layer(rows, 70, 65, activation="gelu")()).learning())
 
 
 @pytest.mark.parametrize("native", [True, False])
 def test_under_autocast_it_is_like_linear(monkeypatch, native):
-    monkeypatch.setattr(gemm, "_HAS_BFLOAT16", native)
+    monkeypatch.setattr(blas, "_HAS_BFLOAT16", native)
     case = layer(70, 40, 65, 70, activation="tanh")().learning()
     exact, grads = evaluate(case)
     under_autocast = replace(case, op=torch.autocast("cpu", torch.bfloat16)(case.op))

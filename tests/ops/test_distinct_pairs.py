@@ -15,10 +15,10 @@ from torch.nn.utils import prune
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate, random_gradients
-from gatekern.backends import gemm
 from gatekern.models import Categorical, Dense, FiBiNET, MultiValued, Numeric
-from gatekern.ops.bilinear import distinct_pairs, linear_cpu
-from gatekern.ops.dense import skipping
+from gatekern.ops import blas, distinct_pairs
+from gatekern.ops.bilinear_linear import cpu
+from gatekern.ops.dense_layer import routes
 
 KERNELS = {"DistinctPairsForward", "DistinctPairsBackward"}
 
@@ -85,7 +85,7 @@ def test_the_formula(fused_device, name, scaled):
 @pytest.mark.usefixtures("_poisoned")
 def test_kinds_types_and_layouts_in_parts(monkeypatch, types, options, layout):
     monkeypatch.setattr(distinct_pairs, "ROWS", 30)
-    monkeypatch.setattr(gemm, "_HAS_BFLOAT16", False)
+    monkeypatch.setattr(blas, "_HAS_BFLOAT16", False)
     case = by_ids(*SHAPES["width 10"], types=TYPES[types], **options).map(layout).learning()
     with launched() as kernels:
         assert_accurate(case, *evaluate(case, lambda rs: [*map(layout, after_a_relu(rs))]))
@@ -135,16 +135,16 @@ def test_opcheck():
 
 @pytest.fixture
 def _dead_units_left_out(monkeypatch):
-    monkeypatch.setattr(linear_cpu, "SMALL", 0)
-    monkeypatch.setattr(linear_cpu, "_FEWEST_TO_SKIP", 0)
+    monkeypatch.setattr(cpu, "SMALL", 0)
+    monkeypatch.setattr(cpu, "_FEWEST_TO_SKIP", 0)
 
 
 @pytest.mark.parametrize("types", ["float32", "bfloat16+float32"])
 @pytest.mark.usefixtures("_dead_units_left_out", "_poisoned")
 def test_bilinear_linear_leaves_out_dead_units(monkeypatch, types):
-    widths, tiled = [], linear_cpu._tiled_backward
+    widths, tiled = [], cpu._tiled_backward
     monkeypatch.setattr(
-        linear_cpu, "_tiled_backward", lambda b, p: (widths.append(p.grad.shape[1]), tiled(b, p))
+        cpu, "_tiled_backward", lambda b, p: (widths.append(p.grad.shape[1]), tiled(b, p))
     )
     case = pairs(70, 5, 10, 83)(types=TYPES[types]).learning()
     assert_accurate(case, *evaluate(case, after_a_relu))
@@ -180,7 +180,7 @@ EVERY_KIND = [
 
 
 def fibinet(monkeypatch, fields=EVERY_KIND, **options):
-    monkeypatch.setattr(skipping, "SMALLEST", 1)
+    monkeypatch.setattr(routes, "SMALLEST", 1)
     model = FiBiNET(fields, 4, [24], activation="tanh", **options)
     for t in model.parameters():
         torch.nn.init.normal_(t, std=0.4)
@@ -252,5 +252,5 @@ def test_pruned_matrices_are_computed_anew(monkeypatch):
     prune.l1_unstructured(model.bilinear, "0", 0.5)
     getattr(model.bilinear, "0_orig").data *= 2
     got = model(inputs)
-    monkeypatch.setattr(skipping, "SMALLEST", math.inf)
+    monkeypatch.setattr(routes, "SMALLEST", math.inf)
     torch.testing.assert_close(got, model(inputs), rtol=1e-4, atol=1e-4)

@@ -107,7 +107,7 @@ def test_the_library_gets_no_sum_that_would_drift(fused_device, monkeypatch, bui
         "x" if "w1" in case.tensors else ""
     }:
         case.tensors[key].fill_(0.3)
-    monkeypatch.setattr("gatekern._modes.dispatch_modes", lambda: 0)
+    monkeypatch.setattr("gatekern.runtime.tracing.dispatch_modes", lambda: 0)
     with RunningSums() as library:
         outcome = evaluate(case := case.learning(), lambda r: [torch.full_like(r[0], 0.7)])
     assert 0 < library.longest <= (8192 if len(case.tensors["x"]) > 8192 else 768)

@@ -16,7 +16,7 @@ from tables import dots, gate, masked, mixture, pairs, penalties, plus, rows, se
 
 from gatekern._diagnostics.accuracy import Truth, evaluate, random_gradients
 from gatekern.ops import gate_multiply, squeeze_excite
-from gatekern.ops.bilinear.interaction import KINDS
+from gatekern.ops.bilinear_interaction import KINDS
 
 one_of, flag = st.sampled_from, st.booleans()
 few = st.integers(1, 5)

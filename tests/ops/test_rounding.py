@@ -6,7 +6,7 @@ from support import assert_identical
 from torch import nn
 
 import gatekern
-from gatekern._diagnostics.optimizers import sparse
+from gatekern._diagnostics.accuracy import sparse
 from gatekern.ops.rounding import round_into
 from gatekern.optim import RowwiseAdagrad, TableAdam
 

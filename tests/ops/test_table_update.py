@@ -9,17 +9,17 @@ from support import ON_THE_HOST, assert_identical, on, on_gpu_backends, simulate
 from torch import nn
 from torch.testing import assert_close
 
-from gatekern._diagnostics import optimizers
-from gatekern._diagnostics.optimizers import sparse
-from gatekern.backends import sums
-from gatekern.dispatch import checks, plan_cache
+from gatekern._diagnostics import accuracy
+from gatekern._diagnostics.accuracy import sparse
+from gatekern.ops import sums
 from gatekern.optim import RowwiseAdagrad, TableAdam
+from gatekern.runtime import checks, plan_cache
 
 both = pytest.mark.parametrize("rule", [TableAdam, RowwiseAdagrad])
 
 
 def assert_follows_the_formula(*arguments, **options):
-    errors = optimizers.measure(*arguments, **options)
+    errors = accuracy.measure_optimizer(*arguments, **options)
     assert errors
     assert [error for error in errors if not error.ok] == []
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import gatekern
-from gatekern._diagnostics.optimizers import sparse
+from gatekern._diagnostics.accuracy import sparse
 from gatekern.models import MultiFS
 from gatekern.optim import RowwiseAdagrad, TableAdam
 

@@ -25,7 +25,7 @@ from support import ROOT
 
 from gatekern import __version__
 from gatekern.models import Categorical, MultiFS
-from gatekern.ops.dense import skipping
+from gatekern.ops.dense_layer import routes
 
 PUBLISHED = figures.load(publish.FIGURES)
 
@@ -131,8 +131,8 @@ def test_a_plain_model_has_our_gradients_and_none_of_our_kernels(monkeypatch, be
         raced.append(name)
 
     raced, option = [], SimpleNamespace(device="cpu", batch=256, trained=2, compile="never")
-    monkeypatch.setattr(skipping, "SMALLEST", 1 << 16)
-    monkeypatch.setattr(skipping, "NARROWEST", 8)
+    monkeypatch.setattr(routes, "SMALLEST", 1 << 16)
+    monkeypatch.setattr(routes, "NARROWEST", 8)
     monkeypatch.setattr(steps, "HIDDEN", (32, 32))
     monkeypatch.setattr(steps, "TOWER", (32, 32))
     monkeypatch.setattr(steps, "log", lambda: clicks.generated(2000))

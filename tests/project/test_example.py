@@ -20,7 +20,7 @@ from click_models import MODELS
 from support import REAL, ROOT, output_of, python
 
 import gatekern
-from gatekern.tables import inferring
+from gatekern.fields import inferring
 
 SCRIPT = ROOT / "examples/train_kuairand.py"
 VIDEOS = "video_features_basic_pure.csv"
@@ -150,7 +150,7 @@ def under_torchrun(tmp_path, monkeypatch):
     monkeypatch.setattr(inferring, "UNKNOWN_RATE", 0)
     (script := tmp_path / "script.py").write_text(
         f"import sys; sys.path.append({str(SCRIPT.parent)!r}); import gatekern, train_kuairand\n"
-        "gatekern.tables.inferring.UNKNOWN_RATE = 0; train_kuairand.main()"
+        "gatekern.fields.inferring.UNKNOWN_RATE = 0; train_kuairand.main()"
     )
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", script]
@@ -185,7 +185,7 @@ def test_multifs_under_torchrun_matches_one_process(command, tmp_path, under_tor
     assert two["test_auc"] == pytest.approx(one["test_auc"], abs=0.002)
     assert two["kept_share"] == pytest.approx(one["kept_share"], abs=0.02)
     assert (tmp_path / "two.png").read_bytes().startswith(b"\x89PNG")
-    compact = gatekern.models.CompactMultiFS.load(tmp_path / "two.pt")
+    compact = gatekern.models.load(tmp_path / "two.pt")
     assert len(compact.weight) == 1 + round(two["kept_share"] * len(compact.row_of))
 
 

@@ -7,23 +7,25 @@ from importlib.util import resolve_name
 import pytest
 from support import ROOT
 
-# From the top down. A part imports from later lines alone, and so not from one beside it.
+# From the top down. A part imports from later lines alone, and so not from one beside it. A module
+# belongs to the longest of these names that its own starts with.
 ORDER = [
     ["__main__"],
     ["_diagnostics", "__init__"],
     ["integrations"],
+    ["distributed.sharding", "distributed.masked_collection"],
+    ["distributed.fbgemm"],
     ["models"],
-    ["state"],
-    ["tables"],
-    ["nn", "optim", "_shift"],
+    ["serving"],
+    ["models.embedding"],
+    ["models.field_model"],
+    ["io"],
+    ["fields"],
+    ["nn", "optim"],
+    ["distributed", "kernels"],
     ["ops"],
-    ["dispatch"],
-    ["backends"],
-    ["kernels", "reference"],
-    ["records"],
-    ["_fx"],
-    ["_modes"],
-    ["_private", "_version"],
+    ["runtime"],
+    ["_version"],
 ]
 LEVELS = {part: level for level, parts in enumerate(ORDER) for part in parts}
 
@@ -37,9 +39,12 @@ def imported_parts(source, package):
             names = [f"{module}.{alias.name}" for alias in node.names]
         else:
             continue
-        for top, part, *_ in (f"{name}.__init__".split(".") for name in names):
-            if top == "gatekern":
-                yield part if part in LEVELS else "__init__"
+        yield from (part_of(name) for name in names if name.partition(".")[0] == "gatekern")
+
+
+def part_of(module):
+    parts = [part for part in LEVELS if f"{module}.".startswith(f"gatekern.{part}.")]
+    return max(parts, key=len, default="__init__")
 
 
 def upward(source, package, part):
@@ -54,9 +59,7 @@ def test_imports_run_one_way():
     files = {path: path.relative_to(ROOT).parts for path in (ROOT / "gatekern").rglob("*.py")}
     files |= {path: ("gatekern", "kernels", path.name) for path in ROOT.glob("kernels/*.py")}
     found = {
-        "/".join(names): upward(
-            path.read_text(), ".".join(names[:-1]), names[1].removesuffix(".py")
-        )
+        "/".join(names): upward(path.read_text(), ".".join(names[:-1]), part_of(".".join(names)))
         for path, names in files.items()
     }
     assert "gatekern/kernels/sums.py" in found
@@ -66,9 +69,9 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("from ..backends.sums import ceil_div", {"backends"}),
-        ("def late():\n    from .. import ops, records", {"ops"}),
-        ("import gatekern.reference.common", {"reference"}),
+        ("from ..nn.mlp import MLP", {"nn"}),
+        ("def late():\n    from .. import optim, runtime", {"optim"}),
+        ("import gatekern.distributed.tensors", {"distributed"}),
         ("import gatekern\nfrom gatekern import use_backend", {"__init__"}),
         ("from .common import block\nimport torch", set()),
     ],

@@ -12,9 +12,8 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler.compiler import CompiledKernel
 
-from gatekern.backends import selection
-from gatekern.backends.plans import Plan
-from gatekern.dispatch import plan_cache
+from gatekern.runtime import plan_cache, selection
+from gatekern.runtime.plans import Plan
 
 from .library import folder, library, setting
 

@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gatekern import _modes
-from gatekern.backends.plans import Plan
-from gatekern.dispatch import checks
+from gatekern.runtime import checks, tracing
+from gatekern.runtime.plans import Plan
 
 from .driver import admit
 
@@ -78,7 +77,7 @@ class Graph(TorchDispatchMode):
 @contextmanager
 def capture(graph, stream=None):
     with (
-        patch.object(_modes, "dispatch_modes", lambda: 0),  # or ops would take the reference
+        patch.object(tracing, "dispatch_modes", lambda: 0),  # or ops would take the reference
         patch.object(checks, "readable", lambda _: None),  # as for a GPU tensor
         patch.object(Plan, "__call__", lambda plan, values: graph.launch(plan, values)),
         graph,

@@ -14,12 +14,10 @@ from tables import SMALL, TYPICAL, se
 
 import gatekern
 from gatekern._diagnostics import selfcheck
-from gatekern.backends import selection
-from gatekern.backends.base import CompileFailure
-from gatekern.backends.cpu import CpuBackend
-from gatekern.backends.cuda import CudaBackend
-from gatekern.backends.triton import TritonBackend
-from gatekern.dispatch import passes, plan_cache
+from gatekern.runtime import op as passes
+from gatekern.runtime import plan_cache, selection
+from gatekern.runtime.backends import CpuBackend, CudaBackend, TritonBackend
+from gatekern.runtime.records import CompileFailure
 
 USE = (
     "import torch, gatekern; x = torch.ones(2, 2, requires_grad=True)\n"

@@ -14,11 +14,10 @@ from tables import ONE_PER_OP, SMALL, TYPICAL, gate, se
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate, random_gradients
-from gatekern.backends import selection
-from gatekern.backends import triton as triton_backend
-from gatekern.backends.plans import Plan
-from gatekern.dispatch import plan_cache
-from gatekern.dispatch.dispatcher import OPS
+from gatekern.runtime import backends as triton_backend
+from gatekern.runtime import plan_cache, selection
+from gatekern.runtime.dispatch import OPS
+from gatekern.runtime.plans import Plan
 
 on_triton = pytest.mark.parametrize("fused_device", ["triton"], indirect=True)
 on_the_executor = pytest.mark.needs("no GPU")

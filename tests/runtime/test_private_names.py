@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT, output_of, python
 
-SOURCE = ROOT / "gatekern/_private.py"
+SOURCE = ROOT / "gatekern/runtime/private.py"
 
 WITHOUT_EACH = """
 import importlib, re, sys, warnings, operator
@@ -28,7 +28,7 @@ for path in [None, *sys.argv[1:]]:
          patch.object(torch.ops, "gatekern", create=True), \\
          warnings.catch_warnings(record=True, action="always") as caught:
         gatekern = importlib.import_module("gatekern")
-        private = gatekern._private
+        private = gatekern.runtime.private
         private.tensor_guard(x)(x), private.stream_reader(), private.onednn_linear()
         assert private.allocator(x.device)((2, 3), (3, 1), x.dtype).shape == (2, 3)
         out = gatekern.bilinear_linear(x, weight, dense, kind="all")
@@ -43,7 +43,7 @@ print("ok")
 def test_no_other_file_has_one():
     pattern = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import .*\b_[a-zA-Z]")
     files = [*(ROOT / "gatekern").rglob("*.py"), *(ROOT / "kernels").glob("*.py")]
-    assert [path for path in files if pattern.search(path.read_text())] == [SOURCE]
+    assert {path.name for path in files if pattern.search(path.read_text())} == {"private.py"}
 
 
 @pytest.mark.slow

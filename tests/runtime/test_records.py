@@ -10,11 +10,10 @@ from torch import Tensor
 
 import gatekern
 from gatekern._diagnostics.cases import samples
-from gatekern.backends import native, selection
-from gatekern.backends.triton import launcher_of
-from gatekern.dispatch.dispatcher import OPS
-from gatekern.records import base as records
-from gatekern.records import gate_multiply, masked_embedding
+from gatekern.ops import gate_multiply, masked_embedding
+from gatekern.runtime import backends, records, selection
+from gatekern.runtime.backends import launcher_of
+from gatekern.runtime.dispatch import OPS
 
 
 def like(record, **changes):
@@ -55,9 +54,9 @@ def test_an_op_whose_gradients_are_out_of_order_fails_where_it_is_defined():
 
 
 def test_each_language_has_every_kernel():
-    assert native.load("_cpu", "").records.keys() == records.KERNELS["cpu"].keys()
+    assert backends.load_native("_cpu", "").records.keys() == records.KERNELS["cpu"].keys()
     if not isinstance(selection.load("cuda"), str):
-        assert native.load("_cuda", "").records.keys() == records.KERNELS["gpu"].keys()
+        assert backends.load_native("_cuda", "").records.keys() == records.KERNELS["gpu"].keys()
     assert all(callable(launcher_of(record)) for record in records.KERNELS["gpu"].values())
 
 

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
-from gatekern.backends import selection
-from gatekern.backends.forcing import forced_backend
-from gatekern.records.gate_multiply import GateMultiply, GateMultiplyForward
+from gatekern.ops.gate_multiply import GateMultiply, GateMultiplyForward
+from gatekern.runtime import selection
+from gatekern.runtime.selection import forced_backend
 
 pytestmark = pytest.mark.usefixtures("_threads")
 THREADED = {

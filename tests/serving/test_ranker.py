@@ -26,9 +26,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import gatekern
-from gatekern.backends import gemm
 from gatekern.models import Categorical, FiBiNET
-from gatekern.ops.bilinear.interaction import KINDS
+from gatekern.ops import blas
+from gatekern.ops.bilinear_interaction import KINDS
 
 NAMES = [field.name for field in RICH]
 
@@ -123,7 +123,7 @@ def test_an_averaged_copy_predicts_the_same():
 
 @pytest.mark.parametrize("count", [64, 70, 1100])
 def test_padding_for_onednn_changes_nothing(count, monkeypatch):
-    monkeypatch.setattr(gemm, "_PREFERS_ONEDNN", gemm.HAS_ONEDNN)
+    monkeypatch.setattr(blas, "_PREFERS_ONEDNN", blas.HAS_ONEDNN)
     model = build(hidden=(64,), width=32)
     assert_ranks(model.ranker(REQUEST), model, count)
 

@@ -1,28 +1,86 @@
-"""A selected MultiFS model with only the rows that it uses."""
+"""A compact table. If its rows take fewer bytes, `scale` has the dtype in which they are used.
+
+A selected MultiFS model with only the rows that it uses.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import _fx
-from ...dispatch import checks
-from ...nn._common import Device, Factory
-from ...nn._dense import Stack
-from ...state.config import configured
-from ...state.held import Held
-from ...state.loading import load
-from ...tables.field_layout import FieldLayout, Inputs
-from ...tables.fields import Field
+from ...fields.kinds import Field
+from ...fields.layout import FieldLayout, Inputs
+from ...io.config import configured, copied
+from ...io.held import Held
+from ...nn.mlp import Stack
+from ...runtime import checks, tracing
+from ...runtime.checks import Device, Factory
 from ..field_model import FieldModel, Ids
 from ..requests import item_places
-from . import packing
 from .routing import is_request, pads, route_batch, run_towers, serve, with_scenario
 from .towers import TowerFactory, answers, build_towers, run_tower
 
+_LEVELS = 127
+_CHUNK = 1 << 16  # ids in one lookup
 
-@_fx.leaf
+
+@torch.no_grad()
+def kept_rows(table: nn.Module, kept: Tensor, scenarios: Sequence[int], fields: int) -> Tensor:
+    """Zeros, then the rows that `kept [V, len(scenarios)]` names, as the table's forward gives."""
+    table, rows = copied(table, {id(p): p for p in table.parameters()}).eval(), []
+    for ids in torch.arange(len(kept), device=kept.device).split(_CHUNK):
+        # In the shape of a real batch, and once more moved by a field, to show a per-field hook.
+        batch = F.pad(ids, (0, -len(ids) % fields)).view(-1, fields)
+        found = [
+            table(each, torch.full_like(each[:, 0], k), return_shared=False, return_penalties=False)
+            for k, each in [*((k, batch) for k in scenarios), (scenarios[0], batch.roll(1, 1))]
+        ]
+        found[-1] = found[-1].roll(-1, 1)
+        *each, moved = (t.flatten(0, 1)[: len(ids)] for t in found)
+        vectors = torch.zeros_like(moved)
+        for t, on in zip(each, kept[ids].unbind(1), strict=True):
+            vectors = torch.where(on.unsqueeze(1), t, vectors)
+        for t, on in zip([*each, moved], kept[ids][:, [*range(len(each)), 0]].T, strict=True):
+            if not torch.allclose(t, vectors * on.unsqueeze(1), equal_nan=True):
+                raise RuntimeError(
+                    "compact() needs a table that gives each kept id one row, in every scenario "
+                    "and field, and each dropped id zeros. A hook or a wrapper on this one does "
+                    "otherwise."
+                )
+        rows.append(vectors[kept[ids].any(1)])
+    return torch.cat([rows[0].new_zeros(1, rows[0].shape[1]), *rows])
+
+
+def pack(weight: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+    """The rows and their scale."""
+    if dtype in (None, weight.dtype):
+        return weight, None
+    if dtype not in (torch.float16, torch.int8):
+        raise ValueError(f"dtype must be torch.float16, torch.int8 or the table's; got {dtype!r}")
+    if not (weight.half() if dtype == torch.float16 else weight).isfinite().all():
+        raise ValueError(f"{dtype} cannot hold these rows, which reach {float(weight.abs().max())}")
+    if dtype == torch.float16:
+        return weight.half(), weight.new_ones(1)
+    # The largest magnitude itself: a 127th of it would lose its digits in a float16 model.
+    scale = weight.abs().amax(1, keepdim=True)
+    precise = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    return (precise / scale).nan_to_num_(0).mul_(_LEVELS).round_().to(torch.int8), scale
+
+
+@tracing.leaf
+def look_up_packed(rows: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    """Only the rows looked up are widened, so an exported table stays as small."""
+    vectors = F.embedding(rows, weight)
+    if scale is None:
+        return vectors
+    if weight.dtype != torch.int8:
+        return vectors.to(scale.dtype) * scale
+    return vectors.to(scale.dtype) / _LEVELS * F.embedding(rows, scale)
+
+
+@tracing.leaf
 def _embed_one(
     layout: FieldLayout,
     inputs: Inputs,
@@ -44,10 +102,10 @@ def _embed_one(
                 f"and this model holds only scenario {own}"
             )
         rows = rows.masked_fill(foreign.unsqueeze(1), weight.shape[0])  # fails the lookup
-    return lookup.pool(packing.look_up(rows, weight, scale))
+    return lookup.pool(look_up_packed(rows, weight, scale))
 
 
-@_fx.leaf
+@tracing.leaf
 def _rows(ids: Tensor, scenario: Tensor, row_of: Tensor, kept: Tensor) -> Tensor:
     rows = row_of[ids].long()
     return rows * kept[rows, scenario.unsqueeze(1)]
@@ -72,7 +130,6 @@ class CompactMultiFS(FieldModel):
     """
 
     _ATTRIBUTES: ClassVar = {"scenario": "scenario", "row_dtype": "row_dtype"}
-    load = staticmethod(load)
 
     def __init__(
         self,
@@ -128,7 +185,7 @@ class CompactMultiFS(FieldModel):
         padded = not request and pads(self.towers, scenario)
         route = route_batch(self.layout, inputs, scenario, len(self.towers), padded, self.weight)
         rows = _rows(route.rows, route.scenario, self.row_of, self.kept)
-        vectors = packing.look_up(rows, *table)
+        vectors = look_up_packed(rows, *table)
         if request:
             return serve(self.towers, route.pool(vectors), route.counts, self._item_places(inputs))
         parts = route.split(vectors)
@@ -143,7 +200,7 @@ class CompactMultiFS(FieldModel):
     def rows(self, name: str, ids: Ids = None) -> Tensor:
         """As in the other models, with zeros for the ids that were dropped."""
         rows = self.row_of[self._find(name, ids)[2]]
-        return packing.look_up(rows, self.weight, self.scale).detach()
+        return look_up_packed(rows, self.weight, self.scale).detach()
 
     def set_rows(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("a compact model is frozen: change the MultiFS model, and compact again")

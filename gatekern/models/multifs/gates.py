@@ -9,15 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ... import _fx, _modes, _private
-from ...dispatch import checks
-from ...nn import _pruning, _rows, _sharding
-from ...nn._gates import Gated
-from ...nn.masked_embedding import MaskedEmbedding
-from ...state import older_gates
-from ...state.held import Held
-from . import budget
-from .report import Selection
+from ...distributed import private, tensors
+from ...io import older
+from ...io.held import Held
+from ...nn import _edits
+from ...nn.masked_embedding import Gated, MaskedEmbedding
+from ...runtime import checks, tracing
+from . import selection
+from .selection import Selection
 
 Ids = int | Sequence[int] | Tensor
 
@@ -36,7 +35,7 @@ def _protected_rows(protect: Mapping[str, Ids], fields: dict[str, slice], rows: 
     return torch.isin(rows, torch.cat(named))
 
 
-def _sign_problem(logits: Tensor, init_logit: float, total: budget.Total) -> str | None:
+def _sign_problem(logits: Tensor, init_logit: float, total: selection.Total) -> str | None:
     """`logits` are those of the seen ids."""
     kept, ids = (
         (logits[:, :1] > 0) | (logits[:, 1:] > 0),
@@ -64,13 +63,13 @@ def _sign_problem(logits: Tensor, init_logit: float, total: budget.Total) -> str
     return f"{problem}: shared_l1 and own_l1 are too high. {advice}"
 
 
-@_fx.leaf
+@tracing.leaf
 def _note(seen: Tensor, rows: Tensor, present: Tensor | None) -> Tensor:
-    if _modes.really_runs() and torch.is_grad_enabled():
+    if tracing.mode() in ("eager", "compile") and torch.is_grad_enabled():
         index, came = rows.flatten().long(), None if present is None else present.flatten()
-        if _rows.is_spread(seen):
+        if tensors.is_sharded(seen):
             index, came = (
-                _rows.at_owners(seen, (index if came is None else index[came]).unique())[0],
+                tensors.at_owners(seen, (index if came is None else index[came]).unique())[0],
                 None,
             )
             seen = seen.to_local()  # type: ignore[attr-defined]
@@ -83,12 +82,12 @@ def _steps(seen: Tensor) -> Tensor:
     return seen + ~seen.any()
 
 
-@_fx.leaf
+@tracing.leaf
 def _only_seen(gates: Tensor, seen: Tensor) -> Tensor:
     """The gates, of which those of unseen ids get no gradient."""
-    if _rows.is_spread(gates):
+    if tensors.is_sharded(gates):
         return torch.where(seen.unsqueeze(1) > 0, gates, gates.detach())
-    if _modes.in_a_graph():
+    if tracing.mode() != "eager":
         return torch.where(_steps(seen).unsqueeze(1) > 0, gates, gates.detach())
     if (gates := gates.view_as(gates)).requires_grad:  # by then DDP's ranks have shared `seen`
         gates.register_hook(lambda grad: grad * (_steps(seen).unsqueeze(1) > 0))
@@ -109,7 +108,7 @@ class Selectable(Gated):
         self.seen = Held(torch.zeros_like(self.gates[:, 0], dtype=torch.int32))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (mesh := _sharding.mesh_of(value)) is not None and name == "threshold":
+        if (mesh := tensors.mesh_of(value)) is not None and name == "threshold":
             self._mesh = mesh
         super().__setattr__(name, value)
 
@@ -121,7 +120,7 @@ class Selectable(Gated):
     @property
     def _spread(self) -> bool:
         """Whether each rank has a part of the ids, and notes those alone."""
-        return _rows.is_spread(self.seen.value)
+        return tensors.is_sharded(self.seen.value)
 
     def _logits(self) -> Tensor:
         return self.selected.beside(self.temperature) if self._hard else self.gates
@@ -143,7 +142,7 @@ class Selectable(Gated):
     def _after_ddp(self, ddp: DistributedDataParallel) -> None:
         """The ranks share what they saw at each step, as a checkpoint may come from one alone."""
         if self.training and not (self._hard or self._spread) and torch.is_grad_enabled():
-            if _private.is_joining(ddp):
+            if private.is_joining(ddp):
                 self._apart = True
             elif ddp.require_backward_grad_sync:
                 dist.all_reduce(self.seen.value, dist.ReduceOp.MAX, ddp.process_group)
@@ -151,7 +150,7 @@ class Selectable(Gated):
     def _gather_seen(self, mesh: Any = None) -> None:
         """Under FSDP2, every rank takes part in a step and in a checkpoint."""
         if mesh is None:
-            mesh = _sharding.mesh_of(next(iter(_pruning.behind(self, "threshold").values())))
+            mesh = tensors.mesh_of(next(iter(_edits.behind(self, "threshold").values())))
         for group in [] if mesh is None else mesh.get_all_groups():
             dist.all_reduce(self.seen.beside(self.temperature), dist.ReduceOp.MAX, group)
 
@@ -160,16 +159,16 @@ class Selectable(Gated):
         super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        older_gates.selection(state, prefix, self)
+        older.add_selection(state, prefix, self)
         super()._load_from_state_dict(state, prefix, *others)
 
     def _total(self, t: Tensor) -> Tensor:
-        return _rows.summed(t) if self._spread else t
+        return tensors.summed(t) if self._spread else t
 
     def _searched(self) -> tuple[Tensor, Tensor]:
         """The logits and the steps: of all ids, or if they are spread, of this rank's."""
-        gates: Any = _pruning.current(self, "gates").detach()
-        logits = gates.to_local() if self._spread else _sharding.whole(gates)
+        gates: Any = _edits.current(self, "gates").detach()
+        logits = gates.to_local() if self._spread else tensors.whole(gates)
         seen: Any = self.seen.beside(logits)
         seen = seen.to_local() if self._spread else seen
         return logits, seen + (self._total(seen.count_nonzero()) == 0)
@@ -178,7 +177,7 @@ class Selectable(Gated):
         if not self._spread:
             return on
         seen: Any = self.seen.value
-        return _sharding.whole(_rows.of_shard(on, len(seen), seen.device_mesh))
+        return tensors.whole(tensors.of_shard(on, len(seen), seen.device_mesh))
 
     def _open(self) -> Tensor:
         """An id that never came has the gates that it started with, and a random row."""
@@ -193,7 +192,7 @@ class Selectable(Gated):
         self._keep(self._open())
 
     def _selection(self, fields: dict[str, slice]) -> Selection:
-        on = _sharding.whole(self._logits() > 0) if self._hard else self._joined(self._open())
+        on = tensors.whole(self._logits() > 0) if self._hard else self._joined(self._open())
         return Selection(on[:, 0], on[:, 1:], fields)
 
     def _select(
@@ -206,7 +205,7 @@ class Selectable(Gated):
         (logits, steps), size, problem = self._searched(), len(self.seen.value), None
         if self._total(logits.isnan().sum()):
             raise RuntimeError("the gates hold NaN: the search has diverged")
-        first = _rows.first_row(size) if self._spread else 0
+        first = tensors.first_row(size) if self._spread else 0
         rows = torch.arange(first, first + len(logits), device=logits.device)
         protected = _protected_rows(protect, fields, rows)
         if keep is None:
@@ -215,8 +214,8 @@ class Selectable(Gated):
                 _sign_problem(logits[steps > 0], self.init_logit, self._total),
             )
         else:
-            count = budget.count_of(keep, size)
-            on = budget.gates_on(
+            count = selection.count_of(keep, size)
+            on = selection.gates_on(
                 logits, self.temperature, count, protected, steps, rows, self._total
             )
         on[:, 0] |= protected

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 
-from ... import _fx
-from ...dispatch import checks
+from ...runtime import checks, tracing
 from .routing import Route
 
 Criterion = Callable[..., Tensor]
@@ -50,7 +49,7 @@ def traceable(criterion: Criterion, beside: object) -> Criterion:
     return held
 
 
-@_fx.leaf
+@tracing.leaf
 def wanted(scenario: Tensor, labels: Tensor | None, sample_weight: Tensor | None) -> bool:
     """Whether the call asks for the loss."""
     if labels is None and sample_weight is not None:
@@ -62,12 +61,12 @@ def wanted(scenario: Tensor, labels: Tensor | None, sample_weight: Tensor | None
     return labels is not None
 
 
-@_fx.leaf
+@tracing.leaf
 def either(with_loss: bool, normalises: bool) -> bool:
     return with_loss or normalises
 
 
-@_fx.leaf
+@tracing.leaf
 def tower_inputs(route: Route, embedded: Any, with_shared: bool) -> Sequence[Tensor]:
     if not with_shared:
         return route.split(embedded)
@@ -93,7 +92,7 @@ def _mean_loss(criterion: Criterion, logits: Tensor, labels: Tensor, weight: Any
     return (losses * weight.to(dtype)).mean()
 
 
-@_fx.leaf
+@tracing.leaf
 def result(
     route: Route,
     outputs: Sequence[Tensor],

@@ -9,25 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import _private
-from ...dispatch import checks
-from ...nn import _pruning, _sharding
-from ...nn._common import Device, Factory, check_not_negative, check_positive
-from ...nn._dense import Stack
-from ...nn._inner import is_plain
-from ...state import axes, copying, older_gates
-from ...state.config import Config, configured
-from ...state.snapshot import Snapshot
-from ...tables.description import KEY
-from ...tables.field_layout import FieldLayout, Inputs
-from ...tables.fields import Field
+from ...distributed.tensors import reshard
+from ...fields.kinds import Field
+from ...fields.layout import FieldLayout, Inputs
+from ...fields.places import KEY
+from ...io import older, warm_start
+from ...io.config import Config, Unknown, configured, frozen
+from ...io.held import Snapshot
+from ...nn import _edits
+from ...nn._edits import is_plain
+from ...nn.mlp import Stack
+from ...runtime import checks, private
+from ...runtime.checks import Device, Factory, check_not_negative, check_positive
 from ..field_model import FieldModel
 from ..requests import item_places
-from . import loss, packing
-from .compact import CompactMultiFS
+from . import loss
+from .compact import CompactMultiFS, kept_rows, pack
 from .gates import Ids, SelectableEmbedding
-from .report import Selection
 from .routing import is_request, pads, route_batch, run_towers, serve
+from .selection import Selection
 from .towers import TowerFactory, answers, build_towers, normalises, tower_axes
 
 _WEIGHTS = "shared_loss", "shared_l1", "own_l1", "orthogonality"
@@ -170,16 +170,16 @@ class MultiFS(FieldModel):
     def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
         yield self.layout, self._table
 
-    def _axes(self) -> Mapping[str, axes.Axes]:
-        rows = dict.fromkeys(["embedding.weight", "embedding.gates"], axes.Rows())
-        rows[f"embedding.seen.{KEY}"] = axes.Rows(of_unknown=False)
-        return {"": {**rows, "embedding.threshold": axes.SAME, **tower_axes(self.towers)}}
+    def _axes(self) -> Mapping[str, warm_start.Axes]:
+        rows = dict.fromkeys(["embedding.weight", "embedding.gates"], warm_start.Rows())
+        rows[f"embedding.seen.{KEY}"] = warm_start.Rows(of_unknown=False)
+        return {"": {**rows, "embedding.threshold": warm_start.SAME, **tower_axes(self.towers)}}
 
     def _warmed(self, state: dict[str, Any]) -> dict[str, Tensor]:
         """The temperature, the phase and the snapshot belong to this model's own search."""
         if self.phase != "search":
             raise RuntimeError("warm_start() cannot run after select(): the selection is fixed")
-        older_gates.selection(state, "embedding.", self._table)
+        older.add_selection(state, "embedding.", self._table)
         own = super().state_dict() | {f"embedding.seen.{KEY}": self._table.seen.value}
         del own["embedding.temperature"], own["embedding._hardness"]
         return own
@@ -209,7 +209,7 @@ class MultiFS(FieldModel):
         if self.phase not in phases:
             advice = "call select() first" if self.phase == "search" else "the selection is fixed"
             raise RuntimeError(f"{call}() cannot run in phase {self.phase!r}: {advice}")
-        _sharding.reshard(self)
+        reshard(self)
 
     def parameter_groups(
         self, lr: float, *, gate_lr: float | None = None, threshold_lr: float | None = None
@@ -220,13 +220,13 @@ class MultiFS(FieldModel):
         to a hundredth of that, because one threshold decides for every id. Neither has weight
         decay.
         """
-        _sharding.reshard(self)
+        reshard(self)
         gate_lr = 1e-2 if gate_lr is None else gate_lr
         threshold_lr = gate_lr / 100 if threshold_lr is None else threshold_lr
         check_not_negative(lr=lr, gate_lr=gate_lr, threshold_lr=threshold_lr)
         table, undecayed = self._table, {"weight_decay": 0.0}
         gates, threshold = (
-            [t for t in _pruning.behind(table, role).values() if isinstance(t, nn.Parameter)]
+            [t for t in _edits.behind(table, role).values() if isinstance(t, nn.Parameter)]
             for role in ("gates", "threshold")
         )
         gating, inside = {*gates, *threshold}, set(self.embedding.parameters())
@@ -247,13 +247,11 @@ class MultiFS(FieldModel):
         self._table.set_temperature(final_temperature**progress)
 
     def _weights(self) -> dict[str, Tensor]:
-        _sharding.reshard(self)
-        own = _pruning.behind(self._table, "gates", "threshold", "temperature", "_hardness")
+        reshard(self)
+        own = _edits.behind(self._table, "gates", "threshold", "temperature", "_hardness")
         gating = set(own.values())
-        tensors = _pruning.stored(
-            nn.ModuleDict({"embedding": self.embedding, "towers": self.towers})
-        )
-        return {name: t for name, t in _pruning.without_masks(tensors).items() if t not in gating}
+        tensors = _edits.stored(nn.ModuleDict({"embedding": self.embedding, "towers": self.towers}))
+        return {name: t for name, t in _edits.without_masks(tensors).items() if t not in gating}
 
     def snapshot(self) -> None:
         """Keeps a copy of the table and the towers, for `rewind`."""
@@ -265,7 +263,7 @@ class MultiFS(FieldModel):
 
     def selection(self) -> Selection:
         """What is kept. During the search, what `select()` would keep."""
-        _sharding.reshard(self)
+        reshard(self)
         return self._table._selection(self._field_rows)
 
     def select(self, protect: Mapping[str, Ids] = {}, *, keep: float | None = None) -> Selection:
@@ -297,7 +295,7 @@ class MultiFS(FieldModel):
         each. The copy still computes in the model's dtype.
         """
         self._require("compact", "selected", "retrain")
-        if _private.own_hooks(self) or type(self).forward is not MultiFS.forward:
+        if private.own_hooks(self) or type(self).forward is not MultiFS.forward:
             raise RuntimeError(
                 "compact() would lose a hook on the model, or its own forward. Remove that first, "
                 "and apply it to the compact model."
@@ -309,10 +307,10 @@ class MultiFS(FieldModel):
             scenarios = [scenario := operator.index(scenario)]
             checks.in_range("scenario", torch.tensor(scenario, device="cpu"), len(towers))
             kept, towers = kept[:, scenario, None], nn.ModuleList([towers[scenario]])
-        rows = packing.kept_rows(model.embedding, kept, scenarios, len(fields))
-        (weight, scale), used = packing.pack(rows, dtype), kept.any(1)
+        rows = kept_rows(model.embedding, kept, scenarios, len(fields))
+        (weight, scale), used = pack(rows, dtype), kept.any(1)
         given = self._config().arguments
-        tower = copying.Unknown if "tower" in self._built_from.code else given["tower"]
+        tower = Unknown if "tower" in self._built_from.code else given["tower"]
         compact = CompactMultiFS(
             *(fields, weight.shape[1], len(weight), len(towers), tower, given["hidden_dims"]),
             **{name: given[name] for name in ("activation", "batch_norm", "dropout")},
@@ -326,5 +324,5 @@ class MultiFS(FieldModel):
         name, floats = ("weight", weight) if scale is None else ("scale", scale)
         setattr(compact, name, nn.Parameter(floats, requires_grad=False))
         compact.layout.take(self.layout.description)
-        compact.towers = copying.frozen(towers)
+        compact.towers = frozen(towers)
         return compact

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _fx, _modes
-from ...dispatch import checks
-from ...nn._dense import BatchNorm
-from ...nn._inner import is_plain, is_plain_linear
-from ...nn._sharding import distributed
-from ...nn.mlp import MLP, run_layers
-from ...reference.common import without_wrapping
-from ...tables.field_layout import FieldLayout, Inputs
-from ...tables.lookup import Lookup
+from ...distributed.tensors import is_distributed
+from ...fields.layout import FieldLayout, Inputs
+from ...fields.lookup import Lookup
+from ...nn._edits import is_plain
+from ...nn.mlp import MLP, BatchNorm, run_layers
+from ...ops.common import without_wrapping
+from ...runtime import checks, tracing
 from .. import requests
 from .towers import DCN, DNN, DeepFM, run_among, run_tower
 
@@ -76,7 +74,7 @@ class SortedRoute(Route):
         super().__init__(lookup.reordered(order), scenario[order], every)
         self.inverse, counts = order.argsort(), self.own.sum(0)
         # jit.trace would keep Python numbers as constants.
-        self.counts = list(counts.unbind()) if _modes.is_tracing() else counts.tolist()
+        self.counts = list(counts.unbind()) if tracing.mode() == "jit" else counts.tolist()
 
     def split(self, vectors: Tensor) -> Sequence[Tensor]:
         return self.pool(vectors).split(self.counts)
@@ -97,7 +95,7 @@ def pads(towers: nn.ModuleList, scenario: object) -> bool:
     return _must_wait(scenario) and all(is_plain(m, *_ROW_WISE) for m in towers.modules())
 
 
-@_fx.leaf
+@tracing.leaf
 def route_batch(
     layout: FieldLayout,
     inputs: Inputs,
@@ -129,14 +127,14 @@ def run_towers(
 
 def is_request(towers: nn.ModuleList, scenario: object) -> bool:
     """Whether the call is for one scenario, in eval mode."""
-    if towers.training or not isinstance(scenario, Tensor) or _modes.is_tracing():
+    if towers.training or not isinstance(scenario, Tensor) or tracing.mode() == "jit":
         return False
     if scenario.dim() != 1 or scenario.shape[0] != 1:
         return False
     if not _must_wait(scenario):
         return True
     return scenario.is_cuda and not (
-        _modes.in_a_graph() or torch.cuda.is_current_stream_capturing()
+        tracing.mode() != "eager" or torch.cuda.is_current_stream_capturing()
     )
 
 
@@ -145,7 +143,7 @@ def serve(towers: Any, x: Tensor, counts: Any, places: Sequence[int]) -> Tensor:
 
     An idle tower is left out, unless a graph or another rank may need the call.
     """
-    eager, outputs = not (_modes.in_a_graph() or distributed()), []
+    eager, outputs = not (tracing.mode() != "eager" or is_distributed()), []
     busy = [not eager or n > 0 or x.shape[0] == 0 for n in counts]
     request, items = requests.split(x, places) if places else (x, x)
     for tower, whole, own, needed in zip(
@@ -164,4 +162,4 @@ def serve(towers: Any, x: Tensor, counts: Any, places: Sequence[int]) -> Tensor:
 
 def _starts_plainly(tower: Any) -> bool:
     plain = is_plain(tower, DNN, DeepFM, DCN) and is_plain(tower.hidden, MLP)
-    return plain and is_plain_linear(tower.hidden[0])
+    return plain and is_plain(tower.hidden[0], nn.Linear)

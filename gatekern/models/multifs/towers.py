@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from ... import _fx
-from ...dispatch import checks
-from ...nn._common import Factory, check_widths
-from ...nn._dense import BatchNorm, Stack
-from ...reference.common import without_autocast
-from ...state import axes
-from ...state.copying import frozen
+from ...io import warm_start
+from ...io.config import frozen
+from ...nn.mlp import BatchNorm, Stack
+from ...ops.common import without_autocast
+from ...runtime import checks, tracing
+from ...runtime.checks import Factory, check_widths
 
 TowerFactory = Callable[[int, int], nn.Module]  # takes F and D
 CROSS_LAYERS = 3
@@ -91,10 +90,10 @@ def build_towers(
     return nn.ModuleList(tower(*sizes) for _ in range(count)).to(**factory)
 
 
-def tower_axes(towers: nn.ModuleList) -> axes.Axes:
+def tower_axes(towers: nn.ModuleList) -> warm_start.Axes:
     readers = ["hidden.0", "linear", "cross_output", *(f"cross.{i}" for i in range(CROSS_LAYERS))]
-    own = {k: axis for name in readers for k, axis in axes.linear(name).items()}
-    own["cross_bias"] = axes.Axis(1)
+    own = {k: axis for name in readers for k, axis in warm_start.linear(name).items()}
+    own["cross_bias"] = warm_start.Axis(1)
     return {
         f"towers.{k}.{key}": axis
         for k, tower in enumerate(towers)
@@ -141,7 +140,7 @@ def run_tower(tower: nn.Module, x: Tensor) -> Tensor:
     return _flat(tower(x))
 
 
-@_fx.leaf
+@tracing.leaf
 def _flat(logits: Tensor) -> Tensor:
     if logits.shape[1:] not in ((), (1,)) or logits.dim() == 0:
         raise checks.wrong_shape("a tower's result", logits, "[B] or [B, 1]")

@@ -1,1 +1,0 @@
-"""Which kernels run, and the adapters that call them. Internal."""

@@ -1,0 +1,1 @@
+"""All that knows of DDP, FSDP2, DTensor or TorchRec. Internal."""

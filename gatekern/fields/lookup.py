@@ -1,0 +1,200 @@
+"""Small tables of integers, each uploaded to a device once.
+
+From columns to a table's rows, and from those rows to one vector for each field.
+
+The columns stand side by side as `[B, N]`, so that each step is one call for all of the fields.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..runtime import checks, tracing
+from .places import RATE_BASE, Place
+
+# Never evicted, as a captured CUDA graph may still read one. Lengths vary, so those are capped.
+_CONSTANTS: dict[Any, Sequence[Tensor]] = {}
+_MOST_CONSTANTS = 256
+
+
+def symbolic(lengths: Sequence[int]) -> bool:
+    return torch.compiler.is_compiling() or any(type(n) is not int for n in lengths)
+
+
+def _repeated(t: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+    """With no upload: one call for each run of columns that repeat equally often."""
+    runs = [(n, len(list(run))) for n, run in groupby(lengths)]
+    parts = zip(t.split([count for _, count in runs], 1), runs, strict=True)
+    return torch.cat(
+        [p if n == 1 else p.repeat_interleave(n, 1) for p, (n, _) in parts], 1
+    ).unbind()
+
+
+def constants(
+    table: tuple[tuple[int, ...], ...], device: torch.device, lengths: tuple[int, ...] = ()
+) -> Sequence[Tensor]:
+    """Each row of `table` as a tensor, with its element i repeated `lengths[i]` times."""
+    if symbolic(lengths):
+        t = torch.tensor(table, dtype=torch.int64, device=device)
+        if lengths:
+            t = torch.cat([t[:, i, None].expand(-1, n) for i, n in enumerate(lengths)], 1)
+        return t.unbind()
+    key, eager = (table, device, lengths), tracing.mode() == "eager"
+    if eager and (found := _CONSTANTS.get(key)):
+        return found
+    with torch.inference_mode(False):  # a later backward may need them
+        if lengths:  # made on the device, from what was uploaded once
+            found = _repeated(torch.stack(list(constants(table, device))), lengths)
+            # While a graph is captured, nothing is computed yet.
+            captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            eager = eager and len(_CONSTANTS) < _MOST_CONSTANTS and not captured
+        else:
+            found = torch.tensor(table, dtype=torch.int64, device=device).unbind()
+    return _CONSTANTS.setdefault(key, found) if eager else found
+
+
+# A stored model's hashed ids depend on these. No product overflows int64.
+_PRIME, _MULTIPLIER = 2**31 - 1, 1_583_458_089
+_HIGH, _MIXER = 950_706_376, 1_226_874_159
+
+
+def _hash(ids: Tensor, rule: int) -> Tensor:
+    low = ids % _PRIME * _MULTIPLIER
+    if rule == 1:
+        return low % _PRIME
+    # Each of the two ONNX exporters takes the other spelling through floats.
+    high = ids.div(_PRIME, rounding_mode="floor") if tracing.mode() == "jit" else ids // _PRIME
+    # The square keeps a grid of ids from falling on a lattice of rows.
+    mixed = (low + high % _PRIME * _HIGH) % _PRIME
+    return mixed * (mixed + _MIXER) % _PRIME
+
+
+class Lookup(NamedTuple):
+    rows: Tensor  # [B, N] rows of the table: one for each field, or L for a multi-valued one
+    numbers: Tensor | None  # [B, F]: a numeric field's input, and elsewhere 1
+    present: Tensor | None  # [B, N]: not padding. None without multi-valued fields.
+    lengths: tuple[int, ...]
+    field: Tensor  # [N]: each column's
+    mean: Tensor  # [N]: whether that takes the mean
+
+    def reordered(self, order: Tensor) -> "Lookup":
+        numbers, present = (t if t is None else t[order] for t in (self.numbers, self.present))
+        return Lookup(self.rows[order], numbers, present, self.lengths, self.field, self.mean)
+
+    def _sums(self, present: Tensor, *tensors: Tensor) -> list[Tensor]:
+        """Each from `[B, N, n]` to `[B, F, n]`, leaving out the padding."""
+        batch, count = present.shape[0], len(self.lengths)
+        if symbolic(self.lengths):  # compilers and ONNX do better without a scatter
+            absent = ~present.unsqueeze(2)
+            parts = [t.masked_fill(absent, 0).split(list(self.lengths), 1) for t in tensors]
+            return [torch.stack([own[i].sum(1) for i in range(count)], 1) for own in parts]
+        # Each sample's padding goes to one more field, which is cut off.
+        first = torch.arange(0, batch * (count + 1), count + 1, device=present.device)
+        slot = (torch.where(present, self.field, count) + first.unsqueeze(1)).flatten()
+        sums = []
+        for t in tensors:
+            total = t.new_zeros(batch * (count + 1), t.shape[2])
+            if t.is_cpu:
+                total.index_add_(0, slot, t.flatten(0, 1))
+            else:  # index_add's atomics would not repeat
+                total.index_put_((slot,), t.flatten(0, 1), accumulate=True)
+            sums.append(total.view(batch, count + 1, t.shape[2])[:, :count])
+        return sums
+
+    def pool(self, vectors: Tensor) -> Tensor:
+        """The vectors of `rows`, `[B, N, D]`, to `[B, F, D]`."""
+        dtype, scale = vectors.dtype, None if self.numbers is None else self.numbers.unsqueeze(2)
+        if self.present is not None:
+            vectors = vectors.to(torch.promote_types(dtype, torch.float32))
+            counted = (self.mean * self.present).unsqueeze(2).to(vectors.dtype)
+            vectors, counts = self._sums(self.present, vectors, counted)
+            scale = (1 if scale is None else scale) / counts.clamp(min=1)
+        return vectors if scale is None else (vectors * scale).to(dtype)
+
+
+class Group:
+    """Fields of one width that are embedded together: all from its table, or all dense."""
+
+    def __init__(self, places: Sequence[Place], table_rows: int, training: bool) -> None:
+        self.forgets = training and any(p.forgotten for p in places)
+        self.places, self.table_rows = tuple(places), table_rows
+        kinds, ways = [p.kind for p in places], [p.unknown for p in places]
+        self.width, self.dense = places[0].width, "Dense" in kinds
+        self.numeric = [i for i, kind in enumerate(kinds) if kind == "Numeric"]
+        self.pooled = "MultiValued" in kinds
+        self.rules = sorted({p.rule for p in places if p.unknown == "hash"})
+        self.negative = any(p.negative for p in places)
+        self.lenient = "hash" in ways or "row" in ways
+        numbered = accumulate(int(kind == "Numeric") for kind in kinds)
+        self.number = tuple(n if kinds[i] == "Numeric" else 0 for i, n in enumerate(numbered))
+        self.table = (
+            tuple(p.start for p in places),
+            tuple(p.values for p in places),
+            tuple({"raise": 0, "row": 1, "hash": 1 + p.rule}[p.unknown] for p in places),
+            tuple(p.padding for p in places),
+            tuple(range(len(places))),
+            tuple(int(p.mean) for p in places),
+            tuple(p.negative * (p.rule != 1) for p in places),
+            tuple(p.forgotten for p in places),
+        )
+
+    def locate(self, columns: Sequence[Tensor] | Tensor) -> Lookup:
+        """From each field's column, or from `[B, F]` ids."""
+        lengths: tuple[int, ...] = ()
+        numbers = None
+        if isinstance(columns, Tensor):
+            ids = columns
+        elif not (self.numeric or self.pooled):
+            ids = torch.stack(list(columns), 1)
+        else:
+            wide = [c if c.dim() == 2 else c.unsqueeze(1) for c in columns]
+            if self.numeric:
+                numbers = F.pad(torch.cat([wide[i] for i in self.numeric], 1), (1, 0), value=1.0)
+                numbers = numbers.index_select(1, constants((self.number,), numbers.device)[0])
+                zeros = torch.zeros_like(wide[self.numeric[0]], dtype=torch.int64)
+                for i in self.numeric:
+                    wide[i] = zeros
+            ids = torch.cat(wide, 1)
+            lengths = tuple([c.shape[1] for c in wide]) if self.pooled else ()
+        *known, field, mean, negative, forgotten = constants(self.table, ids.device, lengths)
+        start, values, way, padding = known
+        if self.negative:
+            ids = torch.where((ids == negative) & (negative < 0), padding, ids)
+        present = (ids != padding) | (padding < 0) if self.pooled else None
+        rows = self._rows(ids, start, values, way, lengths)
+        if self.forgets and tracing.mode() in ("eager", "compile"):
+            # Drawn regardless, as activation checkpointing needs the same random numbers twice.
+            drawn = torch.randint(RATE_BASE, rows.shape, device=rows.device)
+            if torch.is_grad_enabled():
+                rows = torch.where(drawn < forgotten, start + values, rows)
+        return Lookup(rows, numbers, present, lengths, field, mean)
+
+    def ids(self, lookup: Lookup) -> Tensor:
+        """`[B, F]`: each field's one row, or -1 where it pools several."""
+        if not self.pooled:
+            return lookup.rows
+        parts = zip(self.places, lookup.rows.split(list(lookup.lengths), 1), strict=True)
+        none = lookup.rows.new_full((lookup.rows.shape[0], 1), -1)
+        return torch.cat([none if p.kind == "MultiValued" else rows for p, rows in parts], 1)
+
+    def _rows(
+        self, ids: Tensor, start: Tensor, values: Tensor, way: Tensor, lengths: Sequence[int]
+    ) -> Tensor:
+        valid = (ids >= 0) & (ids < values)
+        if self.lenient:
+            other = values
+            for rule in self.rules:
+                other = torch.where(way == 1 + rule, _hash(ids.long(), rule) % values, other)
+            ids, valid = torch.where(valid | (way == 0), ids, other), valid | (way != 0)
+        if (known := checks.readable(valid)) is None:
+            # The ids cannot be read, so a bad one must fail the lookup, not hit the next field.
+            return torch.where(valid, ids + start, self.table_rows)
+        if not known.all():
+            for p, part in zip(self.places, ids.split(list(lengths) or 1, 1), strict=True):
+                if p.unknown == "raise":
+                    checks.in_range(f"field {p.name!r}", part, p.values)
+        return ids + start

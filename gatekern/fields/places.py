@@ -1,0 +1,188 @@
+"""Where each field's rows lie. There is one table for each width, in the fields' order.
+
+What a checkpoint says about its fields. It is compared with the model's own.
+
+It is a JSON list with one object per field. Each has its own `start`, so fields may overlap, and
+a new setting is a new key.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime.checks import check_positive
+from .kinds import Categorical, Dense, Field, MultiValued, Numeric
+
+RATE_BASE = 1 << 24
+
+
+class Place(NamedTuple):
+    name: str
+    kind: str  # the field's class
+    width: int  # of its rows or its ready vector, or 0 if they need no projection
+    matrix: int  # which of that width's projections is its own
+    start: int
+    values: int  # 1 for a numeric field, and 0 for a dense one
+    rows: int  # as many, and the unknown row if there is one
+    unknown: str
+    padding: int  # or -1
+    mean: bool
+    negative: int  # a negative padding_idx, or 0
+    # How ids outside the range are read, where that has changed, and elsewhere 0. Under rule 1,
+    # which a stored model may have, the hash is weaker and `negative` is an unknown id.
+    rule: int
+    forgotten: int  # how many ids of `RATE_BASE` training reads as unknown
+    center: float = 0.0
+    scale: float = 1.0
+
+
+def names_of(width: int) -> tuple[str, str]:
+    """The attributes that hold a width's table and its projections."""
+    return f"weight_{width}" if width else "weight", f"projection_{width}"
+
+
+def _check(fields: Sequence[Field], embedding_dim: int) -> None:
+    if not isinstance(fields, Sequence):
+        raise TypeError(f"fields must be a list of fields; got {fields!r}")
+    check_positive(fields=len(fields), embedding_dim=embedding_dim)
+    for field in fields:
+        if not isinstance(field, Field):
+            raise TypeError(
+                f"fields must be Dense, Categorical, Numeric or MultiValued; got {field!r}"
+            )
+    name, count = Counter(field.name for field in fields).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"fields must have different names; {name!r} comes {count} times")
+
+
+def _owner(field: Field, fields: Sequence[Field], embedding_dim: int) -> Field:
+    if isinstance(field, Numeric | Dense) or field.shares is None:
+        return field
+    owner = next((other for other in fields if other.name == field.shares), None)
+    claim = f"field {field.name!r} shares the rows of {field.shares!r}"
+    if not isinstance(owner, Categorical | MultiValued) or owner.shares is not None:
+        raise ValueError(f"{claim}, which must be a field of ids with rows of its own")
+    if owner.num_values != field.num_values:
+        raise ValueError(f"{claim}, so its num_values must be {owner.num_values}")
+    if field.dim not in (None, width := owner.dim or embedding_dim):
+        raise ValueError(f"{claim}, so its dim must be {width}")
+    return owner
+
+
+def place(fields: Sequence[Field], embedding_dim: int) -> tuple[Place, ...]:
+    _check(fields, embedding_dim)
+    owners = [_owner(field, fields, embedding_dim) for field in fields]
+    unknown = [getattr(field, "unknown", "raise") for field in fields]
+    spare = {owner.name for owner, way in zip(owners, unknown, strict=True) if way == "row"}
+    ends, matrices, blocks, places = Counter[int](), Counter[int](), {}, []
+    for field, owner in zip(fields, owners, strict=True):
+        if field is owner:
+            dense = isinstance(field, Dense)
+            width = field.dim or 0 if dense or field.dim != embedding_dim else 0
+            values = getattr(field, "num_values", int(not dense))
+            rows = values + (field.name in spare)
+            blocks[field.name] = width, ends[width], values, rows
+            ends[width] += rows
+    for field, owner, way in zip(fields, owners, unknown, strict=True):
+        width, start, values, rows = blocks[owner.name]
+        kind = next(k for k in (Categorical, Numeric, MultiValued, Dense) if isinstance(field, k))
+        padding = getattr(field, "padding_idx", None)
+        negative = min(padding or 0, 0)
+        rule = 2 if way == "hash" or (negative and way == "row") else 0
+        forgotten = round(RATE_BASE * getattr(field, "unknown_rate", 0)) * (way == "row")
+        pooling = (
+            -1 if padding is None else padding % values,
+            getattr(field, "pooling", "") == "mean",
+        )
+        where = width, matrices[width], start, values, rows
+        p = Place(field.name, kind.__name__, *where, way, *pooling, negative, rule, forgotten)
+        if isinstance(field, Numeric):
+            p = p._replace(center=float(field.center), scale=float(field.scale))
+        places.append(p)
+        matrices[width] += 1
+    return tuple(places)
+
+
+Description = list[dict[str, Any]]
+KEY = "_extra_state"
+TAKEN = "rule", "values", "scale"  # what a model takes from a checkpoint
+_CAUSES = ("kind", "dim", "shares", "unknown")  # named before the rows that they move
+_OF_THE_TABLE = ("rows", "padding_idx", "start", "unknown", "unknown_row")
+
+
+def describe(fields: Sequence[Field], places: Sequence[Place]) -> Description:
+    entries = []
+    for field, p in zip(fields, places, strict=True):
+        entry = {"rows": p.rows, "start": p.start, "name": str(p.name), "kind": p.kind}
+        if isinstance(field, MultiValued):
+            entry |= {"pooling": field.pooling, "padding_idx": None if p.padding < 0 else p.padding}
+        unusual = {
+            "dim": p.width,
+            "shares": getattr(field, "shares", None),
+            "unknown": p.unknown != "raise" and p.unknown,
+            "unknown_row": p.rows > p.values,
+            "rule": p.rule,
+            "values": list(getattr(field, "values", None) or ()),
+            # Of one length, as some loaders insist on one shape.
+            "scale": (p.center, p.scale) != (0, 1) and f"{p.center:+25.16e} {p.scale:25.16e}",
+        }
+        entries.append(entry | {key: value for key, value in unusual.items() if value})
+    return entries
+
+
+def table_rows(entries: Description) -> dict[int, int]:
+    """The length of each width's table."""
+    ends = sorted((entry["start"] + entry["rows"], entry.get("dim", 0)) for entry in entries)
+    return {width: end for end, width in ends}
+
+
+def encode_json(data: object, multiple: int = 1) -> Tensor:
+    """JSON as a tensor, which every kind of checkpoint file can hold.
+
+    A character c is 2c + 1: exact in bfloat16, and still c if an average falls just short.
+    """
+    text = bytearray(json.dumps(data, separators=(",", ":")).encode())
+    text += b" " * (-len(text) % multiple)
+    return 2 * torch.frombuffer(text, dtype=torch.uint8).to(torch.int16) + 1
+
+
+def decode_json(state: Mapping[str, Any], prefix: str, what: str = "list of fields") -> Any:
+    if (stored := state.get(prefix + KEY)) is None or stored.is_meta:
+        return None
+    try:
+        return json.loads(bytes((stored.long() // 2).tolist()))
+    except (ValueError, OverflowError) as error:
+        raise RuntimeError(f"{prefix}{KEY}, the checkpoint's {what}, is damaged") from error
+
+
+def difference(saved: Description, own: Description, with_table: bool) -> str | None:
+    """The first one, in words. Without the table, a field's size does not matter."""
+    for theirs, ours in zip_longest(saved, own):
+        if theirs is None:
+            return f"field {ours['name']!r} is not in the checkpoint"
+        if ours is None:
+            return f"the checkpoint's field {theirs['name']!r} is not in the model"
+        if theirs["name"] != ours["name"]:
+            return f"field {ours['name']!r} stands where the checkpoint has {theirs['name']!r}"
+        if (
+            with_table
+            and "values" in ours
+            and theirs.get("values", ours["values"]) != ours["values"]
+        ):
+            return f"field {ours['name']!r} has other values. warm_start matches them"
+        if with_table and "scale" in ours and "scale" not in theirs:
+            return f"field {ours['name']!r} has a center and a scale, and in the checkpoint none"
+        for key in sorted(
+            [key for key in theirs | ours if key not in TAKEN], key=lambda key: key not in _CAUSES
+        ):
+            if theirs.get(key) != ours.get(key) and (with_table or key not in _OF_THE_TABLE):
+                return (
+                    f"field {ours['name']!r} has {key} = {ours.get(key)!r} in the model, "
+                    f"and {theirs.get(key)!r} in the checkpoint"
+                )
+    return None

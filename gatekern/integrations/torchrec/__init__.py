@@ -1,6 +1,0 @@
-"""Tables that outgrow a device, on TorchRec."""
-
-from .masked import MaskedEmbeddingCollection
-from .sharding import shard, unshard
-
-__all__ = ["MaskedEmbeddingCollection", "shard", "unshard"]

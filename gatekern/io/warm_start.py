@@ -1,0 +1,278 @@
+"""How a tensor follows a model's fields, which is all that a warm start needs to know of it.
+
+Carries what it can from a checkpoint of other fields, matched by name.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..fields.places import KEY, Description, decode_json, table_rows
+from ..fields.values import matched
+
+Carried = tuple[Tensor, bool]  # the new value, and whether all of it is the checkpoint's
+
+
+def label(entry: Mapping[str, Any]) -> tuple[str, str, int]:
+    """A field's name, kind and width. If one of them changes, it is another field."""
+    kind = "Categorical" if entry["kind"] == "MultiValued" else entry["kind"]
+    return entry["name"], kind, entry.get("dim", 0)
+
+
+class Axis(NamedTuple):
+    """A dimension of a weight that is cut into equal parts, one for each label of the fields."""
+
+    dim: int
+    labels: Callable[[Sequence[Any]], Sequence[Hashable]] = list
+    reads: bool = True  # a layer's input: new parts start at zero, so that they change nothing
+    resizes: bool = False  # the other dimension follows the number of fields too
+
+    def carry(self, old: Tensor, own: Tensor, *fields: Description) -> Carried | None:
+        theirs, ours = (self.labels(list(map(label, each))) for each in fields)
+        position = {name: i for i, name in enumerate(theirs)}
+        kept = [i for i, name in enumerate(ours) if name in position]
+        part = own.shape[self.dim] // len(ours)
+        if not kept or old.dim() != own.dim() or old.shape[self.dim] != part * len(theirs):
+            return None
+        new = own.clone()
+        source, target = (t.movedim(self.dim, 0).unflatten(0, (-1, part)) for t in (old, new))
+        whole = source.shape[1:] == target.shape[1:]
+        if self.resizes:
+            common = min(source.shape[-1], target.shape[-1])
+            if not self.reads:
+                target[kept] = 0  # new hidden units change nothing at first
+            whole = common == target.shape[-1]
+            source, target = source[..., :common], target[..., :common]
+        elif not whole:
+            return None
+        if self.reads:
+            target.zero_()
+        target[kept] = source[[position[ours[i]] for i in kept]].to(own)
+        return new, whole and len(kept) == len(ours)
+
+
+class Rows(NamedTuple):
+    """A tensor with the rows of the fields of one width, or along `axis` a part for each."""
+
+    width: int = 0
+    axis: Axis | None = None
+    of_unknown: bool = True  # whether new ids start from the unknown row
+
+
+# By key. With None, every other key that starts so depends on the fields in an unknown way.
+Axes = Mapping[str, Axis | Rows | None]
+SAME = Axis(0, lambda fields: [None])  # does not depend on the fields
+
+
+def pairs(fields: Sequence[Any]) -> list[Any]:
+    """A pair whose fields changed places is a new one, as its product is not symmetric."""
+    return list(combinations(fields, 2))
+
+
+def linear(name: str, inputs: Callable[[Sequence[Any]], Sequence[Hashable]] = list) -> Axes:
+    return {f"{name}.": None, f"{name}.weight": Axis(1, inputs), f"{name}.bias": SAME}
+
+
+def bilinear(name: str, kind: str) -> Axes:
+    labels = {"interaction": pairs, "each": lambda fields: fields[:-1]}.get(kind, SAME.labels)
+    return {name: Axis(0, labels, reads=False)}
+
+
+def senet(name: str, inputs: Callable[[Sequence[Any]], Sequence[Hashable]] = list) -> Axes:
+    return {
+        f"{name}.": None,
+        f"{name}.reduce.weight": Axis(1, inputs, resizes=True),
+        f"{name}.expand.weight": Axis(0, reads=False, resizes=True),
+        **dict.fromkeys([f"{name}.norm.weight", f"{name}.norm.bias"], SAME),
+    }
+
+
+_LAYOUT = "layout."
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """What `warm_start` kept.
+
+    Attributes:
+        rows: for each field with rows, how many came from the checkpoint and how many it has.
+        added: the fields that the checkpoint lacks, or has in another kind or width.
+        dropped: the checkpoint's fields of which the same holds in the model.
+        loaded: the `state_dict` keys whose every value came from the checkpoint.
+        partial: those with some values from it.
+        fresh: those that were left as they were.
+        unused: the checkpoint's keys of which nothing was taken.
+        rehashed: the hashed fields whose ids outside the range now read other ids' rows.
+
+    Example:
+        >>> from gatekern.models import Categorical, FieldEmbedding
+        >>> old, new = (FieldEmbedding([Categorical("user", n)], 8) for n in (100, 120))
+        >>> new.warm_start(old.state_dict()).rows
+        {'user': (100, 120)}
+    """
+
+    rows: dict[str, tuple[int, int]]
+    added: list[str]
+    dropped: list[str]
+    loaded: list[str]
+    partial: list[str]
+    fresh: list[str]
+    unused: list[str]
+    rehashed: list[str]
+
+
+def descriptions(state: Mapping[str, Any]) -> dict[str, Description]:
+    """Each layout's fields, by the prefix of its owner."""
+    owners = [key.removesuffix(_LAYOUT + KEY) for key in state if key.endswith(_LAYOUT + KEY)]
+    return {owner: decode_json(state, owner + _LAYOUT) or [] for owner in owners}
+
+
+def _sources(
+    state: Mapping[str, Any], saved: Mapping[str, Description], owner: str, name: str, own: Any
+) -> dict[str, Description]:
+    """The checkpoint's tensors `name` that hold the fields `own`, which may have changed owners.
+
+    The owner's own comes last, so that it wins.
+    """
+    wanted, sources = {entry["name"] for entry in own}, {}
+    for other in sorted(saved, key=lambda other: other != owner):
+        held = wanted.intersection(entry["name"] for entry in saved[other])
+        if held and other + name in state:
+            sources[other + name] = saved[other]
+            wanted -= held
+    return dict(reversed(sources.items()))
+
+
+def _values(entry: Mapping[str, Any]) -> int:
+    return entry["rows"] - entry.get("unknown_row", 0)
+
+
+def _raw_values(entry: Mapping[str, Any], fields: Description) -> list[Any] | None:
+    name = entry.get("shares", entry["name"])
+    return next(each.get("values") for each in fields if each["name"] == name)
+
+
+def _table(
+    rule: Rows,
+    sources: Sequence[tuple[Tensor, Description]],
+    own: Tensor,
+    fields: Description,
+    rows: dict[str, int],
+) -> Carried | None:
+    """Notes each field's kept rows in `rows`. Shared ones follow their owner, if that was there."""
+    theirs = {
+        label(entry): (entry, old, saved)
+        for old, saved in sources
+        if old.shape == (table_rows(saved).get(rule.width), *own.shape[1:])
+        for entry in saved
+    }
+    new, blocks = own.clone(), {}
+    entries = [e for e in fields if e["rows"] and e.get("dim", 0) == rule.width]
+    for entry in sorted(entries, key=lambda e: "shares" in e):
+        start = entry["start"]
+        if label(entry) in theirs and start not in blocks:
+            found, old, saved = theirs[label(entry)]
+            size, before = _values(entry), _values(found)
+            source = torch.arange(entry["rows"])  # each row's id in the checkpoint, or -1
+            block = [e for e in entries if e["start"] == start]
+            known, wanted = _raw_values(found, saved), _raw_values(entry, fields)
+            otherwise = before if found.get("unknown_row") and rule.of_unknown else -1
+            if known and wanted:
+                source[:size] = torch.tensor(matched(known, wanted, otherwise))
+            elif wanted or (known and size != before):
+                raise ValueError(
+                    f"field {entry['name']!r} has raw values only in the "
+                    f"{'model' if wanted else 'checkpoint'}, so its rows cannot be matched. Give "
+                    "it values in both. If the ids are the values, that is values=range(num_values)"
+                )
+            elif size % before == 0 and any(e.get("unknown") == "hash" for e in block):
+                source[:size] %= before  # where the ids that now hash to it were
+            else:
+                source[before:] = otherwise
+            source[size:] = before if found.get("unknown_row") else -1
+            (kept,) = (source >= 0).nonzero(as_tuple=True)
+            new[start + kept] = old[found["start"] + source[kept]].to(new)
+            blocks[start] = len(kept)
+    for entry in entries:
+        rows.setdefault(entry["name"], blocks.get(entry["start"], 0))
+    return (new, sum(blocks.values()) == len(new)) if blocks else None
+
+
+def carry(
+    state: Mapping[str, Any], own: Mapping[str, Tensor], axes: Mapping[str, Axes], declared: bool
+) -> tuple[dict[str, Tensor], WarmStart]:
+    """New values for `own`. `axes` is by the prefix of the layout whose fields they follow.
+
+    Unless the model has `declared` them, only a changed shape shows what follows the fields.
+    """
+    ours, theirs = descriptions(own), descriptions(state)
+    if ours and not ours.keys() & theirs.keys():
+        raise ValueError(
+            f"the checkpoint has no list of fields under {next(iter(ours)) + _LAYOUT + KEY!r}: "
+            "pass the state_dict of a model of this class, with no prefix on its keys"
+        )
+    ruled = {key for rules in axes.values() for key in rules}
+    keys = [key for key in own if key in ruled or not key.endswith(KEY)]
+    both = [key for key in keys if isinstance(state.get(key), Tensor)]
+    done: dict[str, Carried | None] = {}
+    kept: dict[str, int] = {}
+    used, unsure = set[str](), list[str]()
+    tables = []  # the owners that hold their fields' rows
+    for owner, fields in ours.items():
+        saved = theirs.get(owner, [])
+        moved = list(map(label, saved)) != list(map(label, fields))
+        if moved and len(saved) == len(fields) and not declared:
+            unsure.append("")
+        for key, rule in axes.get(owner, {}).items():
+            if isinstance(rule, Rows):
+                tables.append(owner)
+                if saved != fields:
+                    unsure.append(key[: key.rfind(".") + 1])
+            elif moved:
+                unsure.append(key)
+            if isinstance(rule, Axis) and key in both:
+                done[key] = rule.carry(state[key], own[key], saved, fields)
+            elif isinstance(rule, Rows) and key in own:
+                sources = _sources(state, theirs, owner, key.removeprefix(owner), fields)
+                found = [(state[source], held) for source, held in sources.items()]
+                if rule.axis is None:
+                    done[key] = _table(rule, found, own[key], fields, kept)
+                elif found := [each for each in found if each[0].shape[1:] == own[key].shape[1:]]:
+                    joined = torch.cat([t.to(own[key]) for t, _ in found])
+                    held = [entry for _, each in found for entry in each]
+                    done[key] = rule.axis.carry(joined, own[key], held, fields)
+                used.update(sources if done.get(key) else ())
+    for owner, rules in axes.items():
+        if list(map(label, theirs.get(owner, []))) != list(map(label, ours.get(owner, []))):
+            done |= {key: None for key, rule in rules.items() if rule is None and key in done}
+    for key in both:
+        if key not in done and not key.startswith(tuple(unsure)):
+            done[key] = (state[key], True) if state[key].shape == own[key].shape else None
+    taken = {key: result for key in keys if (result := done.get(key))}
+    # A field may be listed twice. The first table to hold it speaks for it.
+    order = [*tables, *ours, *theirs]
+    new, old = (_by_name([each.get(owner, []) for owner in order]) for each in (ours, theirs))
+    common = {name for name in new.keys() & old.keys() if label(new[name]) == label(old[name])}
+    hashed = [name for name in new if name in common and new[name].get("unknown") == "hash"]
+    return {key: value for key, (value, _) in taken.items()}, WarmStart(
+        {name: (kept.get(name, 0), e["rows"]) for name, e in new.items() if e["rows"]},
+        [name for name in new if name not in common],
+        [name for name in old if name not in common],
+        [key for key, (_, whole) in taken.items() if whole],
+        [key for key, (_, whole) in taken.items() if not whole],
+        [key for key in keys if key not in taken],
+        [key for key in state if key not in {*used, *taken} and not key.endswith(KEY)],
+        [name for name in hashed if _values(new[name]) % _values(old[name])],
+    )
+
+
+def _by_name(layouts: Sequence[Description]) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for fields in layouts:
+        for entry in fields:
+            found.setdefault(entry["name"], entry)
+    return found

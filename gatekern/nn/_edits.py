@@ -1,0 +1,115 @@
+"""When a fused op may read an inner layer's weights in place of calling it.
+
+How PyTorch stores a tensor `name` that is pruned or parametrised.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from ..runtime import private
+
+
+def why_not_plain(module: nn.Module, *kinds: type[nn.Module], copying: bool = False) -> str | None:
+    """Why a call of `module` might do more than the stock `forward` of one of `kinds`, or None.
+
+    Only the work of a plain layer may be done some other way, such as by a fused op that reads its
+    weights. The reason completes a sentence about the module, as in "senet has a hook". With no
+    `kinds`, any class will do.
+
+    Args:
+        copying: the caller will compute from a copy of the weights as they are now. So pruning,
+            parametrisations, sharding, global hooks and a subclass with the same `forward` pass.
+    """
+    kind = type(module)
+    if (
+        kinds
+        and kind not in kinds
+        and not (copying and any(kind.forward is k.forward for k in kinds))
+    ):
+        return f"is a {kind.__name__} in place of a {kinds[0].__name__}"
+    if "forward" in module.__dict__:
+        return "has a forward of its own"
+    if private.own_hooks(module) if copying else private.has_hooks(module):
+        return "has a hook"
+    if not copying and private.has_global_hooks():
+        return "is watched by a global hook"
+    if isinstance(module, nn.Linear) and not has_plain_weight(module):
+        return f"has a {type(module.weight).__name__} for a weight"
+    return None
+
+
+def is_plain(module: nn.Module, *kinds: type[nn.Module]) -> bool:
+    """Whether `why_not_plain` finds nothing."""
+    return (not kinds or type(module) in kinds) and why_not_plain(module, *kinds) is None
+
+
+def has_plain_weight(linear: nn.Module) -> bool:
+    """A subclass, such as a quantised weight, may serve only F.linear. Export's are fake."""
+    return type(linear.weight) in (nn.Parameter, Tensor) or torch.compiler.is_compiling()
+
+
+def in_features(linear: nn.Module, t: Tensor) -> int:
+    """The width that `linear` takes. A wrapper need not say, and then t's last will do."""
+    return getattr(linear, "in_features", None) or (t.shape[-1] if t.dim() else 0)
+
+
+def as_input_of(linear: nn.Module, t: Tensor) -> Tensor:
+    """A fused op takes another dtype than the weights'. Quantised layers take float32."""
+    dtypes = [p.dtype for p in linear.parameters() if p.is_floating_point()]
+    return t.to(dtypes[0] if dtypes else torch.float32)
+
+
+_VALUES, _MASK = "_orig", "_mask"
+
+
+def stored(module: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def _pruned(keys: Mapping[str, Any]) -> list[str]:
+    names = (key.removesuffix(_VALUES) for key in keys if key.endswith(_VALUES))
+    return [name for name in names if name + _MASK in keys]
+
+
+def behind(module: nn.Module, *names: str) -> dict[str, Tensor]:
+    """The parameters and buffers from which these attributes are computed."""
+    keys = [name + suffix for name in names for suffix in ("", _VALUES, _MASK)]
+    inside = tuple(f"parametrizations.{name}." for name in names)
+    return {key: t for key, t in stored(module).items() if key in keys or key.startswith(inside)}
+
+
+def masked(state: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """`state`, in which those of `names` that are pruned have become plain."""
+    state = dict(state)
+    for name in set(names).intersection(_pruned(state)):
+        state[name] = state.pop(name + _VALUES) * state.pop(name + _MASK)
+    return state
+
+
+def current(module: nn.Module, name: str) -> Tensor:
+    """The attribute as forward would see it. A pruned one is stale until then."""
+    plain = masked(behind(module, name), [name])
+    return plain[name] if name in plain else getattr(module, name)
+
+
+def without_masks(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What lies under the masks, by the name that it had before pruning."""
+    found = dict(state)
+    for name in _pruned(found):
+        found[name], _ = found.pop(name + _VALUES), found.pop(name + _MASK)
+    return found
+
+
+def settle(root: nn.Module) -> None:
+    """Makes the masks part of the weights."""
+    for module in root.modules():
+        own = dict(chain(module.named_parameters("", False), module.named_buffers("", False)))
+        for name in _pruned(own):
+            # Another layer may hold the same parameter unpruned.
+            setattr(module, name + _VALUES, nn.Parameter(own[name + _VALUES], False))
+            prune.remove(module, name)

@@ -1,1 +1,0 @@
-"""The three bilinear ops, which share their checks and some of their kernels."""

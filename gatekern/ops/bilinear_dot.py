@@ -1,0 +1,232 @@
+"""FiBiNET++'s bilinear interaction, with one number for each pair of fields.
+
+Where the pairs of a left field share a matrix, a sample's dots are one small product. Its kernels
+multiply by a small matrix themselves, and leave others to the library.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime import checks, tracing
+from ..runtime.dispatch import Dispatcher
+from ..runtime.layout import cast
+from ..runtime.op import Op
+from ..runtime.records import Allocator, Backend, kernel
+from . import sums
+from .bilinear_interaction import (
+    KINDS,
+    Bilinear,
+    all_pairs,
+    check_pairs,
+    count_pairs,
+    pair_indices,
+    pairs_formula,
+    used_matrices,
+)
+from .blas import multiply, sum_over_batch
+from .common import compute_type, without_autocast
+from .sums import AddUp
+
+
+@kernel("cpu", "gpu")
+class BilinearDotForward(NamedTuple):
+    """The dots of t_i and x_j, where t_i is x_i W, or `projected[i]`, or else x_i."""
+
+    x: Tensor
+    out: Tensor
+    weight: Tensor | None = None  # [1, D, D], or on a CPU also [F-1, D, D]
+    projected: Tensor | None = None  # float32 [F-1, B, D]
+
+
+@kernel("cpu", "gpu")
+class BilinearDotBackward(NamedTuple):
+    """For the library it runs twice: for `dprojected`, and given `dleft`, for `dx`.
+
+    On a GPU `weight_sums` is float32 partial sums, a matrix for each block. On a CPU it is totals.
+    """
+
+    x: Tensor
+    grad: Tensor
+    weight: Tensor | None = None
+    weight_sums: Tensor | None = None
+    projected: Tensor | None = None
+    dprojected: Tensor | None = None
+    dleft: Tensor | None = None  # dprojected, taken back through the matrices
+    dx: Tensor | None = None
+
+
+@kernel("cpu", "gpu")
+class BilinearDotByPairForward(NamedTuple):
+    call: Bilinear
+    out: Tensor
+
+
+@kernel("cpu", "gpu")
+class BilinearDotByPairBackward(NamedTuple):
+    """On a GPU each part of the batch leaves a float32 row of `weight_sums`."""
+
+    call: Bilinear
+    grad: Tensor
+    dx: Tensor | None
+    weight_sums: Tensor | None
+
+
+def formula(x: Tensor, weight: Tensor | None, kind: str) -> tuple[Tensor]:
+    dtype, count = compute_type(x, weight), x.shape[1] - 1
+    fields = x.to(dtype)
+    if weight is not None and kind == "interaction":
+        return (pairs_formula(fields, weight, kind)[0].sum(2).to(x.dtype),)
+    with without_autocast(x):
+        left = fields[:, :-1]
+        if weight is not None and kind == "each":
+            left = torch.einsum("bfd,fde->bfe", left, weight[:count].to(dtype))
+        elif weight is not None:
+            left = left @ weight.to(dtype)
+        dots = left @ fields[:, 1:].transpose(1, 2)  # the pair (i, j) is at [i, j - 1]
+    i, j = pair_indices(count + 1, x.device)
+    return (dots.flatten(1).index_select(1, i * count + j - 1).to(x.dtype),)
+
+
+WIDEST_ON_GPU = 32  # of the one matrix that a GPU kernel multiplies by
+MOST_ON_CPU = 1 << 16  # elements of the matrices that a CPU kernel multiplies by
+
+
+class BilinearDot(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    kind: str
+
+
+class _Forward(NamedTuple):
+    call: BilinearDot
+    out: Tensor
+
+
+class _Backward(NamedTuple):
+    call: BilinearDot
+    grad: Tensor
+    dx: Tensor | None
+    dweight: Tensor | None
+
+
+def _pairs(backend: Backend, x: Tensor, weight: Tensor, kind: str) -> Bilinear:
+    c = all_pairs(backend, x, weight, kind)
+    return c._replace(weight=c.weight[: c.left]) if kind == "each" else c
+
+
+def _is_fused(backend: Backend, c: Bilinear) -> bool:
+    if c.kind == "interaction":
+        return True
+    if backend.on_gpu:
+        return c.kind == "all" and c.x.shape[2] <= WIDEST_ON_GPU
+    return c.weight.numel() <= MOST_ON_CPU
+
+
+def _factors(backend: Backend, c: Bilinear) -> tuple[Tensor, Tensor]:
+    """The left fields as `[F-1, B, D]`, and a matrix for each."""
+    left = cast(backend, c.x[:, :-1], torch.float32).transpose(0, 1)
+    return left, cast(backend, c.weight, torch.float32).expand(c.left, -1, -1)
+
+
+def _backward_in_steps(backend: Backend, c: Bilinear, p: _Backward, dweight: Tensor | None) -> None:
+    left, matrices = _factors(backend, c)
+    dprojected = backend.empty(left)
+    backend.launch(BilinearDotBackward(x=c.x, grad=p.grad, dprojected=dprojected))
+    if dweight is not None and c.kind == "each":
+        sum_over_batch(backend, dweight, left, dprojected)
+    elif dweight is not None:
+        by_field = backend.empty(matrices)
+        sum_over_batch(backend, by_field, left, dprojected)
+        backend.call(_sum_matrices, dweight, by_field)
+    if p.dx is not None:
+        dleft = multiply(backend, backend.empty(left), dprojected, matrices.mT)
+        projected = multiply(backend, dprojected, left, matrices)
+        backend.launch(
+            BilinearDotBackward(x=c.x, grad=p.grad, projected=projected, dleft=dleft, dx=p.dx)
+        )
+
+
+def _sum_matrices(total: Tensor, matrices: Tensor) -> None:
+    total.copy_(matrices.sum(0))
+
+
+def _partials(backend: Backend, c: Bilinear, dweight: Tensor) -> Tensor:
+    samples = 256 if c.kind == "interaction" else 4
+    blocks = sums.count_blocks(len(c.x), samples, dweight.numel())
+    blocks *= 1 if c.kind == "interaction" else min(4, sums.ceil_div(c.x.shape[1], 16))
+    return backend.empty(dweight, (blocks, dweight.numel()), torch.float32)
+
+
+class _Op(Op[BilinearDot, _Forward, _Backward]):
+    def check(self, c: BilinearDot) -> None:
+        if c.weight is not None:
+            return check_pairs(c.x, c.weight, c.kind)
+        checks.fields("x", c.x)
+        checks.option("kind", c.kind, KINDS)
+
+    def past_gpu_limits(self, c: BilinearDot) -> str | None:
+        if c.x.shape[1] > 32768 or c.x.shape[2] > 1024:
+            return "the GPU kernels take F up to 32,768 and D up to 1,024"
+        return None
+
+    def formula(self, c: BilinearDot) -> tuple[Tensor]:
+        return formula(c.x, c.weight, c.kind)
+
+    def allocate(self, c: BilinearDot, empty: Allocator, training: bool) -> _Forward:
+        return _Forward(call=c, out=empty(c.x, (c.x.shape[0], count_pairs(c.x.shape[1]))))
+
+    def forward(self, backend: Backend, p: _Forward) -> None:
+        x, weight, kind = p.call
+        if weight is None:
+            return backend.launch(BilinearDotForward(x=x, out=p.out))
+        c = _pairs(backend, x, weight, kind)
+        if kind == "interaction":
+            backend.launch(BilinearDotByPairForward(call=c, out=p.out))
+        elif _is_fused(backend, c):
+            backend.launch(BilinearDotForward(x=x, out=p.out, weight=c.weight))
+        else:
+            left, matrices = _factors(backend, c)
+            projected = multiply(backend, backend.empty(left), left, matrices)
+            backend.launch(BilinearDotForward(x=x, out=p.out, projected=projected))
+
+    def backward(self, backend: Backend, p: _Backward) -> None:
+        x, weight, kind = p.call
+        if weight is None:
+            return backend.launch(BilinearDotBackward(x=x, grad=p.grad, dx=p.dx))
+        c = _pairs(backend, x, weight, kind)
+        dweight = total = used_matrices(backend, c, p.dweight)
+        if not _is_fused(backend, c):
+            return _backward_in_steps(backend, c, p, dweight)
+        if backend.on_gpu and dweight is not None:
+            total = _partials(backend, c, dweight)
+        backend.launch(
+            BilinearDotByPairBackward(call=c, grad=p.grad, dx=p.dx, weight_sums=total)
+            if kind == "interaction"
+            else BilinearDotBackward(x=x, grad=p.grad, weight=c.weight, weight_sums=total, dx=p.dx)
+        )
+        if total is not None and total is not dweight:
+            backend.launch(AddUp(partials=total, first=dweight))
+
+
+_op = Dispatcher(_Op("bilinear_dot", BilinearDot, _Forward, _Backward))
+
+
+@tracing.leaf
+def bilinear_dot(x: Tensor, weight: Tensor | None = None, *, kind: str = "all") -> Tensor:
+    """`(x_i @ W) . x_j` for each pair of fields i < j, in lexicographic order: `[B, P]`.
+
+    That is `bilinear_interaction(x, weight, kind=kind).sum(-1)`, with no `[B, P, D]` tensor.
+
+    Args:
+        x: `[B, F, D]`. P is `F * (F - 1) / 2`.
+        weight: as in `bilinear_interaction`. Without it, the result is each pair's plain dot
+            product, as in DLRM.
+        kind: "all", "each" or "interaction".
+
+    Example:
+        >>> gatekern.bilinear_dot(torch.randn(32, 5, 16), torch.randn(16, 16)).shape
+        torch.Size([32, 10])
+    """
+    return _op.run(BilinearDot(x=x, weight=weight, kind=kind))[0]

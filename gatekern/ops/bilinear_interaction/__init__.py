@@ -1,0 +1,289 @@
+"""FiBiNET's bilinear interaction of every pair of fields."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime import checks, tracing
+from ...runtime.dispatch import Dispatcher
+from ...runtime.layout import packed
+from ...runtime.op import Op
+from ...runtime.records import Allocator, Backend, kernel
+from .. import sums
+from ..common import compute_type, without_autocast
+from ..sums import AddUp
+from . import bilinear_wide, portable
+
+
+class Bilinear(NamedTuple):
+    """What the kernels take: the pairs (i, j) whose i is under `left`."""
+
+    x: Tensor
+    weight: Tensor  # [matrices, D, D] for every kind
+    kind: str
+    left: int
+
+
+@kernel("cpu", "gpu")
+class BilinearForward(NamedTuple):
+    call: Bilinear
+    out: Tensor
+    state: Tensor | None = None  # only on a CPU
+
+
+@kernel("cpu")
+class BilinearBackward(NamedTuple):
+    call: Bilinear
+    grad: Tensor
+    dx: Tensor | None
+    dweight: Tensor | None
+    state: Tensor | None = None
+
+
+@kernel("gpu")
+class BilinearBackwardInParts(NamedTuple):
+    """Each part of the batch leaves a float32 row of `partials`, with a matrix for each pair, or
+    for each left field if pairs share matrices. With `adds`, it adds to what the row holds."""
+
+    call: Bilinear
+    grad: Tensor
+    dx: Tensor | None
+    projected: Tensor | None  # float32 scratch for each x_i W, if pairs share it and dx is needed
+    partials: Tensor | None
+    adds: bool
+    adds_dx: bool  # likewise for dx, which may be float32 and have any first stride
+
+
+def pair_indices(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each pair's left and right field."""
+    # The legacy ONNX exporter refuses triu_indices, and torch 2.11's export would fix the count.
+    if tracing.mode() not in ("jit", "export"):
+        left, right = torch.triu_indices(count, count, 1, device=device).unbind()
+        return left, right
+    cells = torch.arange(count * count, device=device)
+    upper = torch.where(cells // count < cells % count, cells, count * count)
+    pairs = upper.sort().values[: count * (count - 1) // 2]
+    return pairs // count, pairs % count
+
+
+def _with_own_matrices(x: Tensor, weight: Tensor) -> Tensor:
+    """Each field meets all of its pairs' matrices in one product, so nothing is gathered."""
+    batch, count, width = x.shape
+    sizes = [later * width for later in range(count - 1, 0, -1)] or [0]
+    side_by_side, flat = weight.transpose(0, 1).flatten(1).split(sizes, 1), x.flatten(1)
+    pairs = [
+        (left @ matrices) * flat[:, (i + 1) * width :]
+        for i, (left, matrices) in enumerate(zip(x.unbind(1), side_by_side, strict=False))
+    ]
+    return torch.cat(pairs, 1).view(batch, weight.shape[0], width)
+
+
+def _with_shared_matrices(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    left, count = x[:, :-1], x.shape[1]
+    if kind == "each":
+        projected = torch.einsum("bfd,fde->bfe", left, weight[: count - 1])
+    else:
+        projected = left @ weight
+    i, j = pair_indices(count, x.device)
+    return projected.index_select(1, i) * x.index_select(1, j)
+
+
+def pairs_formula(x: Tensor, weight: Tensor, kind: str) -> tuple[Tensor]:
+    dtype = compute_type(x, weight)
+    with without_autocast(x):
+        if kind == "interaction":
+            pairs = _with_own_matrices(x.to(dtype), weight.to(dtype))
+        else:
+            pairs = _with_shared_matrices(x.to(dtype), weight.to(dtype), kind)
+    return (pairs.to(x.dtype),)
+
+
+KINDS = ("all", "each", "interaction")
+# Past these widths the library's float32 products take over. Only Triton's kernels have tensor
+# cores, and with those half precision stays fused at any width.
+WIDEST_FUSED = {"triton": 64, "cuda": 32}
+
+
+class BilinearInteraction(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    kind: str
+
+
+class _Forward(NamedTuple):
+    call: BilinearInteraction
+    out: Tensor
+    state: Tensor | None
+
+
+class _Backward(NamedTuple):
+    call: BilinearInteraction
+    grad: Tensor
+    state: Tensor | None
+    dx: Tensor | None
+    dweight: Tensor | None
+
+
+def launch_on_cpu(backend: Backend, p: BilinearForward | BilinearBackward) -> None:
+    c = p.call
+    if backend.name != "cpu:portable" or not portable.is_faster(c.x, c.kind):
+        backend.launch(p)
+    elif isinstance(p, BilinearForward):
+        portable.forward(c.x, c.weight, c.kind, c.left, out=p.out, state=p.state)
+    else:
+        portable.backward(
+            c.x, c.weight, c.kind, c.left, grad=p.grad, state=p.state, dx=p.dx, dweight=p.dweight
+        )
+
+
+def count_pairs(fields: int) -> int:
+    return fields * (fields - 1) // 2
+
+
+def projections(x: Tensor, kind: str, left: int, empty: Allocator) -> Tensor | None:
+    """Room for each x_i W, where a CPU would be slower to make it again in backward."""
+    batch, fields, width = x.shape
+    count = count_pairs(fields) - count_pairs(fields - left) if kind == "interaction" else left
+    if width < 64 or (kind == "interaction" and count < 4):  # threads then share out the pairs
+        return None
+    return empty(x, (count, batch, (width + 15) // 16 * 16), torch.float32)
+
+
+def weight_shape(kind: str, fields: int, width: int) -> tuple[int, ...]:
+    checks.option("kind", kind, KINDS)
+    if kind == "all":
+        return width, width
+    return fields - 1 if kind == "each" else count_pairs(fields), width, width
+
+
+def check_pairs(x: Tensor, weight: Tensor, kind: str) -> None:
+    checks.fields("x", x)
+    checks.tensor("weight", weight, checks.FLOATS, x)
+    _, fields, width = x.shape
+    expected = weight_shape(kind, fields, width)
+    if weight.shape != expected and not (kind == "each" and weight.shape == (fields, width, width)):
+        letters = {"all": "[D, D]", "each": "[F, D, D] or [F-1, D, D]", "interaction": "[P, D, D]"}
+        raise checks.wrong_shape(
+            "weight", weight, f"{letters[kind]} = {list(expected)} for {kind!r}"
+        )
+
+
+def all_pairs(backend: Backend, x: Tensor, weight: Tensor, kind: str) -> Bilinear:
+    matrices = packed(backend, weight.unsqueeze(0)) if kind == "all" else weight
+    return Bilinear(x=x, weight=matrices, kind=kind, left=x.shape[1] - 1)
+
+
+def used_matrices(backend: Backend, c: Bilinear, dweight: Tensor | None) -> Tensor | None:
+    """The part of dweight that kernels write. A spare last matrix is zeroed."""
+    if dweight is None or c.kind == "interaction":
+        return dweight
+    if c.kind == "all":
+        return dweight.unsqueeze(0)
+    if len(dweight) > c.left:
+        backend.call(Tensor.zero_, dweight[c.left :])
+    return dweight[: c.left]
+
+
+class GpuGradients:
+    """A GPU's fused backward, over tiles. None has more samples or pairs than `largest`."""
+
+    def __init__(
+        self, backend: Backend, largest: Bilinear, needs_dx: bool, dweight: Tensor | None
+    ) -> None:
+        x, _, kind, left = largest
+        self._backend, self._dweight = backend, dweight
+        self._projected, self._partials = None, None
+        if needs_dx and kind != "interaction":
+            self._projected = backend.empty(x[:, :left], dtype=torch.float32)
+        if dweight is not None:
+            size = dweight.numel() * (left if kind == "all" else 1)
+            parts = sums.count_blocks(len(x), 128 if kind == "interaction" else 32, size)
+            self._partials = backend.empty(dweight, (parts, size), torch.float32)
+
+    def add(
+        self, c: Bilinear, grad: Tensor, dx: Tensor | None, matrices: slice, adds: bool
+    ) -> None:
+        """`matrices` are the tile's pairs, or its left fields if their pairs share a matrix. A
+        tile `adds` if it is not its matrices' first. Those of the first matrix start dx."""
+        (batch, _, width), projected, partials = c.x.shape, self._projected, self._partials
+        if projected is not None:
+            projected = projected.view(-1)[: batch * c.left * width].view(batch, c.left, width)
+        if partials is not None:
+            partials = partials.view(len(partials), -1, width * width)[:, matrices].flatten(1)
+        self._backend.launch(
+            BilinearBackwardInParts(
+                call=c,
+                grad=grad,
+                dx=dx,
+                projected=projected,
+                partials=partials,
+                adds=adds,
+                adds_dx=matrices.start > 0,
+            )
+        )
+
+    def finish(self) -> None:
+        """Writes dweight."""
+        if self._dweight is not None and self._partials is not None:
+            partials = self._partials.view(-1, self._dweight.numel())
+            self._backend.launch(AddUp(partials=partials, first=self._dweight))
+
+
+def _is_wide(backend: Backend, x: Tensor) -> bool:
+    in_half = backend.name == "triton" and x.dtype != torch.float32
+    return backend.on_gpu and not in_half and x.shape[2] > WIDEST_FUSED[backend.name]
+
+
+class _Op(Op[BilinearInteraction, _Forward, _Backward]):
+    def check(self, c: BilinearInteraction) -> None:
+        check_pairs(c.x, c.weight, c.kind)
+
+    def formula(self, c: BilinearInteraction) -> tuple[Tensor]:
+        return pairs_formula(c.x, c.weight, c.kind)
+
+    def allocate(self, c: BilinearInteraction, empty: Allocator, training: bool) -> _Forward:
+        batch, fields, width = c.x.shape
+        state = projections(c.x, c.kind, fields - 1, empty) if training and c.x.is_cpu else None
+        return _Forward(call=c, out=empty(c.x, (batch, count_pairs(fields), width)), state=state)
+
+    def forward(self, backend: Backend, p: _Forward) -> None:
+        c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
+        if _is_wide(backend, c.x):
+            return bilinear_wide.forward(backend, c.x, c.weight, c.kind == "interaction", p.out)
+        if backend.on_gpu:
+            return backend.launch(BilinearForward(call=c, out=p.out))
+        launch_on_cpu(backend, BilinearForward(call=c, out=p.out, state=p.state))
+
+    def backward(self, backend: Backend, p: _Backward) -> None:
+        c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
+        dweight = used_matrices(backend, c, p.dweight)
+        if not backend.on_gpu:
+            record = BilinearBackward(call=c, grad=p.grad, dx=p.dx, dweight=dweight, state=p.state)
+            return launch_on_cpu(backend, record)
+        if _is_wide(backend, c.x):
+            by_pair = c.kind == "interaction"
+            return bilinear_wide.backward(backend, c.x, c.weight, by_pair, p.grad, p.dx, dweight)
+        gradients = GpuGradients(backend, c, p.dx is not None, dweight)
+        gradients.add(c, p.grad, p.dx, slice(0, None), adds=False)
+        gradients.finish()
+
+
+_op = Dispatcher(_Op("bilinear_interaction", BilinearInteraction, _Forward, _Backward))
+
+
+@tracing.leaf
+def bilinear_interaction(x: Tensor, weight: Tensor, *, kind: str = "interaction") -> Tensor:
+    """`(x_i @ W) * x_j` for each pair of fields i < j, in lexicographic order: `[B, P, D]`.
+
+    Args:
+        x: `[B, F, D]`. P is `F * (F - 1) / 2`.
+        weight: `[D, D]` for "all". `[F - 1, D, D]` for "each", indexed by i; `[F, D, D]` is
+            accepted, and its last matrix gets a zero gradient. `[P, D, D]` for "interaction".
+        kind: which pairs share a matrix.
+
+    Example:
+        >>> gatekern.bilinear_interaction(torch.randn(32, 5, 16), torch.randn(10, 16, 16)).shape
+        torch.Size([32, 10, 16])
+    """
+    return _op.run(BilinearInteraction(x=x, weight=weight, kind=kind))[0]

@@ -1,0 +1,157 @@
+"""bilinear_linear on a GPU. A tile has the pairs of some left fields, for a part of the batch.
+
+It is meant to stay in the L2 cache from the kernel that writes it to the product that reads
+it. The pairs come from the fused kernels at any width: the library's way to them takes scratch
+three times their size, which would undo the tiling.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.layout import cast
+from ...runtime.records import Backend
+from .. import blas
+from ..bilinear_interaction import (
+    Bilinear,
+    BilinearForward,
+    GpuGradients,
+    all_pairs,
+    count_pairs,
+    used_matrices,
+)
+from ..blas import product_type
+from ..sums import ceil_div
+from .records import Backward, Forward
+
+# Each is half of an H100's L2 cache: one for the tile, and one for its samples and their gradients.
+TILE_BYTES = _SAMPLE_BYTES = 24 << 20
+LARGEST_TILE = 1 << 27  # elements, for samples that outgrow theirs. Then fewer launches are better.
+_ROWS = 2560  # A tile gives up fields before it has fewer samples, which would make products thin.
+_ROUNDINGS = 4  # that a half-precision sum over tiles may take. A longer one is kept in float32.
+
+
+class _Lefts(NamedTuple):
+    """The pairs of some left fields."""
+
+    fields: slice
+    matrices: slice  # those that they use, if each left field or pair has its own
+    columns: slice  # of `dense`
+
+    def of(self, c: Bilinear, rows: slice) -> Bilinear:
+        weight = c.weight if c.kind == "all" else c.weight[self.matrices]
+        x, left = c.x[rows, self.fields.start :], self.fields.stop - self.fields.start
+        return c._replace(x=x, weight=weight, left=left)
+
+
+def _lefts(c: Bilinear, first: int, last: int) -> _Lefts:
+    _, fields, width = c.x.shape
+    start, stop = (count_pairs(fields) - count_pairs(fields - i) for i in (first, last))
+    matrices = slice(start, stop) if c.kind == "interaction" else slice(first, last)
+    return _Lefts(slice(first, last), matrices, slice(start * width, stop * width))
+
+
+def _length(part: slice) -> int:
+    return part.stop - part.start
+
+
+def _tile_size(x: Tensor) -> int:
+    is_cached = 2 * _ROWS * x[0].nbytes <= _SAMPLE_BYTES
+    return TILE_BYTES // x.element_size() if is_cached else LARGEST_TILE
+
+
+def _groups(c: Bilinear, rows: int) -> list[_Lefts]:
+    """Each starts where its x and weight are aligned as the whole ones are, because Triton
+    compiles anew for each alignment."""
+
+    def is_aligned(first: int) -> bool:
+        matrices = 0 if c.kind == "all" else _lefts(c, first, first).matrices.start
+        in_x = first * c.x.shape[2] * c.x.element_size()
+        strides = c.weight.stride(0) * c.weight.element_size(), c.x.shape[2] ** 2 * 4
+        return in_x % 16 == 0 and all(matrices * stride % 16 == 0 for stride in strides)
+
+    cuts, most = [0], _tile_size(c.x) // rows
+    for first, last in pairwise([*filter(is_aligned, range(c.left)), c.left]):
+        if first and _length(_lefts(c, cuts[-1], last).columns) > most:
+            cuts.append(first)
+    return [_lefts(c, first, last) for first, last in pairwise([*cuts, c.left])]
+
+
+def _widest(groups: list[_Lefts]) -> int:
+    return max(1, *[_length(group.columns) for group in groups])
+
+
+def _tiling(c: Bilinear) -> tuple[list[slice], list[_Lefts]]:
+    """Past 8 samples, the batch has at least two parts. Each starts at a multiple of 8, and so is
+    aligned as x is."""
+    batch, whole = len(c.x), _widest([_lefts(c, 0, c.left)]) * c.x.element_size()
+    most = min(max(TILE_BYTES // whole, _ROWS), blas.SAMPLES_PER_PRODUCT)
+    most = min(most, LARGEST_TILE // _widest(_groups(c, most)))
+    count = max(2, ceil_div(batch, max(8, most - most % 8)))
+    rows = 8 * ceil_div(batch, 8 * count)
+    parts = [slice(first, min(first + rows, batch)) for first in range(0, batch, rows)]
+    return parts, _groups(c, rows)
+
+
+def _tile(scratch: Tensor, rows: slice, group: _Lefts) -> Tensor:
+    shape = _length(rows), _length(group.columns)
+    return scratch[: shape[0] * shape[1]].view(shape)
+
+
+def _total(backend: Backend, t: Tensor, dtype: torch.dtype, terms: int) -> Tensor:
+    """Where a sum of so many terms of `dtype` is kept on its way to t."""
+    in_place = t.dtype == torch.float32 or terms == 1 or (t.dtype == dtype and terms <= _ROUNDINGS)
+    return t if in_place else backend.empty(t, dtype=torch.float32)
+
+
+def forward(backend: Backend, p: Forward) -> None:
+    c = p.call
+    dtype = product_type(c.x, c.dense, on_gpu=True)
+    x, dense = cast(backend, c.x, dtype), cast(backend, c.dense, dtype)
+    bias = None if c.bias is None else cast(backend, c.bias, dtype)
+    whole = all_pairs(backend, x, c.weight, c.kind)
+    parts, groups = _tiling(whole)
+    scratch = backend.empty(x, (parts[0].stop * _widest(groups),))
+    out = _total(backend, p.out, dtype, len(groups) + (p.out.dtype != dtype))
+    for rows in parts:
+        start = bias
+        for group in groups:
+            tile = _tile(scratch, rows, group)
+            if whole.left:
+                backend.launch(BilinearForward(call=group.of(whole, rows), out=tile))
+            start = blas.multiply(backend, out[rows], tile, dense[:, group.columns].t(), start)
+    if out is not p.out:
+        backend.call(Tensor.copy_, p.out, out)
+
+
+def backward(backend: Backend, p: Backward) -> None:
+    c = p.call
+    if p.dx is None and p.dweight is None and p.ddense is None:
+        return
+    dtype = product_type(c.x, c.dense, on_gpu=True)
+    x, dense, grad = (cast(backend, t, dtype) for t in (c.x, c.dense, p.grad))
+    whole = all_pairs(backend, x, c.weight, c.kind)
+    parts, groups = _tiling(whole)
+    scratch = backend.empty(x, (parts[0].stop * _widest(groups),))
+    dweight = used_matrices(backend, whole, p.dweight)
+    gradients = GpuGradients(backend, whole._replace(x=x[parts[0]]), p.dx is not None, dweight)
+    # Its dtype is compiled into a kernel, and so must not follow the batch size.
+    dx = None if p.dx is None else _total(backend, p.dx, dtype, len(_groups(whole, _ROWS)))
+    ddense = None if p.ddense is None else _total(backend, p.ddense, dtype, len(parts))
+    for rows in parts:
+        for group in groups:
+            pairs, tile = group.of(whole, rows), _tile(scratch, rows, group)
+            if ddense is not None:
+                backend.launch(BilinearForward(call=pairs, out=tile))
+                total = ddense[:, group.columns]
+                blas.sum_over_batch(backend, total, grad[rows], tile, rows.start > 0)
+            if dx is not None or dweight is not None:
+                blas.multiply(backend, tile, grad[rows], dense[:, group.columns])
+                own = None if dx is None else dx[rows, group.fields.start :]
+                gradients.add(pairs, tile, own, group.matrices, rows.start > 0)
+    gradients.finish()
+    for gradient, result in ((p.dx, dx), (p.ddense, ddense)):
+        if result is not gradient:
+            backend.call(Tensor.copy_, gradient, result)

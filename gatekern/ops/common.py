@@ -1,0 +1,119 @@
+"""Pieces that several formulas share.
+
+The temperature of MultiFS's gates.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..runtime import checks
+from ..runtime.layout import in_memory
+
+
+def compute_type(*tensors: Tensor | None) -> torch.dtype:
+    """float32, or float64 if any input is."""
+    double = any(t is not None and t.dtype == torch.float64 for t in tensors)
+    return torch.float64 if double else torch.float32
+
+
+def scalar(value: Tensor | float, dtype: torch.dtype) -> Tensor | float:
+    return value.to(dtype).reshape(()) if isinstance(value, Tensor) else value
+
+
+def autocast_type(like: Tensor) -> torch.dtype | None:
+    """The type that autocast gives products on this tensor's device, if it is on."""
+    device = like.device.type
+    # torch.compile 2.11 cannot trace the second test.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if available and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    if autocast_type(like) is None:
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def sigmoid(u: Tensor) -> Tensor:
+    """The sigmoid, with a derivative that keeps its digits at large u.
+
+    Autograd takes s * (1 - s), which is accurate only where s is the smaller factor.
+    """
+    upper = u > 0
+    lower_half = torch.sigmoid(torch.where(upper, -u, u))
+    return torch.where(upper, 1 - lower_half, lower_half)
+
+
+ACTIVATION_FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": torch.relu,
+    "sigmoid": sigmoid,
+    "tanh": torch.tanh,
+    "gelu": F.gelu,
+    "silu": F.silu,
+}
+
+
+def without_wrapping(index: Tensor, limit: int) -> Tensor:
+    """Moves negative indices past the end: compiled code and ONNX would count them from it."""
+    index = index.long()
+    return torch.where(index < 0, limit, index)
+
+
+def look_up(
+    table: Tensor, index: Tensor, dtype: torch.dtype, padding: int = -1, sparse: bool = False
+) -> Tensor:
+    """table[index] as `dtype`. A dense gradient is summed in `dtype` and rounded once."""
+    if table.requires_grad and not sparse:
+        table = table.to(dtype)
+    index = without_wrapping(index, table.shape[0])
+    # To leave the padding out of a sparse gradient, a GPU would have to count it.
+    skipped = padding if padding >= 0 and (table.is_cpu or not sparse) else None
+    return F.embedding(index, table, skipped, sparse=sparse).to(dtype)
+
+
+def split_temperature(
+    value: float | Tensor, name: str, beside: Tensor
+) -> tuple[Tensor | None, float]:
+    """A tensor on the device of `beside`, which kernels read, or None and a number that they take.
+
+    Under torch.compile it is always a tensor, so that a new value recompiles nothing.
+    """
+    compiling = is_dynamo_compiling()
+    if not compiling and not isinstance(value, Tensor):
+        return None, checks.number("temperature", value)
+    checks.tensor(name, beside, checks.FLOATS)
+    dtype = torch.float64 if beside.dtype == torch.float64 else torch.float32
+    if not isinstance(value, Tensor):
+        # torch.full would make the value a constant of the graph.
+        number = checks.number("temperature", value)
+        return torch.ones((), dtype=dtype, device=beside.device) * number, 0.0
+    checks.one_element("temperature", value)
+    moves = value.is_cpu and not beside.is_cpu
+    if not moves and value.dtype == dtype and not value.requires_grad:
+        return value, 0.0
+    if not compiling:
+        in_memory([value])
+    if not moves:
+        return value.detach().to(dtype), 0.0
+    if compiling or not beside.is_cuda:  # a CPU scalar reaches a product by value, with no copy
+        return torch.ones((), dtype=dtype, device=beside.device) * value.detach().reshape(()), 0.0
+    if torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            f"temperature must be on {beside.device} while a CUDA graph is captured, or the graph "
+            "would keep its present value for good; got a CPU tensor"
+        )
+    return None, float(value.detach())
+
+
+def check_temperature(temperature: Tensor | None, beside: Tensor) -> None:
+    if temperature is not None:
+        checks.tensor("temperature", temperature, checks.FLOATS, beside)
+        checks.one_element("temperature", temperature)

@@ -1,1 +1,0 @@
-"""dense_layer: a product, a bias, an activation and a gate."""

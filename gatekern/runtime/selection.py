@@ -1,0 +1,147 @@
+"""Chooses the backend for a call.
+
+`use_backend` and GATEKERN_BACKEND.
+"""
+
+import importlib.util
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+
+from .backends import INSTRUCTION_SETS, CpuBackend, CudaBackend, TritonBackend
+from .records import GpuBackend, Unavailable
+
+Loaded = CpuBackend | GpuBackend
+
+_LOADERS: dict[str, Callable[[], Loaded]] = {
+    "triton": TritonBackend,
+    "cuda": CudaBackend,
+    "cpu": CpuBackend,
+    **{f"cpu:{isa}": partial(CpuBackend, isa) for isa in INSTRUCTION_SETS},
+}
+_PREFERENCE = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+
+_warned: set[str] = set()
+
+
+@cache
+def load(name: str) -> Loaded | str:
+    """The backend, or why it is missing."""
+    try:
+        return _LOADERS[name]()
+    except Unavailable as error:
+        return str(error)
+
+
+def usable(name: str, device: str) -> Loaded | str:
+    """The backend, or why it cannot run tensors on this type of device."""
+    backend = load(name)
+    if isinstance(backend, str):
+        return backend
+    if isinstance(backend, GpuBackend) and backend.interpreted and device == "cpu":
+        return backend
+    expected = "cuda" if isinstance(backend, GpuBackend) else "cpu"
+    if device == expected:
+        return backend
+    hint = " (TRITON_INTERPRET=1 simulates it on the CPU)" if name == "triton" else ""
+    return f"it takes {expected} tensors, not {device} ones{hint}"
+
+
+def _warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"gatekern: {message}", RuntimeWarning, stacklevel=2)
+
+
+def choose(
+    op: str, device: str, forced: str | None, obstacle: str | None, failed: Mapping[str, str] = {}
+) -> Loaded | None:
+    """The backend for a call, or None for the reference.
+
+    `obstacle` rules out every kernel. `failed` says why some backends cannot compile this call's.
+    """
+    if forced == "reference":
+        return None
+    if forced is not None:
+        backend = obstacle or usable(forced, device)
+        if isinstance(backend, str):
+            raise Unavailable(f"the forced backend {forced!r} cannot run {op}: {backend}")
+        return backend
+    if obstacle is not None:
+        _warn_once(op, f"{op} uses the slower 'reference' backend, because {obstacle}")
+        return None
+
+    chosen, causes = None, []
+    for name in _PREFERENCE.get(device, ()):
+        backend = failed.get(name) or usable(name, device)
+        if not isinstance(backend, str):
+            chosen = backend
+            break
+        causes.append(f"{name!r} cannot run: {backend}")
+    if causes:
+        name = chosen.name if chosen else "reference"
+        _warn_once(f"{device} to {name}", f"using the {name!r} backend. " + ". ".join(causes))
+    return chosen
+
+
+_cpu = load("cpu")
+DEFAULT_CPU = _cpu if isinstance(_cpu, CpuBackend) else None
+
+# A constant, because torch.compile must know this without importing anything.
+HAS_KERNELS = {
+    "cpu": DEFAULT_CPU is not None,
+    "cuda": any(importlib.util.find_spec(name) for name in ("triton", "gatekern._cuda")),
+}
+
+
+NAMES = ("triton", "cuda", "cpu", *(f"cpu:{isa}" for isa in INSTRUCTION_SETS), "reference")
+
+
+def _checked_name(source: str, name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{source} must be one of {', '.join(NAMES)}; got {name!r}")
+    return name
+
+
+_default = os.environ.get("GATEKERN_BACKEND") or None
+if _default is not None:
+    _checked_name("GATEKERN_BACKEND", _default)
+
+
+class _Block(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = _default
+
+
+_own = _Block()
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Forces a backend for the ops that this thread calls inside the block.
+
+    `name` is "triton", "cuda", "cpu" or "reference", or "cpu:avx512", "cpu:avx2" or
+    "cpu:portable" for one instruction set. An op that the backend cannot run raises RuntimeError.
+    Backward uses its forward's backend. Activation checkpointing runs forward again, so there the
+    block must enclose backward too.
+
+    Example:
+        >>> with gatekern.use_backend("reference"):
+        ...     out = gatekern.gate_multiply(torch.randn(4, 8), torch.randn(4, 8))
+    """
+    outer, _own.name = _own.name, _checked_name("backend", name)
+    try:
+        # On a GPU, checkpointing would recompute in autograd's own thread, which has no block.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _own.name = outer
+
+
+def forced_backend() -> str | None:
+    return _own.name

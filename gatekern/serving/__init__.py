@@ -1,0 +1,1 @@
+"""Inference with frozen weights: rankers, and exported programs."""
