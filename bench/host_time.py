@@ -23,8 +23,8 @@ from measuring import Sampler, fastest
 from workloads import Workload
 
 import gatekern
-from gatekern.runtime import plan_cache, selection
-from gatekern.runtime.dispatch import OPS
+from gatekern.runtime import plans, selection
+from gatekern.runtime.op import OPS
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
@@ -57,12 +57,12 @@ def _install_idle_cuda() -> None:
 def _idle(backend: str) -> Iterator[None]:
     if backend == "cuda":
         _install_idle_cuda()
-    plan_cache.clear()
+    plans.clear()
     with importlib.import_module("ptx").dry(), ExitStack() as stack:
-        for dispatcher in OPS.values():  # the host reads no ids from a GPU
-            stack.enter_context(patch.object(dispatcher.op, "indices", lambda _: []))
+        for op in OPS.values():  # the host reads no ids from a GPU
+            stack.enter_context(patch.object(op, "indices", lambda _: []))
         yield
-    plan_cache.clear()
+    plans.clear()
 
 
 def host_time(workload: Workload, backend: str, rounds: int = 15) -> tuple[float, float]:

@@ -14,8 +14,8 @@ from ..ops.gate_multiply import (
     GateMultiply,
     GateMultiplyBackwardByGroup,
     GateMultiplyBackwardBySample,
-    GateMultiplyForward,
 )
+from ..runtime.records import Pass
 from .common import (
     KEEP_ASSERTS,
     Launch,
@@ -247,7 +247,7 @@ def _tiled(kernel: Any, c: GateMultiply, **arguments: Any) -> Launch:
     )
 
 
-def gate_multiply_forward(p: GateMultiplyForward) -> Launches:
+def gate_multiply_forward(p: Pass[GateMultiply]) -> Launches:
     yield _tiled(gate_multiply_forward_kernel, p.call, out=p.out)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..ops.gate_penalties import GatePenalties, GatePenaltiesBackward, GatePenaltiesForwardInBlocks
+from ..ops.gate_penalties import GatePenalties, GatePenaltiesForwardInBlocks
+from ..runtime.records import Pass
 from .common import Launch, Launches, block, load, load_or, row_stride, sigmoid, span
 
 
@@ -103,7 +104,7 @@ def gate_penalties_forward_in_blocks(p: GatePenaltiesForwardInBlocks) -> Launche
     )
 
 
-def gate_penalties_backward(p: GatePenaltiesBackward) -> Launches:
+def gate_penalties_backward(p: Pass[GatePenalties]) -> Launches:
     rows, columns = p.call.gates.shape
     block_v = 1024 // block(columns, 256)
     yield Launch(

@@ -5,7 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..ops.gated_mixture import GatedMixture, GatedMixtureBackward, GatedMixtureForward
+from ..ops.gated_mixture import GatedMixture
+from ..runtime.records import Pass
 from .common import Launch, Launches, block, load, row_stride, sigmoid
 
 _STRIDES = ["z_stride", "logits_stride"]
@@ -159,11 +160,11 @@ def _launch(kernel: Any, c: GatedMixture, **arguments: Any) -> Launch:
     )
 
 
-def gated_mixture_forward(p: GatedMixtureForward) -> Launches:
+def gated_mixture_forward(p: Pass[GatedMixture]) -> Launches:
     yield _launch(gated_mixture_forward_kernel, p.call, out=p.out)
 
 
-def gated_mixture_backward(p: GatedMixtureBackward) -> Launches:
+def gated_mixture_backward(p: Pass[GatedMixture]) -> Launches:
     yield _launch(
         gated_mixture_backward_kernel,
         p.call,

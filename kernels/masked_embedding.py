@@ -8,9 +8,9 @@ import triton.language as tl
 from ..ops.masked_embedding import (
     MaskedEmbedding,
     MaskedEmbeddingBackwardByPosition,
-    MaskedEmbeddingForward,
     positions_per_block,
 )
+from ..runtime.records import Pass
 from .common import KEEP_ASSERTS, Launch, Launches, block, load, load_or, row_stride, sigmoid, span
 
 _VARYING = ["positions", "rows", "padding", "per_sample", "ids_stride"]
@@ -234,7 +234,7 @@ def _launch(kernel: Any, c: MaskedEmbedding, block_n: int, **arguments: Any) -> 
     )
 
 
-def masked_embedding_forward(p: MaskedEmbeddingForward) -> Launches:
+def masked_embedding_forward(p: Pass[MaskedEmbedding]) -> Launches:
     block_n = positions_per_block(p.call.weight.shape[-1])
     yield _launch(masked_embedding_forward_kernel, p.call, block_n, out=p.out, shared=p.shared)
 

@@ -25,7 +25,7 @@ import reach  # noqa: E402
 from support import BACKENDS, FUSED, GPU, device_for  # noqa: E402
 
 import gatekern  # noqa: E402
-from gatekern.runtime import plan_cache, selection  # noqa: E402
+from gatekern.runtime import plans, selection  # noqa: E402
 from gatekern.runtime.plans import Plan  # noqa: E402
 
 if SANITIZED:
@@ -127,7 +127,7 @@ def _poisoned(monkeypatch):
             t.fill_(float("nan") if t.is_floating_point() else -7)
         return tensors
 
-    plan_cache.clear()  # a test may have changed a constant that they read
+    plans.clear()  # a test may have changed a constant that they read
     monkeypatch.setattr(Plan, "bind", bind)
     monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))

@@ -1,19 +1,18 @@
 """FiBiNET++'s bilinear interaction, with one number for each pair of fields.
 
-Where the pairs of a left field share a matrix, a sample's dots are one small product. Its kernels
-multiply by a small matrix themselves, and leave others to the library.
+Where the pairs of a left field share a matrix, a sample's dots are one small product. The kernels
+multiply by small matrices themselves. For larger ones the pass runs in steps, and BLAS multiplies.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime import checks, tracing
-from ..runtime.dispatch import Dispatcher
 from ..runtime.layout import cast
 from ..runtime.op import Op
-from ..runtime.records import Allocator, Backend, kernel
+from ..runtime.records import Allocator, Backend, Pass, Record, kernel
 from . import sums
 from .bilinear_interaction import (
     KINDS,
@@ -23,6 +22,7 @@ from .bilinear_interaction import (
     count_pairs,
     pair_indices,
     pairs_formula,
+    project,
     used_matrices,
 )
 from .blas import multiply, sum_over_batch
@@ -42,7 +42,7 @@ class BilinearDotForward(NamedTuple):
 
 @kernel("cpu", "gpu")
 class BilinearDotBackward(NamedTuple):
-    """For the library it runs twice: for `dprojected`, and given `dleft`, for `dx`.
+    """A pass in steps launches this twice: for `dprojected`, and then, given `dleft`, for `dx`.
 
     On a GPU `weight_sums` is float32 partial sums, a matrix for each block. On a CPU it is totals.
     """
@@ -73,42 +73,14 @@ class BilinearDotByPairBackward(NamedTuple):
     weight_sums: Tensor | None
 
 
-def formula(x: Tensor, weight: Tensor | None, kind: str) -> tuple[Tensor]:
-    dtype, count = compute_type(x, weight), x.shape[1] - 1
-    fields = x.to(dtype)
-    if weight is not None and kind == "interaction":
-        return (pairs_formula(fields, weight, kind)[0].sum(2).to(x.dtype),)
-    with without_autocast(x):
-        left = fields[:, :-1]
-        if weight is not None and kind == "each":
-            left = torch.einsum("bfd,fde->bfe", left, weight[:count].to(dtype))
-        elif weight is not None:
-            left = left @ weight.to(dtype)
-        dots = left @ fields[:, 1:].transpose(1, 2)  # the pair (i, j) is at [i, j - 1]
-    i, j = pair_indices(count + 1, x.device)
-    return (dots.flatten(1).index_select(1, i * count + j - 1).to(x.dtype),)
-
-
-WIDEST_ON_GPU = 32  # of the one matrix that a GPU kernel multiplies by
-MOST_ON_CPU = 1 << 16  # elements of the matrices that a CPU kernel multiplies by
+WIDEST_ON_GPU = 32  # the largest D at which a GPU kernel multiplies by the matrix of "all"
+MOST_ON_CPU = 1 << 16  # the most elements of weight that a CPU kernel multiplies by
 
 
 class BilinearDot(NamedTuple):
     x: Tensor
     weight: Tensor | None
     kind: str
-
-
-class _Forward(NamedTuple):
-    call: BilinearDot
-    out: Tensor
-
-
-class _Backward(NamedTuple):
-    call: BilinearDot
-    grad: Tensor
-    dx: Tensor | None
-    dweight: Tensor | None
 
 
 def _pairs(backend: Backend, x: Tensor, weight: Tensor, kind: str) -> Bilinear:
@@ -130,7 +102,7 @@ def _factors(backend: Backend, c: Bilinear) -> tuple[Tensor, Tensor]:
     return left, cast(backend, c.weight, torch.float32).expand(c.left, -1, -1)
 
 
-def _backward_in_steps(backend: Backend, c: Bilinear, p: _Backward, dweight: Tensor | None) -> None:
+def _backward_in_steps(backend: Backend, c: Bilinear, p: Any, dweight: Tensor | None) -> None:
     left, matrices = _factors(backend, c)
     dprojected = backend.empty(left)
     backend.launch(BilinearDotBackward(x=c.x, grad=p.grad, dprojected=dprojected))
@@ -159,7 +131,7 @@ def _partials(backend: Backend, c: Bilinear, dweight: Tensor) -> Tensor:
     return backend.empty(dweight, (blocks, dweight.numel()), torch.float32)
 
 
-class _Op(Op[BilinearDot, _Forward, _Backward]):
+class _Op(Op[BilinearDot]):
     def check(self, c: BilinearDot) -> None:
         if c.weight is not None:
             return check_pairs(c.x, c.weight, c.kind)
@@ -172,12 +144,21 @@ class _Op(Op[BilinearDot, _Forward, _Backward]):
         return None
 
     def formula(self, c: BilinearDot) -> tuple[Tensor]:
-        return formula(c.x, c.weight, c.kind)
+        x, weight, kind = c
+        dtype, count = compute_type(x, weight), x.shape[1] - 1
+        fields = x.to(dtype)
+        if weight is not None and kind == "interaction":
+            return (pairs_formula(fields, weight, kind)[0].sum(2).to(x.dtype),)
+        with without_autocast(x):
+            left = fields[:, :-1] if weight is None else project(fields, weight.to(dtype), kind)
+            dots = left @ fields[:, 1:].transpose(1, 2)  # the pair (i, j) is at [i, j - 1]
+        i, j = pair_indices(count + 1, x.device)
+        return (dots.flatten(1).index_select(1, i * count + j - 1).to(x.dtype),)
 
-    def allocate(self, c: BilinearDot, empty: Allocator, training: bool) -> _Forward:
-        return _Forward(call=c, out=empty(c.x, (c.x.shape[0], count_pairs(c.x.shape[1]))))
+    def allocate(self, c: BilinearDot, empty: Allocator, training: bool) -> Record:
+        return self.Forward(call=c, out=empty(c.x, (c.x.shape[0], count_pairs(c.x.shape[1]))))
 
-    def forward(self, backend: Backend, p: _Forward) -> None:
+    def forward(self, backend: Backend, p: Pass[BilinearDot]) -> None:
         x, weight, kind = p.call
         if weight is None:
             return backend.launch(BilinearDotForward(x=x, out=p.out))
@@ -191,7 +172,7 @@ class _Op(Op[BilinearDot, _Forward, _Backward]):
             projected = multiply(backend, backend.empty(left), left, matrices)
             backend.launch(BilinearDotForward(x=x, out=p.out, projected=projected))
 
-    def backward(self, backend: Backend, p: _Backward) -> None:
+    def backward(self, backend: Backend, p: Pass[BilinearDot]) -> None:
         x, weight, kind = p.call
         if weight is None:
             return backend.launch(BilinearDotBackward(x=x, grad=p.grad, dx=p.dx))
@@ -210,7 +191,7 @@ class _Op(Op[BilinearDot, _Forward, _Backward]):
             backend.launch(AddUp(partials=total, first=dweight))
 
 
-_op = Dispatcher(_Op("bilinear_dot", BilinearDot, _Forward, _Backward))
+op = _Op("bilinear_dot", BilinearDot)
 
 
 @tracing.leaf
@@ -229,4 +210,4 @@ def bilinear_dot(x: Tensor, weight: Tensor | None = None, *, kind: str = "all") 
         >>> gatekern.bilinear_dot(torch.randn(32, 5, 16), torch.randn(16, 16)).shape
         torch.Size([32, 10])
     """
-    return _op.run(BilinearDot(x=x, weight=weight, kind=kind))[0]
+    return op.run(BilinearDot(x=x, weight=weight, kind=kind))[0]

@@ -1,9 +1,10 @@
-"""The library products inside dense_layer, bilinear_linear and the ranker.
+"""Matrix products by BLAS, for the ops and the ranker.
 
-Library products as steps of a pass. A factor is a matrix or a stack of matrices.
+The first half is for a CPU: it chooses between MKL and oneDNN, and keeps oneDNN's shapes few. The
+second half, from SAMPLES_PER_PRODUCT on, makes products steps of a pass, on any device.
 
-A GPU's library may keep one running sum, which drifts by about 1e-8 for each like term. So a longer
-sum than the promised accuracy allows is cut into pieces.
+BLAS may keep one running float32 sum, which drifts by about 1e-8 for each term of the same sign. So
+a sum that is too long for the promised accuracy is cut into pieces.
 """
 
 import platform
@@ -44,13 +45,15 @@ def uses_onednn(a: Tensor, *sizes: int) -> bool:
 
 
 def keeps_code_by_shape(a: Tensor, *sizes: int) -> bool:
-    """oneDNN compiles a kernel for each shape, and keeps up to 1,024 of them, in about 400 MiB.
-    PyTorch's own bfloat16 products go to it too."""
+    """Whether products of these sizes go to oneDNN, as PyTorch's own bfloat16 ones do.
+
+    oneDNN compiles a kernel for each shape, and keeps up to 1,024 of them, in about 400 MiB.
+    """
     return uses_onednn(a, *sizes) or (a.dtype == torch.bfloat16 and min(sizes) >= _SMALLEST_SIDE)
 
 
 def standard_parts(rows: int, most: int) -> list[slice]:
-    """Parts whose sizes are powers of two up to `most`. They cover up to 63 rows too many."""
+    """Cuts `rows`, rounded up to a multiple of 64, into powers of two no larger than `most`."""
     parts, start, end = [], 0, -(-rows // _SMALLEST_SIDE) * _SMALLEST_SIDE
     while start < end:
         size = min(most, 1 << (end - start).bit_length() - 1)
@@ -60,18 +63,18 @@ def standard_parts(rows: int, most: int) -> list[slice]:
 
 
 def standard_size(rows: int) -> int:
-    """The next of eight sizes between two powers of two, and a multiple of 64."""
+    """Rounds `rows` up to a multiple of 64, and to one of eight sizes per power of two."""
     step = max(_SMALLEST_SIDE, 1 << rows.bit_length() >> 4)
     return -(-rows // step) * step
 
 
 def left_factor(a: Tensor) -> Tensor:
-    """a as `product` takes it, for a caller that has several such products."""
+    """a in the layout that `product` needs, so that several products share one copy."""
     return a.contiguous() if uses_onednn(a, *a.shape) else a
 
 
 def right_factor(b: Tensor, a: Tensor) -> Tensor:
-    """The same for b, in products with factors like a."""
+    """b in the layout that `product(a, b)` needs, so that several products share one copy."""
     if not uses_onednn(a, *a.shape, b.shape[1]) or b.is_contiguous():
         return b
     # With a gap between a factor's rows, oneDNN falls to a scalar kernel.
@@ -83,7 +86,7 @@ def _in_place(a: Tensor, b: Tensor, out: Tensor) -> bool:
 
 
 def write_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """out[:] = a @ b, with no temporary where the library can do without."""
+    """out[:] = a @ b, with no temporary where BLAS can do without."""
     if _in_place(a, b, out):
         torch.mm(a, b, out=out)
     else:
@@ -91,7 +94,7 @@ def write_product(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def write_rows(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """The same for any number of rows, of which oneDNN sees only a few standard ones."""
+    """out[:] = a @ b for any number of rows, in parts of the few sizes of `standard_parts`."""
     if _in_place(a, b, out) and a.shape[1] <= _LONGEST_SUM:
         return write_product(a, b, out)
     done = len(a) - len(a) % _SMALLEST_SIDE if uses_onednn(a, *a.shape, b.shape[1]) else 0
@@ -101,7 +104,7 @@ def write_rows(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def add_in_place(a: Tensor, b: Tensor, total: Tensor) -> None:
-    """total += a @ b, by PyTorch's own library."""
+    """total += a @ b, by PyTorch's default BLAS, with a long and thin sum in pieces."""
     if a.shape[1] <= _LONGEST_SUM or min(total.shape) >= _SMALLEST_SIDE:
         total.addmm_(a, b)
         return
@@ -110,7 +113,7 @@ def add_in_place(a: Tensor, b: Tensor, total: Tensor) -> None:
 
 
 def add_product(a: Tensor, b: Tensor, total: Tensor) -> None:
-    """total += a @ b, likewise."""
+    """total += a @ b, by oneDNN where that is faster."""
     if _in_place(a, b, total):
         add_in_place(a, b, total)
     else:
@@ -126,14 +129,14 @@ def by_onednn(a: Tensor, b: Tensor) -> Tensor:
     return _onednn_linear(a.contiguous(), right_factor(b, a).t(), None, "none", [], "")
 
 
-SAMPLES_PER_PRODUCT = 8192  # for 1e-4
-TERMS_PER_PRODUCT = 768  # of a float32 sum within a sample, for 1e-5
-_MOST_IN_TURN = 4  # pieces. More are one batched product, if its results have at most
-_MOST_AT_ONCE = 1 << 24  # elements
+SAMPLES_PER_PRODUCT = 8192  # the longest sum over the batch that stays within 1e-4
+TERMS_PER_PRODUCT = 768  # the longest float32 sum within a sample that stays within 1e-5
+_MOST_IN_TURN = 4  # More pieces than this are multiplied in one batched product,
+_MOST_AT_ONCE = 1 << 24  # unless its results would have more elements than this.
 
 
 def _write(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None) -> None:
-    """With `out`, autocast keeps away."""
+    """out[:] = start + a @ b, for matrices or stacks. Autocast leaves calls with `out=` alone."""
     if out.dtype != a.dtype:
         _write(part := a.new_empty(out.shape), a, b, None)
         out.copy_(part) if start is None else torch.add(start, part, out=out)
@@ -153,7 +156,7 @@ def _write_in_pieces(out: Tensor, a: Tensor, b: Tensor, start: Tensor | None, mo
         out += parts.sum(0, dtype=torch.float32)
         return
     for left, right in zip(a.split(most, -1), b.split(most, -2), strict=True):
-        if start is out and out.is_cpu and most == SAMPLES_PER_PRODUCT:  # MKL would run on
+        if start is out and out.is_cpu and most == SAMPLES_PER_PRODUCT:  # MKL keeps one sum
             _write(part := torch.empty_like(out), left, right, None)
             out += part
         else:

@@ -1,28 +1,22 @@
-"""Pieces that several formulas share.
-
-The temperature of MultiFS's gates.
-"""
+"""What several ops share: dtypes and autocast, pieces of formulas, and MultiFS's temperature."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ..runtime import checks
+from ..runtime import checks, tracing
 from ..runtime.layout import in_memory
+from ..runtime.op import Call, Op
 
 
 def compute_type(*tensors: Tensor | None) -> torch.dtype:
     """float32, or float64 if any input is."""
     double = any(t is not None and t.dtype == torch.float64 for t in tensors)
     return torch.float64 if double else torch.float32
-
-
-def scalar(value: Tensor | float, dtype: torch.dtype) -> Tensor | float:
-    return value.to(dtype).reshape(()) if isinstance(value, Tensor) else value
 
 
 def autocast_type(like: Tensor) -> torch.dtype | None:
@@ -33,6 +27,18 @@ def autocast_type(like: Tensor) -> torch.dtype | None:
     if available and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
+
+
+def autocast(op: Op[Call], call: Any, *factors: str) -> Call:
+    """The call with the named tensors cast as autocast would cast the factors of `F.linear`."""
+    dtype = autocast_type(call[0]) if isinstance(call[0], Tensor) else None
+    if dtype is None or call[0].dtype == torch.float64:
+        return call
+    op.check(call)  # the cast would hide a wrong dtype,
+    tensors = {name: getattr(call, name) for name in factors}
+    if tracing.mode() == "eager":
+        in_memory(list(tensors.values()))  # and would read a freed storage
+    return call._replace(**{name: t.to(dtype) for name, t in tensors.items()})
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[object]:
@@ -80,14 +86,14 @@ def look_up(
 
 
 def split_temperature(
-    value: float | Tensor, name: str, beside: Tensor
+    value: float | Tensor, name: str, beside: Tensor, mode: str
 ) -> tuple[Tensor | None, float]:
-    """A tensor on the device of `beside`, which kernels read, or None and a number that they take.
+    """A call's `temperature` and `fixed_temperature`, under this `tracing.mode()`.
 
-    Under torch.compile it is always a tensor, so that a new value recompiles nothing.
+    They are (a tensor on the device of `beside`, 0.0) or (None, a number). Under torch.compile,
+    with or without torch.func, a number becomes a tensor, so that a new value recompiles nothing.
     """
-    compiling = is_dynamo_compiling()
-    if not compiling and not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) and mode not in ("compile", "trace"):
         return None, checks.number("temperature", value)
     checks.tensor(name, beside, checks.FLOATS)
     dtype = torch.float64 if beside.dtype == torch.float64 else torch.float32
@@ -99,11 +105,11 @@ def split_temperature(
     moves = value.is_cpu and not beside.is_cpu
     if not moves and value.dtype == dtype and not value.requires_grad:
         return value, 0.0
-    if not compiling:
+    if mode == "eager":
         in_memory([value])
     if not moves:
         return value.detach().to(dtype), 0.0
-    if compiling or not beside.is_cuda:  # a CPU scalar reaches a product by value, with no copy
+    if mode != "eager" or not beside.is_cuda:  # a product takes a CPU scalar by value: no copy
         return torch.ones((), dtype=dtype, device=beside.device) * value.detach().reshape(()), 0.0
     if torch.cuda.is_current_stream_capturing():
         raise ValueError(
@@ -111,6 +117,11 @@ def split_temperature(
             "would keep its present value for good; got a CPU tensor"
         )
     return None, float(value.detach())
+
+
+def temperature_of(c: Any, dtype: torch.dtype) -> Tensor | float:
+    """Undoes `split_temperature`, for a formula that computes in `dtype`."""
+    return c.fixed_temperature if c.temperature is None else c.temperature.to(dtype).reshape(())
 
 
 def check_temperature(temperature: Tensor | None, beside: Tensor) -> None:

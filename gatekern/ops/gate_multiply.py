@@ -7,37 +7,22 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks, tracing
-from ..runtime.dispatch import Dispatcher
 from ..runtime.layout import cast, copy, reshaped
 from ..runtime.op import Op
-from ..runtime.records import Allocator, Backend, kernel
+from ..runtime.records import Allocator, Backend, Pass, Record, kernel
 from . import sums
 from .common import ACTIVATION_FORMULAS, compute_type, look_up, sigmoid
 from .sums import AddUp
 
 
 class GateMultiply(NamedTuple):
-    """For the kernels, h and z both have two or three dimensions."""
+    """Kernels need h and z to have 2 or 3 dimensions alike. `_for_kernels` reshapes others."""
 
     h: Tensor
     z: Tensor
     group: Tensor | None
     scale: float
     activation: str
-
-
-@kernel("cpu", "gpu")
-class GateMultiplyForward(NamedTuple):
-    call: GateMultiply
-    out: Tensor
-
-
-@kernel("cpu")
-class GateMultiplyBackward(NamedTuple):
-    call: GateMultiply
-    grad: Tensor
-    dh: Tensor | None
-    dz: Tensor | None
 
 
 @kernel("gpu")
@@ -71,7 +56,7 @@ def gate_formula(
     return ((gate * ACTIVATION_FORMULAS[activation](h.to(dtype))).to(h.dtype),)
 
 
-ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh", "gelu", "silu")
+ACTIVATIONS = tuple(ACTIVATION_FORMULAS)
 FEW_GROUPS = 16  # up to here, a GPU kernel sums each group without a sort
 
 
@@ -84,7 +69,11 @@ def _aligned(h: Shape, z: Shape) -> Shape:
 
 @lru_cache(256)
 def _folded(h: Shape, z: Shape, grouped: bool) -> tuple[Shape, Shape] | None:
-    """Three-dimensional shapes for h and z that broadcast alike, if there are any."""
+    """Three-dimensional shapes for h and z that broadcast in the same way, if there are any.
+
+    Neighbouring dimensions merge if z is broadcast along both or along neither. For example,
+    [B, 2, 3, 4, 5] and [B, 1, 1, 4, 5] become [B, 6, 20] and [B, 1, 20].
+    """
     batch, *rest = list(zip(h, _aligned(h, z), strict=True)) or [(1, 1)]
     runs: list[tuple[int, int]] = []
 
@@ -106,7 +95,7 @@ def _folded(h: Shape, z: Shape, grouped: bool) -> tuple[Shape, Shape] | None:
 
 
 def _for_kernels(backend: Backend, c: GateMultiply) -> GateMultiply:
-    """A pattern that does not fold has z expanded."""
+    """The call in 2 or 3 dimensions. If its shapes do not fold, z is expanded into a copy."""
     h, z = c.h, c.z
     shapes = _folded(h.shape, z.shape, c.group is not None)
     if shapes is None:
@@ -119,7 +108,7 @@ def _sum_into(total: Tensor, terms: Tensor) -> None:
     total.copy_(terms.sum_to_size(total.shape))
 
 
-def _backward_on_gpu(backend: Backend, p: GateMultiplyBackward) -> None:
+def _backward_on_gpu(backend: Backend, p: Pass[GateMultiply]) -> None:
     c, dz = p.call, p.dz
     batch, rows = len(c.h), len(c.z)
     if dz is None or (c.group is None and rows == batch):
@@ -139,7 +128,10 @@ def _backward_on_gpu(backend: Backend, p: GateMultiplyBackward) -> None:
             sums.sum_rows(backend, terms.flatten(1), keys, [dz.flatten(1)])
 
 
-class _Op(Op[GateMultiply, GateMultiplyForward, GateMultiplyBackward]):
+class _Op(Op[GateMultiply]):
+    constants = ("group",)
+    forward_kernels, backward_kernels = ("cpu", "gpu"), ("cpu",)
+
     def check(self, c: GateMultiply) -> None:
         h, z, group = c.h, c.z, c.group
         checks.tensor("h", h, checks.FLOATS)
@@ -171,22 +163,22 @@ class _Op(Op[GateMultiply, GateMultiplyForward, GateMultiplyBackward]):
     def formula(self, c: GateMultiply) -> tuple[Tensor]:
         return gate_formula(c.h, c.z, c.group, c.scale, c.activation)
 
-    def allocate(self, c: GateMultiply, empty: Allocator, training: bool) -> GateMultiplyForward:
-        return GateMultiplyForward(call=c, out=empty(c.h))
+    def allocate(self, c: GateMultiply, empty: Allocator, training: bool) -> Record:
+        return self.Forward(call=c, out=empty(c.h))
 
-    def forward(self, backend: Backend, p: GateMultiplyForward) -> None:
+    def forward(self, backend: Backend, p: Pass[GateMultiply]) -> None:
         if not 2 <= p.call.h.dim() == p.call.z.dim() <= 3:
             c = _for_kernels(backend, p.call)
-            p = GateMultiplyForward(call=c, out=p.out.view(c.h.shape))
+            p = self.Forward(call=c, out=p.out.view(c.h.shape))
         backend.launch(p)
 
-    def backward(self, backend: Backend, p: GateMultiplyBackward) -> None:
+    def backward(self, backend: Backend, p: Pass[GateMultiply]) -> None:
         h, dz, expanded = p.call.h, p.dz, None
         if not 2 <= h.dim() == p.call.z.dim() <= 3:
             c = _for_kernels(backend, p.call)
             if dz is not None and dz.numel() != c.z.numel():
                 expanded = backend.empty(c.z)
-            p = GateMultiplyBackward(
+            p = self.Backward(
                 call=c,
                 grad=reshaped(backend, p.grad, c.h.shape),
                 dh=None if p.dh is None else p.dh.view(c.h.shape),
@@ -200,7 +192,8 @@ class _Op(Op[GateMultiply, GateMultiplyForward, GateMultiplyBackward]):
             backend.call(_sum_into, dz, expanded.view(-1, *h.shape[1:]))
 
 
-_op = Dispatcher(_Op("gate_multiply", GateMultiply, GateMultiplyForward, GateMultiplyBackward))
+op = _Op("gate_multiply", GateMultiply)
+GateMultiplyForward, GateMultiplyBackward = op.Forward, op.Backward
 
 
 @tracing.leaf
@@ -229,4 +222,4 @@ def gate_multiply(
         torch.Size([32, 64])
     """
     scale = checks.number("scale", scale)
-    return _op.run(GateMultiply(h=h, z=z, group=group, scale=scale, activation=activation))[0]
+    return op.run(GateMultiply(h=h, z=z, group=group, scale=scale, activation=activation))[0]

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks, tracing
-from ..runtime.dispatch import Dispatcher
 from ..runtime.op import Op
-from ..runtime.records import Allocator, Backend, kernel
+from ..runtime.records import Allocator, Backend, Pass, Record, kernel
 from . import sums
 from .common import (
     check_temperature,
     compute_type,
-    scalar,
     sigmoid,
     split_temperature,
+    temperature_of,
     without_autocast,
 )
 from .sums import AddUp
@@ -28,13 +27,6 @@ class GatePenalties(NamedTuple):
     scale: float
 
 
-@kernel("cpu")
-class GatePenaltiesForward(NamedTuple):
-    call: GatePenalties
-    l1: Tensor
-    orthogonality: Tensor
-
-
 @kernel("gpu")
 class GatePenaltiesForwardInBlocks(NamedTuple):
     """Each block takes `rows` rows, and leaves its share of l1 and then of the orthogonality."""
@@ -44,27 +36,13 @@ class GatePenaltiesForwardInBlocks(NamedTuple):
     partials: Tensor
 
 
-@kernel("cpu", "gpu")
-class GatePenaltiesBackward(NamedTuple):
-    call: GatePenalties
-    grad_l1: Tensor | None
-    grad_orthogonality: Tensor | None
-    dgates: Tensor
+GPU_TILE = 4096  # the gates that one GPU block sums in the forward pass
 
 
-def formula(gates: Tensor, temperature: Tensor | float, scale: float) -> tuple[Tensor, Tensor]:
-    dtype = compute_type(gates)
-    with without_autocast(gates):
-        g = sigmoid(scalar(temperature, dtype) * gates.to(dtype))
-        # By running sums: (sum g)^2 - sum g^2 cancels once one gate dwarfs the others.
-        products = g[:, 2:] * g[:, 1:-1].cumsum(1)
-        return abs(scale) * g.sum(0), scale * scale * products.sum()
+class _Op(Op[GatePenalties]):
+    outputs, constants = ("l1", "orthogonality"), ("temperature",)
+    forward_kernels, backward_kernels = ("cpu",), ("cpu", "gpu")
 
-
-GPU_TILE = 4096  # gates in a block of forward
-
-
-class _Op(Op[GatePenalties, GatePenaltiesForward, GatePenaltiesBackward]):
     def check(self, c: GatePenalties) -> None:
         checks.gates(c.gates)
         check_temperature(c.temperature, c.gates)
@@ -73,14 +51,18 @@ class _Op(Op[GatePenalties, GatePenaltiesForward, GatePenaltiesBackward]):
         return "the GPU kernels take K up to 255" if c.gates.shape[1] > 256 else None
 
     def formula(self, c: GatePenalties) -> tuple[Tensor, Tensor]:
-        temperature = c.fixed_temperature if c.temperature is None else c.temperature
-        return formula(c.gates, temperature, c.scale)
+        dtype = compute_type(c.gates)
+        with without_autocast(c.gates):
+            g = sigmoid(temperature_of(c, dtype) * c.gates.to(dtype))
+            # By running sums: (sum g)^2 - sum g^2 cancels once one gate dwarfs the others.
+            products = g[:, 2:] * g[:, 1:-1].cumsum(1)
+            return abs(c.scale) * g.sum(0), c.scale * c.scale * products.sum()
 
-    def allocate(self, c: GatePenalties, empty: Allocator, training: bool) -> GatePenaltiesForward:
+    def allocate(self, c: GatePenalties, empty: Allocator, training: bool) -> Record:
         l1 = empty(c.gates, (c.gates.shape[1],), torch.float32)
-        return GatePenaltiesForward(call=c, l1=l1, orthogonality=empty(l1, ()))
+        return self.Forward(call=c, l1=l1, orthogonality=empty(l1, ()))
 
-    def forward(self, backend: Backend, p: GatePenaltiesForward) -> None:
+    def forward(self, backend: Backend, p: Pass[GatePenalties]) -> None:
         count, columns = p.call.gates.shape
         if count == 0:
             backend.call(Tensor.zero_, p.l1)
@@ -93,12 +75,12 @@ class _Op(Op[GatePenalties, GatePenaltiesForward, GatePenaltiesBackward]):
         else:
             backend.launch(p)
 
-    def backward(self, backend: Backend, p: GatePenaltiesBackward) -> None:
+    def backward(self, backend: Backend, p: Pass[GatePenalties]) -> None:
         if p.dgates.numel():
             backend.launch(p)
 
 
-_op = Dispatcher(_Op("gate_penalties", GatePenalties, GatePenaltiesForward, GatePenaltiesBackward))
+op = _Op("gate_penalties", GatePenalties)
 
 
 @tracing.leaf
@@ -119,8 +101,9 @@ def gate_penalties(
         >>> gatekern.gate_penalties(torch.zeros(10, 3))
         (tensor([5., 5., 5.]), tensor(2.5000))
     """
-    held, fixed = split_temperature(temperature, "gates", gates)
+    mode = tracing.mode()
+    held, fixed = split_temperature(temperature, "gates", gates, mode)
     scale = checks.number("scale", scale)
     call = GatePenalties(gates=gates, temperature=held, fixed_temperature=fixed, scale=scale)
-    l1, orthogonality = _op.run(call)
+    l1, orthogonality = op.run(call, mode)
     return l1, orthogonality

@@ -5,9 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..runtime import checks, tracing
-from ..runtime.dispatch import Dispatcher
 from ..runtime.op import Op
-from ..runtime.records import Allocator, kernel
+from ..runtime.records import Allocator, Record
 from .common import compute_type, sigmoid, without_autocast
 
 
@@ -18,32 +17,9 @@ class GatedMixture(NamedTuple):
     scale: float
 
 
-@kernel("cpu", "gpu")
-class GatedMixtureForward(NamedTuple):
-    call: GatedMixture
-    out: Tensor
+class _Op(Op[GatedMixture]):
+    forward_kernels = backward_kernels = "cpu", "gpu"
 
-
-@kernel("cpu", "gpu")
-class GatedMixtureBackward(NamedTuple):
-    call: GatedMixture
-    grad: Tensor
-    dexperts: Tensor | None
-    dz: Tensor | None
-    dtask_logits: Tensor | None
-
-
-def formula(experts: Tensor, z: Tensor, task_logits: Tensor | None, scale: float) -> tuple[Tensor]:
-    dtype = compute_type(experts, z, task_logits)
-    weights = scale * sigmoid(z.to(dtype)).unsqueeze(1)
-    if task_logits is not None:
-        weights = weights * task_logits.to(dtype).softmax(2)
-    with without_autocast(experts):
-        out = (weights @ experts.to(dtype)).to(experts.dtype)
-    return (out.squeeze(1) if task_logits is None else out,)
-
-
-class _Op(Op[GatedMixture, GatedMixtureForward, GatedMixtureBackward]):
     def check(self, c: GatedMixture) -> None:
         experts, z, task_logits = c.experts, c.z, c.task_logits
         checks.tensor("experts", experts, checks.FLOATS)
@@ -65,15 +41,21 @@ class _Op(Op[GatedMixture, GatedMixtureForward, GatedMixtureBackward]):
         return None
 
     def formula(self, c: GatedMixture) -> tuple[Tensor]:
-        return formula(c.experts, c.z, c.task_logits, c.scale)
+        dtype = compute_type(c.experts, c.z, c.task_logits)
+        weights = c.scale * sigmoid(c.z.to(dtype)).unsqueeze(1)
+        if c.task_logits is not None:
+            weights = weights * c.task_logits.to(dtype).softmax(2)
+        with without_autocast(c.experts):  # [B, T, E] @ [B, E, H]
+            out = (weights @ c.experts.to(dtype)).to(c.experts.dtype)
+        return (out.squeeze(1) if c.task_logits is None else out,)
 
-    def allocate(self, c: GatedMixture, empty: Allocator, training: bool) -> GatedMixtureForward:
+    def allocate(self, c: GatedMixture, empty: Allocator, training: bool) -> Record:
         batch, _, width = c.experts.shape
         tasks = () if c.task_logits is None else (c.task_logits.shape[1],)
-        return GatedMixtureForward(call=c, out=empty(c.experts, (batch, *tasks, width)))
+        return self.Forward(call=c, out=empty(c.experts, (batch, *tasks, width)))
 
 
-_op = Dispatcher(_Op("gated_mixture", GatedMixture, GatedMixtureForward, GatedMixtureBackward))
+op = _Op("gated_mixture", GatedMixture)
 
 
 @tracing.leaf
@@ -95,4 +77,4 @@ def gated_mixture(
         torch.Size([32, 3, 64])
     """
     scale = checks.number("scale", scale)
-    return _op.run(GatedMixture(experts=experts, z=z, task_logits=task_logits, scale=scale))[0]
+    return op.run(GatedMixture(experts=experts, z=z, task_logits=task_logits, scale=scale))[0]

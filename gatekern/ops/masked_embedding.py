@@ -1,6 +1,7 @@
 """MultiFS's embedding lookup, masked per scenario by straight-through gates.
 
-masked_embedding for rows that someone else looked up. It runs the same kernels.
+`masked_embedding` looks the rows up and masks them. `mask_rows` masks rows that the caller has
+looked up. They are one class of op, and run the same kernels.
 """
 
 import operator
@@ -9,20 +10,18 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ..runtime import checks, tracing
-from ..runtime.dispatch import Dispatcher
 from ..runtime.op import Op
-from ..runtime.records import Allocator, Backend, kernel
+from ..runtime.records import Allocator, Backend, Pass, Record, kernel
 from . import sums
 from .common import (
     check_temperature,
     compute_type,
     look_up,
-    scalar,
     sigmoid,
     split_temperature,
+    temperature_of,
     without_wrapping,
 )
 from .sums import AddUp
@@ -44,13 +43,6 @@ class MaskedEmbedding(NamedTuple):
     looked_up: bool  # for mask_rows: `weight` is [B, ..., D], with a row per position of ids
 
 
-@kernel("cpu", "gpu")
-class MaskedEmbeddingForward(NamedTuple):
-    call: MaskedEmbedding
-    out: Tensor
-    shared: Tensor | None
-
-
 @kernel("cpu")
 class MaskedEmbeddingBackward(NamedTuple):
     """The table's gradient comes either dense, or as `drows`: one row per position of ids."""
@@ -66,8 +58,11 @@ class MaskedEmbeddingBackward(NamedTuple):
 
 @kernel("gpu")
 class MaskedEmbeddingBackwardByPosition(NamedTuple):
-    """`drows`, `gate_terms` and `keys` have a row per position. The key is the id, or -1 where
-    there is nothing to add. Each `block` positions, a power of two, leave one threshold partial."""
+    """Writes each position's terms of the gradients, for `sums` to add up by id.
+
+    `drows`, `gate_terms` and `keys` have a row per position. The key is the id, or -1 where there
+    is nothing to add. Each `block` positions, a power of two, leave one threshold partial.
+    """
 
     call: MaskedEmbedding
     grad: Tensor
@@ -86,71 +81,6 @@ def positions_per_block(width: int) -> int:
 def straight_through_step(u: Tensor) -> Tensor:
     """[u > 0] forward, the identity backward."""
     return (u > 0).to(u.dtype) + (u - u.detach())
-
-
-def mask_formula(
-    rows: Tensor,
-    ids: Tensor,
-    scenario: Tensor,
-    gates: Tensor,
-    threshold: Tensor,
-    temperature: Tensor | float,
-    scale: float,
-    hard: bool,
-    padding: int,
-    return_shared: bool,
-) -> tuple[Tensor, Tensor | None]:
-    dtype = compute_type(rows, gates, threshold)
-
-    def unpadded(t: Tensor) -> Tensor:
-        return t if padding < 0 else t.masked_fill((ids == padding).unsqueeze(-1), 0)
-
-    values = unpadded(rows.to(dtype))
-    logits = unpadded(look_up(gates, ids, dtype))
-    column = 1 + without_wrapping(scenario, gates.shape[1] - 1)
-    column = column.reshape(-1, *[1] * ids.dim()).expand(*ids.shape, 1)
-    shared_logit, own_logit = logits[..., :1], logits.gather(-1, column)
-
-    if hard:
-        s, o = scale * (shared_logit > 0).to(dtype), scale * (own_logit > 0).to(dtype)
-        mask = torch.maximum(s, o)
-    else:
-        t = scalar(temperature, dtype)
-        s, o = scale * sigmoid(t * shared_logit), scale * sigmoid(t * own_logit)
-        q = straight_through_step(torch.relu(s - threshold.to(dtype).reshape(())))
-        mask = q * s + (1 - q) * o
-
-    shared = unpadded(s * values).to(rows.dtype) if return_shared else None
-    return unpadded(mask * values).to(rows.dtype), shared
-
-
-def formula(
-    weight: Tensor,
-    ids: Tensor,
-    scenario: Tensor,
-    gates: Tensor,
-    threshold: Tensor,
-    temperature: Tensor | float,
-    scale: float,
-    hard: bool,
-    padding: int,
-    return_shared: bool,
-    *,
-    sparse: bool,
-) -> tuple[Tensor, Tensor | None]:
-    rows = look_up(weight, ids, compute_type(weight, gates, threshold), padding, sparse)
-    options = scale, hard, padding, return_shared
-    out, shared = mask_formula(rows, ids, scenario, gates, threshold, temperature, *options)
-    return out.to(weight.dtype), None if shared is None else shared.to(weight.dtype)
-
-
-class _Backward(NamedTuple):
-    call: MaskedEmbedding
-    grad: Tensor | None
-    grad_shared: Tensor | None
-    dweight: Tensor | None  # of a sparse gradient, the values
-    dgates: Tensor | None
-    dthreshold: Tensor | None
 
 
 def _backward_on_gpu(backend: Backend, p: MaskedEmbeddingBackward) -> None:
@@ -184,9 +114,9 @@ def _empty_rows(c: MaskedEmbedding, empty: Allocator) -> Tensor:
     return empty(c.weight, (*c.ids.shape, c.weight.shape[-1]))
 
 
-class MaskingOp(Op[MaskedEmbedding, MaskedEmbeddingForward, _Backward]):
-    def __init__(self, name: str) -> None:
-        super().__init__(name, MaskedEmbedding, MaskedEmbeddingForward, _Backward)
+class _Op(Op[MaskedEmbedding]):
+    outputs, constants = ("out", "shared"), ("ids", "scenario", "temperature")
+    forward_kernels = "cpu", "gpu"
 
     def check(self, c: MaskedEmbedding) -> None:
         weight, ids, scenario, gates, threshold = c.weight, c.ids, c.scenario, c.gates, c.threshold
@@ -217,25 +147,39 @@ class MaskingOp(Op[MaskedEmbedding, MaskedEmbeddingForward, _Backward]):
         return "the GPU kernels take D up to 1024" if c.weight.shape[-1] > 1024 else None
 
     def formula(self, c: MaskedEmbedding) -> tuple[Tensor, Tensor | None]:
-        temperature = c.fixed_temperature if c.temperature is None else c.temperature
-        inputs = c.weight, c.ids, c.scenario, c.gates, c.threshold, temperature
-        options = c.scale, c.hard, c.padding, c.return_shared
-        if c.looked_up:
-            return mask_formula(*inputs, *options)
-        return formula(*inputs, *options, sparse=c.sparse)
+        def unpadded(t: Tensor) -> Tensor:
+            return t if c.padding < 0 else t.masked_fill((c.ids == c.padding).unsqueeze(-1), 0)
 
-    def allocate(
-        self, c: MaskedEmbedding, empty: Allocator, training: bool
-    ) -> MaskedEmbeddingForward:
+        dtype = compute_type(c.weight, c.gates, c.threshold)
+        rows = c.weight if c.looked_up else look_up(c.weight, c.ids, dtype, c.padding, c.sparse)
+        rows, logits = unpadded(rows.to(dtype)), unpadded(look_up(c.gates, c.ids, dtype))
+        column = 1 + without_wrapping(c.scenario, c.gates.shape[1] - 1)
+        column = column.reshape(-1, *[1] * c.ids.dim()).expand(*c.ids.shape, 1)
+        shared_logit, own_logit = logits[..., :1], logits.gather(-1, column)
+
+        if c.hard:
+            s, o = c.scale * (shared_logit > 0).to(dtype), c.scale * (own_logit > 0).to(dtype)
+            mask = torch.maximum(s, o)
+        else:
+            t = temperature_of(c, dtype)
+            s, o = c.scale * sigmoid(t * shared_logit), c.scale * sigmoid(t * own_logit)
+            q = straight_through_step(torch.relu(s - c.threshold.to(dtype).reshape(())))
+            mask = q * s + (1 - q) * o
+
+        shared = unpadded(s * rows).to(c.weight.dtype) if c.return_shared else None
+        return unpadded(mask * rows).to(c.weight.dtype), shared
+
+    def allocate(self, c: MaskedEmbedding, empty: Allocator, training: bool) -> Record:
         shared = _empty_rows(c, empty) if c.return_shared else None
-        return MaskedEmbeddingForward(call=c, out=_empty_rows(c, empty), shared=shared)
+        return self.Forward(call=c, out=_empty_rows(c, empty), shared=shared)
 
     def allocate_gradient(self, c: MaskedEmbedding, name: str, empty: Allocator) -> Tensor:
+        # A sparse gradient starts as its values, which `finish_gradients` pairs with the ids.
         return _empty_rows(c, empty) if c.sparse and name == "weight" else empty(getattr(c, name))
 
-    def backward(self, backend: Backend, p: _Backward) -> None:
+    def backward(self, backend: Backend, p: Pass[MaskedEmbedding]) -> None:
         c, grad, by_position = p.call, p.grad, p.call.sparse or p.call.looked_up
-        if grad is None:
+        if grad is None:  # only the second result was used
             zeros = backend.empty(c.weight, (1, *c.ids.shape[1:], c.weight.shape[-1]))
             backend.call(Tensor.zero_, zeros)
             grad = zeros.expand(len(c.ids), *zeros.shape[1:])
@@ -267,7 +211,7 @@ class MaskingOp(Op[MaskedEmbedding, MaskedEmbeddingForward, _Backward]):
         return sparse, *gradients[1:]
 
 
-_op = Dispatcher(MaskingOp("masked_embedding"))
+op, rows_op = _Op("masked_embedding", MaskedEmbedding), _Op("mask_rows", MaskedEmbedding)
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int:
@@ -282,8 +226,7 @@ def padding_row(padding_idx: int | None, rows: int) -> int:
     return index if index >= 0 else index + rows
 
 
-def run_masked(
-    op: Dispatcher[MaskedEmbedding],
+def _run(
     weight: Tensor,
     ids: Tensor,
     scenario: Tensor,
@@ -298,8 +241,9 @@ def run_masked(
     sparse: bool = False,
     looked_up: bool = False,
 ) -> Any:
-    """The body of masked_embedding and of mask_rows."""
-    held, fixed = split_temperature(temperature, "rows" if looked_up else "weight", weight)
+    """Turns the arguments of masked_embedding or of mask_rows into a call, and runs it."""
+    mode = tracing.mode()
+    held, fixed = split_temperature(temperature, "rows" if looked_up else "weight", weight, mode)
     padding = -1
     if hard or padding_idx is not None:
         checks.gates(gates)
@@ -323,10 +267,10 @@ def run_masked(
         return_shared=bool(return_shared),
         looked_up=looked_up,
     )
-    run = op.run
-    if sparse and is_dynamo_compiling() and tracing.mode() != "export":
-        run = torch.compiler.disable(run)  # a compiled graph cannot return a sparse gradient
-    results = run(call)
+    if sparse and mode in ("compile", "trace"):  # a compiled graph cannot return a sparse gradient
+        results = torch.compiler.disable(op.run)(call)
+    else:
+        results = (rows_op if looked_up else op).run(call, mode)
     return (results[0], results[1]) if return_shared else results[0]
 
 
@@ -402,10 +346,7 @@ def masked_embedding(
     """
     tensors = weight, ids, scenario, gates, threshold
     options = temperature, scale, hard, padding_idx, return_shared
-    return run_masked(_op, *tensors, *options, sparse=sparse)
-
-
-_rows_op = Dispatcher(MaskingOp("mask_rows"))
+    return _run(*tensors, *options, sparse=sparse)
 
 
 @tracing.leaf
@@ -434,4 +375,4 @@ def mask_rows(
     """
     tensors = rows, ids, scenario, gates, threshold
     options = temperature, scale, hard, padding_idx, return_shared
-    return run_masked(_rows_op, *tensors, *options, looked_up=True)
+    return _run(*tensors, *options, looked_up=True)

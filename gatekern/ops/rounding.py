@@ -1,9 +1,8 @@
-"""Stochastic rounding to half precision, which is exact on average.
+"""Stochastic rounding to half precision, with which the optimizers write half-precision weights.
 
-A value goes to each of its two neighbours as often as it is near to it. The draw is a hash of the
-step plus the element's place times the golden ratio, so a run repeats, on every replica too.
-
-How the optimizers write a dense step into a half-precision weight.
+A value that lies 30% of the way from one half-precision number to the next is rounded up 30% of the
+time, so small steps are kept on average. The random bits are `hash(step) + place * golden ratio`,
+where `place` is the element's index, so a run repeats exactly, and on every replica.
 """
 
 from typing import NamedTuple
@@ -12,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.dispatch import Runners
-from ..runtime.op import NoBackward, Op
+from ..runtime.op import Op
 from ..runtime.records import Allocator, kernel
 
 
@@ -34,11 +32,12 @@ _GOLDEN = 0x9E3779B1 - 2**32  # all of the arithmetic is modulo 2^32
 
 
 def _shifted(bits: Tensor, places: int) -> Tensor:
+    """A right shift of int32 bits that fills with zeros, as if they were unsigned."""
     return (bits >> places) & ((1 << 32 - places) - 1)
 
 
 def rounded(x: Tensor, dtype: torch.dtype, place: Tensor, step: Tensor) -> Tensor:
-    """x is float32, and `step` is int32."""
+    """Rounds the float32 x to `dtype`. `place` is each element's index, and `step` is int32."""
     if dtype not in HALF_TYPES:
         return x.to(dtype)
     offset = step * _GOLDEN
@@ -51,12 +50,9 @@ def rounded(x: Tensor, dtype: torch.dtype, place: Tensor, step: Tensor) -> Tenso
     return torch.where(x.isnan(), x, (bits & -(1 << dropped)).view(x.dtype) - lift).to(dtype)
 
 
-def formula(weight: Tensor, values: Tensor, step: Tensor) -> tuple[Tensor]:
-    place = torch.arange(values.numel(), device=values.device)
-    return (weight.copy_(rounded(values, weight.dtype, place, step)),)
+class _Op(Op[Rounding]):
+    eager_only = True
 
-
-class _Op(Op[Rounding, RoundingInPlace, NoBackward]):
     def check(self, c: Rounding) -> None:
         checks.tensor("a weight", c.weight, HALF_TYPES)
         checks.tensor("its values", c.values, [torch.float32], c.weight)
@@ -65,19 +61,20 @@ class _Op(Op[Rounding, RoundingInPlace, NoBackward]):
         checks.shape("step", c.step, "[]")
 
     def formula(self, c: Rounding) -> tuple[Tensor]:
-        return formula(*c)
+        place = torch.arange(c.values.numel(), device=c.values.device)
+        return (c.weight.copy_(rounded(c.values, c.weight.dtype, place, c.step)),)
 
     def allocate(self, c: Rounding, empty: Allocator, training: bool) -> RoundingInPlace:
         return RoundingInPlace(call=c, out=c.weight)
 
 
-_runners = Runners(_Op("rounding", Rounding, RoundingInPlace, NoBackward))
+op = _Op("rounding", Rounding)
 
 
 def round_into(weight: Tensor, values: Tensor, step: Tensor) -> None:
     """`weight.copy_(values)`, rounded stochastically. The bits of `step` seed the draws."""
     packed, seed = weight.contiguous(), step.to(weight.device).view(torch.int32)
     call = Rounding(weight=packed.view(1, -1), values=values.reshape(1, -1), step=seed)
-    _runners.prepare(call)()
+    op.prepare(call)()
     if packed is not weight:
         weight.copy_(packed)

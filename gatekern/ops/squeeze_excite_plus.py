@@ -1,7 +1,7 @@
 """FiBiNET++'s SENet: one gate per element, a skip connection and a LayerNorm.
 
-A CPU fuses all of it while the weights fit in its cache. Otherwise, and on a GPU, the library does
-the products between three kernels.
+A CPU fuses all of it in one kernel while the weights fit in its cache. Otherwise, and on a GPU, it
+runs in steps: BLAS does the matrix products, between three smaller kernels.
 """
 
 import operator
@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import checks, tracing
-from ..runtime.dispatch import Dispatcher
 from ..runtime.layout import cast, reshaped
 from ..runtime.op import Op
-from ..runtime.records import Allocator, Backend, kernel
+from ..runtime.records import Allocator, Backend, Pass, Record, kernel
 from . import sums
 from .blas import multiply, sum_over_batch
 from .common import compute_type, without_autocast
@@ -30,26 +29,6 @@ class SqueezeExcitePlus(NamedTuple):
     norm_bias: Tensor | None
     groups: int
     eps: float
-
-
-@kernel("cpu")
-class SqueezeExcitePlusForward(NamedTuple):
-    call: SqueezeExcitePlus
-    out: Tensor
-    # float32 [B, FD+2gF+R]: the gates, z and the hidden layer, in a form of the kernels' own.
-    state: Tensor | None
-
-
-@kernel("cpu")
-class SqueezeExcitePlusBackward(NamedTuple):
-    call: SqueezeExcitePlus
-    grad: Tensor
-    state: Tensor
-    dx: Tensor | None
-    dw1: Tensor | None
-    dw2: Tensor | None
-    dnorm_weight: Tensor | None
-    dnorm_bias: Tensor | None
 
 
 @kernel("cpu", "gpu")
@@ -94,9 +73,10 @@ def _layer_norm(
 ) -> Tensor:
     width = y.shape[2]
     # torch.compile cannot take jvp through layer_norm, and would spell it out itself.
-    if width > 2 and not (isinstance(eps, Tensor) or torch.compiler.is_dynamo_compiling()):
+    if width > 2 and not (isinstance(eps, Tensor) or tracing.mode() in ("compile", "trace")):
         return F.layer_norm(y, (int(width),), weight, bias, eps)
-    # Of the gradient of one or two values only eps's share is left, and the rest must cancel.
+    # The norm of one or two values is constant but for eps, so its gradient is a difference of
+    # nearly equal terms. Two values need float64 for that.
     wide = y.double() if width == 2 else y
     centred = wide - wide.mean(2, keepdim=True)
     out = (centred * torch.rsqrt(centred.square().mean(2, keepdim=True) + eps)).to(y.dtype)
@@ -104,29 +84,11 @@ def _layer_norm(
     return out if bias is None else out + bias
 
 
-def formula(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    groups: int,
-    eps: Tensor | float,
-) -> tuple[Tensor]:
-    dtype = compute_type(x, w1, w2, norm_weight, norm_bias)
-    weight, bias = (t if t is None else t.to(dtype) for t in (norm_weight, norm_bias))
-    with without_autocast(x):
-        fields = x.to(dtype)
-        hidden = torch.relu(F.linear(squeezed(fields, groups), w1.to(dtype)))
-        a = F.linear(hidden, w2.to(dtype)).unflatten(1, x.shape[1:])
-        return (_layer_norm(fields * a + fields, weight, bias, eps).to(x.dtype),)
-
-
 MOST_FUSED_WEIGHTS = 1 << 18  # elements
 
 
 def _is_fused(backend: Backend, c: SqueezeExcitePlus) -> bool:
-    """The fused kernels copy the weights, which only several samples repay."""
+    """The fused kernels copy the weights first, so a batch under 16 has a lower limit on them."""
     most = MOST_FUSED_WEIGHTS // (1 if c.x.shape[0] >= 16 else 4)
     small = c.w1.numel() + c.w2.numel() <= most and c.w2.shape[0] <= 4096
     return small and not backend.on_gpu
@@ -137,8 +99,10 @@ def _state_shape(c: SqueezeExcitePlus) -> tuple[int, int]:
 
 
 def _product_type(backend: Backend, c: SqueezeExcitePlus) -> torch.dtype:
-    """bfloat16 for a GPU's tensor cores, where that is all the accuracy that any result needs.
-    float16 might not hold the gates, and the norm of a few values magnifies their rounding."""
+    """The dtype of the steps' products: bfloat16 on a GPU if every input has it, else float32.
+
+    float16 might not hold the gates, and a norm over fewer than 8 values magnifies their rounding.
+    """
     tensors = c.x, c.w1, c.w2, c.norm_weight, c.norm_bias
     all_narrow = all(t is None or t.dtype == torch.bfloat16 for t in tensors)
     narrow = backend.on_gpu and all_narrow and c.x.shape[2] >= 8
@@ -146,7 +110,7 @@ def _product_type(backend: Backend, c: SqueezeExcitePlus) -> torch.dtype:
 
 
 def _layers(backend: Backend, c: SqueezeExcitePlus, state: Tensor) -> list[Tensor]:
-    """The gates, z and the hidden layer, each contiguous and of the products' dtype."""
+    """Splits the state into the gates, z and the hidden layer, in the products' dtype."""
     batch, widths = len(state), (c.w2.shape[0], c.w1.shape[1], c.w1.shape[0])
     sizes, flat = [batch * n for n in widths], reshaped(backend, state, (state.numel(),))
     parts = flat.view(_product_type(backend, c))[: sum(sizes)].split(sizes)
@@ -157,7 +121,7 @@ def _through_relu(grad: Tensor, hidden: Tensor) -> None:
     torch.ops.aten.threshold_backward.grad_input(grad, hidden, 0, grad_input=grad)
 
 
-def _forward_in_steps(backend: Backend, p: SqueezeExcitePlusForward) -> None:
+def _forward_in_steps(backend: Backend, p: Pass[SqueezeExcitePlus]) -> None:
     c = p.call
     state = backend.empty(c.x, _state_shape(c), torch.float32) if p.state is None else p.state
     gates, z, hidden = _layers(backend, c, state)
@@ -175,7 +139,7 @@ def _forward_in_steps(backend: Backend, p: SqueezeExcitePlusForward) -> None:
     backend.launch(SqueezeExcitePlusNorm(call=c, gates=gates, out=p.out))
 
 
-def _backward_in_steps(backend: Backend, p: SqueezeExcitePlusBackward) -> None:
+def _backward_in_steps(backend: Backend, p: Pass[SqueezeExcitePlus]) -> None:
     c = p.call
     gates, z, hidden = _layers(backend, c, p.state)
     blocks = sums.count_blocks(c.x.numel(), 2048, 2 * c.x.shape[2])
@@ -208,7 +172,12 @@ def check_groups(groups: int, width: int) -> None:
         raise ValueError(f"groups must be a positive divisor of D = {width}; got {groups}")
 
 
-class _Op(Op[SqueezeExcitePlus, SqueezeExcitePlusForward, SqueezeExcitePlusBackward]):
+class _Op(Op[SqueezeExcitePlus]):
+    # The state is float32 [B, FD + 2gF + R]: the gates, z and the hidden layer. The fused kernels
+    # and the steps each lay it out in their own way.
+    outputs = "out", "state"
+    forward_kernels = backward_kernels = ("cpu",)
+
     def check(self, c: SqueezeExcitePlus) -> None:
         x, w1 = c.x, c.w1
         checks.fields("x", x)
@@ -230,33 +199,30 @@ class _Op(Op[SqueezeExcitePlus, SqueezeExcitePlusForward, SqueezeExcitePlusBackw
         return "the GPU kernels take D up to 512" if c.x.shape[2] > 512 else None
 
     def formula(self, c: SqueezeExcitePlus) -> tuple[Tensor]:
-        return formula(c.x, c.w1, c.w2, c.norm_weight, c.norm_bias, c.groups, c.eps)
+        dtype = compute_type(c.x, c.w1, c.w2, c.norm_weight, c.norm_bias)
+        weight, bias = (t if t is None else t.to(dtype) for t in (c.norm_weight, c.norm_bias))
+        with without_autocast(c.x):
+            x = c.x.to(dtype)
+            hidden = torch.relu(F.linear(squeezed(x, c.groups), c.w1.to(dtype)))
+            a = F.linear(hidden, c.w2.to(dtype)).unflatten(1, x.shape[1:])
+            return (_layer_norm(x * a + x, weight, bias, c.eps).to(c.x.dtype),)
 
-    def allocate(
-        self, c: SqueezeExcitePlus, empty: Allocator, training: bool
-    ) -> SqueezeExcitePlusForward:
+    def allocate(self, c: SqueezeExcitePlus, empty: Allocator, training: bool) -> Record:
         state = empty(c.x, _state_shape(c), torch.float32) if training else None
-        return SqueezeExcitePlusForward(call=c, out=empty(c.x), state=state)
+        return self.Forward(call=c, out=empty(c.x), state=state)
 
-    def forward(self, backend: Backend, p: SqueezeExcitePlusForward) -> None:
+    def forward(self, backend: Backend, p: Pass[SqueezeExcitePlus]) -> None:
         if _is_fused(backend, p.call):
             return backend.launch(p)
         _forward_in_steps(backend, p)
 
-    def backward(self, backend: Backend, p: SqueezeExcitePlusBackward) -> None:
+    def backward(self, backend: Backend, p: Pass[SqueezeExcitePlus]) -> None:
         if _is_fused(backend, p.call):
             return backend.launch(p._replace(state=reshaped(backend, p.state, (p.state.numel(),))))
         _backward_in_steps(backend, p)
 
 
-_op = Dispatcher(
-    _Op(
-        "squeeze_excite_plus",
-        SqueezeExcitePlus,
-        SqueezeExcitePlusForward,
-        SqueezeExcitePlusBackward,
-    )
-)
+op = _Op("squeeze_excite_plus", SqueezeExcitePlus)
 
 
 @tracing.leaf
@@ -299,4 +265,4 @@ def squeeze_excite_plus(
     call = SqueezeExcitePlus(
         x=x, w1=w1, w2=w2, norm_weight=norm_weight, norm_bias=norm_bias, groups=groups, eps=eps
     )
-    return _op.run(call)[0]
+    return op.run(call)[0]

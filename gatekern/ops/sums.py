@@ -29,7 +29,7 @@ class AddUp(NamedTuple):
 class SortedRuns(NamedTuple):
     """Fills `carries`: for each chunk of keys, its part of a run that began in an earlier one.
 
-    `keys[i]` is sorted, and belongs to `values[order[i]]`.
+    `keys` is sorted, a run is a stretch of equal keys, and `keys[i]` belongs to `values[order[i]]`.
     """
 
     values: Tensor
@@ -61,7 +61,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def count_blocks(work: int, work_each: int, partials_each: int) -> int:
-    """For a kernel in which each block leaves a row of partial sums."""
+    """How many blocks share `work`, if each takes `work_each` and leaves `partials_each` sums."""
     most = min(MAX_BLOCKS, MAX_PARTIALS // max(partials_each, 1))
     return max(1, min(ceil_div(work, work_each), most))
 
@@ -76,7 +76,7 @@ def side_by_side(
 
 
 def key_type(rows: int) -> torch.dtype:
-    """int32 takes half as many radix passes to sort."""
+    """The dtype of keys below `rows`. int32 takes half as many radix passes to sort."""
     return torch.int32 if rows < 2**31 else torch.int64
 
 
@@ -84,18 +84,12 @@ def _sort(keys: Tensor, ordered: Tensor, order: Tensor) -> None:
     torch.sort(keys, stable=True, out=(ordered, order))
 
 
-def sort_keys(backend: Backend, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys in order, and where each came from."""
+def sort_runs(backend: Backend, values: Tensor, keys: Tensor, chunk: int) -> SortedRuns:
+    """Sorts the keys and fills the carries, so that a kernel can sum each key's values."""
     ordered, order = backend.empty(keys), backend.empty(keys, dtype=torch.int64)
     backend.call(_sort, keys, ordered, order)
-    return ordered, order
-
-
-def sort_runs(backend: Backend, values: Tensor, keys: Tensor, chunk: int) -> SortedRuns:
-    """All that a kernel needs to sum the values that share a key."""
-    keys, order = sort_keys(backend, keys)
     carries = backend.empty(values, (ceil_div(len(values), chunk), values.shape[1]), torch.float32)
-    runs = SortedRuns(values=values, keys=keys, order=order, chunk=chunk, carries=carries)
+    runs = SortedRuns(values=values, keys=ordered, order=order, chunk=chunk, carries=carries)
     backend.launch(runs)
     return runs
 
@@ -105,6 +99,5 @@ def sum_rows(backend: Backend, values: Tensor, keys: Tensor, tables: Sequence[Te
     runs = sort_runs(backend, values, keys, SORTED_CHUNK)
     for table in tables:
         backend.call(Tensor.zero_, table)
-    first, second, *_ = *tables, None
-    assert first is not None
-    backend.launch(SumRows(runs=runs, first=first, second=second))
+    second = tables[1] if len(tables) > 1 else None
+    backend.launch(SumRows(runs=runs, first=tables[0], second=second))

@@ -1,9 +1,7 @@
-"""TableAdam's and RowwiseAdagrad's update of the rows in a sparse gradient.
+"""The table optimizers' two ops on a sparse gradient: its norm, and the update of its rows.
 
-No shape here depends on the values, so nothing waits for the device: each duplicate of a row
-computes the row's whole update, and writes the same result.
-
-The table optimizers' two passes over a sparse gradient: its norm, and the update.
+No shape here depends on the values, so nothing waits for a GPU. In the formula, each duplicate of a
+row therefore computes the row's whole update, and all of them write the same result.
 """
 
 import math
@@ -14,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks, selection
-from ..runtime.dispatch import Runners
-from ..runtime.layout import has_memory
-from ..runtime.op import NoBackward, Op
+from ..runtime.layout import in_memory
+from ..runtime.op import Op
 from ..runtime.records import Allocator, Backend, kernel
 from . import sums
 from .common import compute_type
@@ -92,58 +89,13 @@ class RowGradientSquares(NamedTuple):
 
 
 def _summed(values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum for each distinct index, among rows of zeros, and where each position's is."""
+    """Returns (sums, place): `sums[place[i]]` totals index[i]'s values, and other rows are 0."""
     place = torch.searchsorted(index.sort().values, index.contiguous())
     values = values.to(compute_type(values))
     sums = torch.zeros_like(values, memory_format=torch.contiguous_format)
     if sums.is_cpu:  # each device has its own way to add in a fixed order
         return sums.index_add_(0, place, values), place
     return sums.index_put_((place,), values, accumulate=True), place
-
-
-def norm_formula(values: Tensor, index: Tensor) -> Tensor:
-    return _summed(values, index)[0].square().sum().sqrt()
-
-
-def update_formula(
-    weight: Tensor,
-    values: Tensor,
-    index: Tensor,
-    squares: Tensor,
-    row_step: Tensor | None,
-    step: Tensor,
-    clip: Tensor | None,
-    lr: Tensor | None,
-    fixed_lr: float,
-    eps: float,
-    weight_decay: float,
-    log_beta: float,
-) -> None:
-    sums, place = _summed(values, index)
-    g = sums[place].to(squares.dtype) * (1.0 if clip is None else clip)
-    live = g.square().sum(1, keepdim=True) != 0
-
-    def write(table: Tensor, rows: Tensor) -> None:
-        before = table.index_select(0, index)
-        rows = torch.where(live, rows.to(table.dtype), before.reshape(rows.shape))
-        table.index_copy_(0, index, rows.view(before.shape))
-
-    step.add_(1)
-    if row_step is None:
-        v = squares[index, None] + g.square().mean(1, keepdim=True)
-        root = v.sqrt()
-    else:
-        t = step.to(g.dtype)
-        x = (step - row_step[index, None]).to(g.dtype) * log_beta
-        v, fresh = squares[index], -math.expm1(log_beta) * g.square()
-        v = torch.where(x > -0.25, v + (v * x.expm1() + fresh), v * x.exp() + fresh)
-        root = (v / -(t * log_beta).expm1()).sqrt()
-        write(row_step, step.expand(live.shape))
-    write(squares, v)
-    rate, w = fixed_lr if lr is None else lr, weight[index].reshape(g.shape).to(g.dtype)
-    w = w * (1 - rate * weight_decay) - rate * g / (root + eps)
-    element = index[:, None] * g.shape[1] + torch.arange(g.shape[1], device=g.device)
-    write(weight, rounded(w, weight.dtype, element, step))
 
 
 _STATE_TYPES = torch.float32, torch.int32
@@ -162,7 +114,9 @@ def _check_gradient(values: Tensor, index: Tensor) -> None:
     checks.shape("its index", index, "[n]", len(values))
 
 
-class _Update(Op[TableUpdate, TableUpdateInPlace, NoBackward]):
+class _Update(Op[TableUpdate]):
+    eager_only = True
+
     def check(self, c: TableUpdate) -> None:
         _check_gradient(c.values, c.ids)
         checks.tensor("a table", c.weight, checks.FLOATS, c.values)
@@ -183,7 +137,30 @@ class _Update(Op[TableUpdate, TableUpdateInPlace, NoBackward]):
         checks.shape("row_step", c.row_step, "[V]", rows)
 
     def formula(self, c: TableUpdate) -> tuple[Tensor]:
-        update_formula(*c)
+        totals, place = _summed(c.values, c.ids)
+        g = totals[place].to(c.squares.dtype) * (1.0 if c.clip is None else c.clip)
+        live = g.square().sum(1, keepdim=True) != 0
+
+        def write(table: Tensor, rows: Tensor) -> None:
+            before = table.index_select(0, c.ids)
+            rows = torch.where(live, rows.to(table.dtype), before.reshape(rows.shape))
+            table.index_copy_(0, c.ids, rows.view(before.shape))
+
+        c.step.add_(1)
+        if c.row_step is None:  # Adagrad
+            v = c.squares[c.ids, None] + g.square().mean(1, keepdim=True)
+            root = v.sqrt()
+        else:  # Adam: v = beta^(steps since the row's last update) * v + (1 - beta) * g^2
+            x = (c.step - c.row_step[c.ids, None]).to(g.dtype) * c.log_beta
+            v, fresh = c.squares[c.ids], -math.expm1(c.log_beta) * g.square()
+            v = torch.where(x > -0.25, v + (v * x.expm1() + fresh), v * x.exp() + fresh)
+            root = (v / -(c.step.to(g.dtype) * c.log_beta).expm1()).sqrt()
+            write(c.row_step, c.step.expand(live.shape))
+        write(c.squares, v)
+        rate, w = c.fixed_lr if c.lr is None else c.lr, c.weight[c.ids].reshape(g.shape).to(g.dtype)
+        w = w * (1 - rate * c.weight_decay) - rate * g / (root + c.eps)
+        element = c.ids[:, None] * g.shape[1] + torch.arange(g.shape[1], device=g.device)
+        write(c.weight, rounded(w, c.weight.dtype, element, c.step))
         return (c.weight,)
 
     def allocate(self, c: TableUpdate, empty: Allocator, training: bool) -> TableUpdateInPlace:
@@ -199,12 +176,14 @@ class _Update(Op[TableUpdate, TableUpdateInPlace, NoBackward]):
             backend.launch(p)
 
 
-class _Norm(Op[RowGradient, RowGradientNorm, NoBackward]):
+class _Norm(Op[RowGradient]):
+    eager_only = True
+
     def check(self, c: RowGradient) -> None:
         _check_gradient(c.values, c.ids)
 
     def formula(self, c: RowGradient) -> tuple[Tensor]:
-        return (norm_formula(c.values, c.ids),)
+        return (_summed(c.values, c.ids)[0].square().sum().sqrt(),)
 
     def allocate(self, c: RowGradient, empty: Allocator, training: bool) -> RowGradientNorm:
         return RowGradientNorm(call=c, out=empty(c.values, (), torch.float32))
@@ -223,12 +202,11 @@ class _Norm(Op[RowGradient, RowGradientNorm, NoBackward]):
             backend.launch(p)
 
 
-_update = Runners(_Update("table_update", TableUpdate, TableUpdateInPlace, NoBackward))
-_norm = Runners(_Norm("row_gradient_norm", RowGradient, RowGradientNorm, NoBackward))
+_update, _norm = _Update("table_update", TableUpdate), _Norm("row_gradient_norm", RowGradient)
 
 
 def prepare_update(c: TableUpdate) -> Callable[[], object]:
-    """Does all that can fail, but for reading the index, and gives the update to run."""
+    """Checks all but the ids' values and returns the update, so that a step can fail whole."""
     written = c.weight, c.squares, c.row_step
     contiguous = all(t is None or t.is_contiguous() for t in written)
     return _update.prepare(c, None if contiguous else "the table or its state is not contiguous")
@@ -240,8 +218,8 @@ def row_gradient_norm(values: Tensor, index: Tensor, rows: int) -> Tensor:
 
 
 def empty_state(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Contiguous, and on the CPU in huge pages, which spare each row's update a page walk."""
+    """An empty, contiguous tensor. On a CPU it gets huge pages, for fewer TLB misses."""
     t = torch.empty_like(like, dtype=dtype, device=device, memory_format=torch.contiguous_format)
-    if t.is_cpu and selection.DEFAULT_CPU and has_memory(t) and dtype in _STATE_TYPES:
+    if t.is_cpu and selection.DEFAULT_CPU and in_memory([t]) and dtype in _STATE_TYPES:
         selection.DEFAULT_CPU.launch(HugePages(untouched=t))
     return t

@@ -1,1 +1,1 @@
-"""What all ops share: checks, and the eager, compiled and reference routes. Internal."""
+"""What all ops share. It is internal. Start with op.py, which follows a call to its kernel."""

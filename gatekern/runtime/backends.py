@@ -1,39 +1,37 @@
-"""Loads the compiled modules, and explains their absence.
+"""The three backends that have kernels: C++ on the CPU, and CUDA and Triton on a GPU.
 
-The `cpu` backend: gatekern._cpu, held to one instruction set.
-
-The `cuda` backend: gatekern._cuda.
-
-The `triton` backend. Triton is imported when the backend is first needed.
+A constructor loads its backend, or raises Unavailable with the reason. selection.py calls them.
 """
 
 import importlib
 import importlib.metadata
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
 
 from . import private
-from .plans import Bundle, Float
-from .records import (
-    STREAM,
-    CompileFailure,
-    GpuBackend,
-    Record,
-    Steps,
-    Unavailable,
-    attach,
-    empty,
-    leaves,
-)
+from .records import Record, attach, empty, leaves
+
+if TYPE_CHECKING:
+    from .plans import Recorder
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+
+
+class Unavailable(RuntimeError):
+    """A backend cannot run. The message says why."""
+
+
+class CompileFailure(Unavailable):
+    """Triton could not turn a kernel into code that this GPU can load."""
 
 
 def load_native(name: str, when_missing: str) -> ModuleType:
@@ -46,6 +44,7 @@ def load_native(name: str, when_missing: str) -> ModuleType:
 
 
 def _shadowed(name: str) -> str | None:
+    """What to tell a user who has installed the module, but imports a checkout without it."""
     for distribution in importlib.metadata.distributions(name="gatekern"):
         installed = Path(str(distribution.locate_file("gatekern"))).resolve()
         if installed != _PACKAGE and any(installed.glob(f"{name}.*")):
@@ -60,6 +59,8 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # in the order of csrc/cpu/en
 
 
 class CpuBackend:
+    """gatekern._cpu, held to one instruction set: by default, the widest that runs here."""
+
     on_gpu = False
     empty = staticmethod(empty)
 
@@ -83,6 +84,37 @@ class CpuBackend:
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         function(*arguments)
+
+
+STREAM = object()  # among a planned launch's arguments, stands for the current stream
+
+
+@dataclass(frozen=True)
+class Float:
+    """While a pass is planned, stands for the float at this place among the call's values."""
+
+    place: int
+
+
+class Bundle(NamedTuple):
+    """Arguments that a planned launch takes as one tuple."""
+
+    arguments: Record
+
+
+class GpuBackend(ABC):
+    """A GPU backend runs nothing itself. It adds launches to the plan that is being recorded."""
+
+    name: str
+    interpreted = False  # the kernels are simulated on the CPU, and take CPU tensors
+
+    @abstractmethod
+    def stream_reader(self) -> Callable[[int], int]:
+        """A function from a device's index to its current stream."""
+
+    @abstractmethod
+    def prepare(self, record: Record, device: int, steps: "Recorder") -> None:
+        """Adds the launches of the record's kernel to `steps`, or raises CompileFailure."""
 
 
 def _why_not_built() -> str:
@@ -112,7 +144,7 @@ class CudaBackend(GpuBackend):
     def stream_reader(self) -> Callable[[int], int]:
         return self.current_stream
 
-    def prepare(self, record: Record, device: int, steps: Steps) -> None:
+    def prepare(self, record: Record, device: int, steps: "Recorder") -> None:
         launch = getattr(self._module, type(record).__name__)(device, record)
         varying = [v for v in leaves(record) if isinstance(v, (Tensor, Float, float))]
         steps.add_launch(launch, STREAM, *varying)
@@ -123,7 +155,7 @@ TESTED_VERSIONS = ("3.6", "3.7", "3.8")
 
 
 class _Pointer:
-    """All that the compiler may know of a tensor."""
+    """Stands for a tensor in Triton's compiler, which may see only its dtype and alignment."""
 
     def __init__(self, dtype: torch.dtype, misalignment: int) -> None:
         self.dtype, self.data_ptr = dtype, lambda: 16 + misalignment
@@ -135,7 +167,7 @@ def _through_the_jit(launch: Any, *values: Any) -> None:
 
 @cache
 def launcher_of(record: type) -> Callable[[Any], Any]:
-    """kernels/<op>.py has a function named for each record of that op."""
+    """For the record `AddUp` of ops/sums.py, the function `add_up` of kernels/sums.py."""
     module = importlib.import_module(f"gatekern.kernels.{record.__module__.rpartition('.')[2]}")
     return getattr(module, re.sub(r"(?<!^)(?=[A-Z])", "_", record.__name__).lower())
 
@@ -152,14 +184,15 @@ class TritonBackend(GpuBackend):
         self.interpreted = self._interpreter = triton.knobs.runtime.interpret
         self.version = ".".join(triton.__version__.split(".")[:2])
         self._started = False
-        self._failures: dict[object, str] = {}  # or each new batch size would compile it again
+        self._failures: dict[object, str] = {}  # kept, so that no new batch size retries one
 
     def stream_reader(self) -> Callable[[int], int]:
         if self._interpreter or not self._started:
             return lambda _: 0  # no launch will read it
         return self._triton.runtime.driver.active.get_current_stream
 
-    def _compile(self, launch: Any, device: int, steps: Steps) -> Any:
+    def _compile(self, launch: Any, device: int, steps: "Recorder") -> Any:
+        """Compiles and loads a launch's kernel. Arguments in capitals are its constants."""
         arguments, variant = dict(launch.arguments), [launch.kernel, device]
         for name, value in arguments.items():
             if isinstance(value, Tensor):
@@ -184,7 +217,7 @@ class TritonBackend(GpuBackend):
         self._started = True
         return compiled
 
-    def prepare(self, record: Record, device: int, steps: Steps) -> None:
+    def prepare(self, record: Record, device: int, steps: "Recorder") -> None:
         for launch in launcher_of(type(record))(record):
             compiled = None if self._interpreter else self._compile(launch, device, steps)
             if compiled is None or self.version not in TESTED_VERSIONS:

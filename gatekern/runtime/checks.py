@@ -1,6 +1,6 @@
-"""Checks on arguments. They are all that guards the pointers that a kernel receives.
+"""Checks on the arguments of ops and of constructors. Each raises an error that names the cause.
 
-What the layers' constructors share.
+The native modules trust what they are given, so these checks are all that guards their pointers.
 """
 
 import warnings
@@ -22,7 +22,7 @@ INTEGERS = (torch.int64, torch.int32)
 def tensor(
     name: str, t: object, dtypes: Sequence[torch.dtype], beside: Tensor | None = None
 ) -> None:
-    """t is a dense tensor of one of `dtypes`, on the device of `beside`."""
+    """Raises unless t is a dense tensor of one of `dtypes`, on the device of `beside`."""
     if not isinstance(t, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(t).__name__}")
     if t.dtype not in dtypes:
@@ -70,7 +70,7 @@ def option(name: str, value: object, choices: Sequence[str]) -> None:
 
 
 def number(name: str, value: Any) -> Any:
-    """A float. torch.compile hides a NumPy number's value, so that one becomes a tensor."""
+    """`value` as a float. Dynamo hides a NumPy number's value, so there it becomes a tensor."""
     if type(value) is float:
         return value
     if is_dynamo_compiling() and hasattr(value, "dtype") and not isinstance(value, Tensor):
@@ -89,7 +89,7 @@ def readable(t: Tensor) -> Tensor | None:
 
 
 def in_range(name: str, index: Tensor | None, limit: int) -> None:
-    """Reads the values if they are on the CPU. A GPU asserts on the device, with no waiting."""
+    """Raises if a readable index is outside [0, limit). GPU kernels assert that on the device."""
     if index is not None and (values := readable(index)) is not None and values.numel():
         for value in map(int, torch.aminmax(values)):
             if not 0 <= value < limit:

@@ -1,4 +1,8 @@
-"""The one layout that kernels read, and whether a tensor's memory is all there."""
+"""The memory layout that kernels read, and whether a tensor's memory is safe to hand to one.
+
+Kernels take "packed" tensors: each t[i] is contiguous, and the first dimension has any stride. So
+a column slice, or a gradient that torch.cat split off, needs no copy.
+"""
 
 from collections.abc import Sequence
 
@@ -6,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .records import Backend
+
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
 def copy(backend: Backend, t: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -20,7 +26,7 @@ def cast(backend: Backend, t: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def packed(backend: Backend, t: Tensor) -> Tensor:
-    """t with each t[i] contiguous. The first dimension keeps any stride, at no cost."""
+    """t itself if it is packed, and otherwise a packed copy."""
     if t.is_contiguous() or t[0].is_contiguous():
         return t
     if t.stride(0) == 0:  # the gradient of a sum: one sample is enough
@@ -29,57 +35,51 @@ def packed(backend: Backend, t: Tensor) -> Tensor:
 
 
 def reshaped(backend: Backend, t: Tensor, shape: Sequence[int]) -> Tensor:
-    """For a packed t. The result is packed too."""
+    """`t.reshape(shape)` for a packed t. The result is packed too."""
     if not t.is_contiguous() and t.shape[0] != shape[0]:
         t = copy(backend, t)
     return t.view(shape)
 
 
 def outline(tensors: Sequence[Tensor | None]) -> list[object]:
-    """All that the checks of an op's arguments depend on."""
+    """Each tensor's shape, dtype and device, which are all that an op's `check` reads."""
     return [t if t is None else (t.shape, t.dtype, t.device) for t in tensors]
 
 
 def extent(t: Tensor) -> int:
-    """The elements from a tensor's first to its last."""
+    """How many elements of storage a tensor spans, gaps included."""
     if t.is_contiguous():
         return t.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
 
 
 def has_storage(t: Tensor) -> bool:
-    """False for meta, batched and subclass tensors."""
-    if type(t) is not Tensor and type(t) is not torch.nn.Parameter:
-        return False
-    try:
-        t.data_ptr()
-    except RuntimeError:
-        return False
-    return not t.is_meta
-
-
-def has_memory(t: Tensor) -> bool:
-    """Whether data_ptr() leads to the values. PyTorch also has implicit zeros and negations."""
-    return has_storage(t) and (t.data_ptr() != 0 or t.numel() == 0) and not t.is_neg()
+    return in_memory([t])
 
 
 def in_memory(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether kernels may take these tensors' pointers.
+    """Whether each tensor's data_ptr() leads to its values, so that kernels may take it.
 
-    A storage can be shrunk under its tensors, as FSDP does to free them. That raises here, because
-    PyTorch's own ops would read past its end too.
+    It does not for subclasses, nor for meta and batched tensors, nor for PyTorch's implicit zeros
+    and negations. Raises ValueError if a storage has been shrunk under its tensor, as FSDP does to
+    free it, because PyTorch's own ops would read past its end too.
     """
     plain = True
     for t in tensors:
         if t is None:
             continue
-        if not has_memory(t):
+        try:
+            address = t.data_ptr() if type(t) in _PLAIN_TYPES and not t.is_meta else None
+        except RuntimeError:  # it has no storage
+            address = None
+        if address is None:
             plain = False
-            if not has_storage(t):
-                continue
+            continue
         size = extent(t)
         if size and t.untyped_storage().nbytes() < (t.storage_offset() + size) * t.element_size():
             raise ValueError(
                 f"the storage of a tensor of shape {list(t.shape)} has been freed or shrunk"
             )
+        if (size and not address) or t.is_neg():
+            plain = False
     return plain

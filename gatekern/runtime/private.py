@@ -1,4 +1,7 @@
-"""Every private PyTorch name that gatekern uses. Where one is missing, a slower way stands in."""
+"""The private PyTorch names that gatekern uses, apart from those of torch.distributed.
+
+Where a version of PyTorch lacks one, we warn once and take a slower way that gives the same result.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -24,7 +27,7 @@ def _find(path: str, fallback: Any, cost: str) -> Any:
 
 
 def _maybe(*_: object) -> bool:
-    """Without the answer, a call must be taken as traced."""
+    """Stands in for a missing test. Its yes is the safe answer: the call may be traced."""
     return True
 
 
@@ -132,7 +135,7 @@ def own_hooks(module: Module) -> int:
 
 
 def replica(module: Module, convert: Callable[[Module, torch.Tensor], torch.Tensor]) -> Module:
-    """New modules, with converted tensors and the same other attributes."""
+    """A shallow copy of a module tree, in which each tensor t of module m is `convert(m, t)`."""
     twins = {m: object.__new__(type(m)) for m in module.modules()}
     for m, twin in twins.items():
         vars(twin).update(vars(m), _modules={k: twins.get(v, v) for k, v in m._modules.items()})  # type: ignore[arg-type]
@@ -144,5 +147,5 @@ def replica(module: Module, convert: Callable[[Module, torch.Tensor], torch.Tens
 
 
 def unwrapped(module: Module) -> Module:
-    """What activation checkpointing wraps."""
+    """The module inside an activation-checkpointing wrapper, or else the module itself."""
     return getattr(module, "_checkpoint_wrapped_module", module)

@@ -1,24 +1,32 @@
-"""Each kernel takes one NamedTuple. Its C++ twin in csrc/params has the same name and fields.
+"""Records, which are the kernels' arguments, and the `Backend` that a pass hands them to.
 
-Build records by keyword. The native modules read them by position, which is safe because the two
+Each kernel takes one NamedTuple. Its C++ struct in csrc/params has the same name and fields. Python
+builds records by keyword. The native modules read them by position, which is safe because the two
 lists of fields are compared as soon as both exist.
-
-What every backend offers to the ops.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, NoneType
-from typing import Any, Protocol, TypeVar, get_args, get_type_hints
+from typing import Any, Generic, Protocol, TypeVar, get_args, get_type_hints
 
 import torch
 from torch import Tensor
 
 Record = tuple[Any, ...]
+Values = Sequence[Any]
+Call = TypeVar("Call")
 RecordType = TypeVar("RecordType", bound=type[Record])
 
 KERNELS: dict[str, dict[str, type[Record]]] = {"cpu": {}, "gpu": {}}  # by the record's name
 _modules: dict[str, ModuleType] = {}
+
+
+class Pass(Record, Generic[Call]):
+    """For annotations: a record that `Op` derives. It has `call`, and tensors by their names."""
+
+    call: Call
+
+    def __getattr__(self, name: str) -> Any: ...
 
 
 def field_types(record: type) -> dict[str, tuple[type, bool]]:
@@ -57,14 +65,14 @@ def kernel(*devices: str) -> Callable[[RecordType], RecordType]:
 
 
 def attach(device: str, module: ModuleType) -> None:
-    """Holds a native module to this device's records, those yet to be defined included."""
+    """Compares a native module with this device's records, now and as more are defined."""
     for record in KERNELS[device].values():
         _compare(record, module)
     _modules[device] = module
 
 
 def leaves(record: Record) -> Iterator[Any]:
-    """Its values in order, with those of any record inside it."""
+    """A record's values in order, with those of any record inside it."""
     for value in record:
         yield from leaves(value) if isinstance(value, tuple) else [value]
 
@@ -87,8 +95,8 @@ def empty(
 class Backend(Protocol):
     """The three things that a pass may do, besides taking views.
 
-    The CPU does them at once. A GPU writes them down, on tensors that have no values, and repeats
-    them on each call. So on a GPU a pass may neither call PyTorch itself nor compute with a float.
+    `CpuBackend` does them at once. For a GPU, `plans.Recorder` writes them down, on tensors that
+    have no values. So on a GPU a pass may neither call PyTorch itself nor compute with a float.
     """
 
     name: str
@@ -102,39 +110,3 @@ class Backend(Protocol):
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         """Runs a function that writes into some of its arguments."""
-
-
-class Steps(Protocol):
-    """The plan that a GPU backend adds a kernel's launches to."""
-
-    def add_launch(self, launch: Callable[..., object], *arguments: Any) -> None:
-        """It is called with an address for each tensor, and the stream for `STREAM`."""
-
-    def call(self, function: Callable[..., object], *arguments: Any) -> None: ...
-
-    def misalignment(self, t: Tensor) -> int:
-        """The tensor's address, modulo 16."""
-
-
-STREAM = object()
-
-
-class GpuBackend(ABC):
-    name: str
-    interpreted = False  # the kernels are simulated on the CPU, and take CPU tensors
-
-    @abstractmethod
-    def stream_reader(self) -> Callable[[int], int]:
-        """A function from a device's index to its current stream."""
-
-    @abstractmethod
-    def prepare(self, record: Record, device: int, steps: Steps) -> None:
-        """Adds the launches of the record's kernel, or raises CompileFailure."""
-
-
-class Unavailable(RuntimeError):
-    """A backend cannot run. The message says why."""
-
-
-class CompileFailure(Unavailable):
-    """Triton could not turn a kernel into code that this GPU can load."""

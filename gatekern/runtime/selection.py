@@ -1,6 +1,7 @@
-"""Chooses the backend for a call.
+"""Which backend takes a call.
 
-`use_backend` and GATEKERN_BACKEND.
+One that `use_backend` or GATEKERN_BACKEND forces must run, or the call raises. Otherwise the first
+of the device's backends that can run takes the call, with one warning if it is not the best.
 """
 
 import importlib.util
@@ -13,8 +14,14 @@ from functools import cache, partial
 
 import torch
 
-from .backends import INSTRUCTION_SETS, CpuBackend, CudaBackend, TritonBackend
-from .records import GpuBackend, Unavailable
+from .backends import (
+    INSTRUCTION_SETS,
+    CpuBackend,
+    CudaBackend,
+    GpuBackend,
+    TritonBackend,
+    Unavailable,
+)
 
 Loaded = CpuBackend | GpuBackend
 
@@ -24,6 +31,7 @@ _LOADERS: dict[str, Callable[[], Loaded]] = {
     "cpu": CpuBackend,
     **{f"cpu:{isa}": partial(CpuBackend, isa) for isa in INSTRUCTION_SETS},
 }
+NAMES = (*_LOADERS, "reference")
 _PREFERENCE = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 _warned: set[str] = set()
@@ -63,7 +71,8 @@ def choose(
 ) -> Loaded | None:
     """The backend for a call, or None for the reference.
 
-    `obstacle` rules out every kernel. `failed` says why some backends cannot compile this call's.
+    `obstacle` is a reason why no kernel can take the call. `failed` holds, by backend, the reason
+    why that backend could not compile it.
     """
     if forced == "reference":
         return None
@@ -92,14 +101,11 @@ def choose(
 _cpu = load("cpu")
 DEFAULT_CPU = _cpu if isinstance(_cpu, CpuBackend) else None
 
-# A constant, because torch.compile must know this without importing anything.
+# By device type. It is a constant, because Dynamo cannot trace the import of a backend.
 HAS_KERNELS = {
     "cpu": DEFAULT_CPU is not None,
     "cuda": any(importlib.util.find_spec(name) for name in ("triton", "gatekern._cuda")),
 }
-
-
-NAMES = ("triton", "cuda", "cpu", *(f"cpu:{isa}" for isa in INSTRUCTION_SETS), "reference")
 
 
 def _checked_name(source: str, name: str) -> str:
@@ -113,12 +119,12 @@ if _default is not None:
     _checked_name("GATEKERN_BACKEND", _default)
 
 
-class _Block(threading.local):
+class _Forced(threading.local):
     def __init__(self) -> None:
         self.name: str | None = _default
 
 
-_own = _Block()
+_forced = _Forced()
 
 
 @contextmanager
@@ -134,14 +140,14 @@ def use_backend(name: str) -> Iterator[None]:
         >>> with gatekern.use_backend("reference"):
         ...     out = gatekern.gate_multiply(torch.randn(4, 8), torch.randn(4, 8))
     """
-    outer, _own.name = _own.name, _checked_name("backend", name)
+    outer, _forced.name = _forced.name, _checked_name("backend", name)
     try:
         # On a GPU, checkpointing would recompute in autograd's own thread, which has no block.
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _own.name = outer
+        _forced.name = outer
 
 
 def forced_backend() -> str | None:
-    return _own.name
+    return _forced.name

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import CompiledKernel
 
-from gatekern.runtime import plan_cache
+from gatekern.runtime import plans
 
 SHARED_BYTES = {name: t.shared_bytes for name, t in ptx.TARGETS.items()} | {"gfx942": 64 << 10}
 MI300 = SimpleNamespace(
@@ -27,14 +27,14 @@ def _on_mi300():
     def load(kernel):
         kernel._run = lambda *_: launched.append(kernel)
 
-    plan_cache.clear()
+    plans.clear()
     triton.runtime.driver.set_active(MI300)
     try:
         with patch.object(CompiledKernel, "_init_handles", load):
             yield launched
     finally:
         triton.runtime.driver.set_active(nvidia)
-        plan_cache.clear()
+        plans.clear()
 
 
 def kernels_of(step, target):

@@ -1,8 +1,7 @@
 """A GPU backend that runs the CPU's kernels."""
 
 from gatekern.runtime import records
-from gatekern.runtime.backends import CpuBackend
-from gatekern.runtime.records import CompileFailure, GpuBackend
+from gatekern.runtime.backends import CompileFailure, CpuBackend, GpuBackend
 
 
 class StandIn(GpuBackend):

@@ -15,9 +15,8 @@ from tables import EDGES, TYPES, pairs
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
 from gatekern.ops.bilinear_interaction import KINDS, count_pairs, weight_shape
-from gatekern.runtime import op as passes
 from gatekern.runtime.backends import launcher_of
-from gatekern.runtime.dispatch import OPS
+from gatekern.runtime.op import OPS
 from gatekern.runtime.records import empty
 
 without_a_gpu = pytest.mark.needs("no GPU")
@@ -35,11 +34,11 @@ class Counter:
         tensors = [((batch, fields, width), dtype), (weight_shape(kind, fields, width), None)]
         if hidden:
             tensors += [((hidden, count_pairs(fields) * width), dtype), ((hidden,), None)]
-        op = OPS["bilinear_linear" if hidden else "bilinear_interaction"].op
+        op = OPS["bilinear_linear" if hidden else "bilinear_interaction"]
         call = op.Call(*(torch.empty(s, dtype=t, device="meta") for s, t in tensors), kind)
-        results = passes.forward_pass(op, self, True, call)
+        results = op.forward_pass(self, True, call)
         self.scratch.clear()  # backward needs more
-        gradients = passes.backward_pass(op, self, call, results, [True] * len(tensors))
+        gradients = op.backward_pass(self, call, results, [True] * len(tensors))
         self.scratch = [t for t in self.scratch if not any(t is g for g in gradients)]
 
     def empty(self, *arguments, **options):

@@ -97,10 +97,10 @@ def test_a_cpu_temperature_is_refused_only_during_capture(monkeypatch):
     with FakeTensorMode():
         gates = torch.empty(3, 2, device="cuda")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    assert split_temperature(temperature, "gates", gates) == (None, 2.0)
+    assert split_temperature(temperature, "gates", gates, "eager") == (None, 2.0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(ValueError, match="while a CUDA graph is captured"):
-        split_temperature(temperature, "gates", gates)
+        split_temperature(temperature, "gates", gates, "eager")
 
 
 @pytest.mark.parametrize("name", ["CompactMultiFS", "CompactMultiFS-rich", "CompactMultiFS-one"])

@@ -19,7 +19,7 @@ from gatekern._diagnostics.accuracy import TOLERANCE, evaluate, random_gradients
 from gatekern._diagnostics.cases import Case
 from gatekern.ops.bilinear_linear import gpu
 from gatekern.optim import RowwiseAdagrad, TableAdam
-from gatekern.runtime import plan_cache
+from gatekern.runtime import plans
 from gatekern.runtime.selection import forced_backend
 
 pytestmark = or_rehearsed
@@ -48,7 +48,7 @@ def test_each_op(name, types):
 @pytest.mark.parametrize("types", ["float32", "bfloat16"])
 def test_each_tile_of_bilinear_linear(types, monkeypatch):
     monkeypatch.setattr(gpu, "TILE_BYTES", 1)
-    plan_cache.clear()
+    plans.clear()
     assert_accurate(pairs(19, 4, 16, 3)(types=TYPES[types]).to(DEVICE).learning())
 
 

@@ -19,8 +19,7 @@ from gatekern._diagnostics.accuracy import measure_optimizer
 from gatekern.kernels.sums import add_up
 from gatekern.ops.sums import AddUp
 from gatekern.optim import RowwiseAdagrad, TableAdam
-from gatekern.runtime import op as passes
-from gatekern.runtime.dispatch import OPS
+from gatekern.runtime.op import OPS
 from gatekern.runtime.records import empty
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("no GPU")]
@@ -89,15 +88,15 @@ def test_senets_forward_loads_x_once(name):
 def test_the_last_sum_is_spread_out(workload):
     """No program of add_up walks down more than eight tiles."""
     case, sums = workload.build().to("meta"), []
-    op = OPS[workload.op.removesuffix("-groups")].op
+    op = OPS[workload.op.removesuffix("-groups")]
     backend = SimpleNamespace(name="triton", on_gpu=True, empty=empty, launch=sums.append)
     backend.call = lambda *_: None
-    with patch.object(passes, "formula", lambda _, call: sums.append(call) or op.formula(call)):
+    with patch.object(op, "formula_pass", lambda call: sums.append(call) or op.formula(call)):
         case()
     call = sums.pop()
-    results = passes.forward_pass(op, backend, True, call)
+    results = op.forward_pass(backend, True, call)
     incoming = results[: op.differentiable] + results[op.results :]
-    passes.backward_pass(op, backend, call, incoming, [t is not None for t in call[: op.tensors]])
+    op.backward_pass(backend, call, incoming, [t is not None for t in call[: op.tensors]])
     for record in (record for record in sums if isinstance(record, AddUp)):
         (launch,) = add_up(record)
         assert len(record.partials) <= 8 * launch.arguments["BLOCK_R"]

@@ -5,7 +5,7 @@ from support import assert_accurate, on_gpu_backends
 from tables import EDGES, TYPES, dots, gate, masked, pairs, penalties, plus, rows, se
 
 from gatekern.ops import blas, sums
-from gatekern.runtime import plan_cache
+from gatekern.runtime import plans
 
 pytestmark = pytest.mark.every_triton
 
@@ -26,9 +26,9 @@ def _shrunk(monkeypatch):
     monkeypatch.setattr(sums, "MAX_BLOCKS", 2)
     monkeypatch.setattr(sums, "SORTED_CHUNK", 4)
     monkeypatch.setattr(blas, "SAMPLES_PER_PRODUCT", 32)
-    plan_cache.clear()
+    plans.clear()
     yield
-    plan_cache.clear()
+    plans.clear()
 
 
 # Two blocks take several tiles each, the last one partly. Equal ids span far more than 4 chunks.

@@ -13,7 +13,7 @@ from gatekern._diagnostics import accuracy
 from gatekern._diagnostics.accuracy import sparse
 from gatekern.ops import sums
 from gatekern.optim import RowwiseAdagrad, TableAdam
-from gatekern.runtime import checks, plan_cache
+from gatekern.runtime import checks, plans
 
 both = pytest.mark.parametrize("rule", [TableAdam, RowwiseAdagrad])
 
@@ -43,7 +43,7 @@ def test_half_precision(device, rule, dtype):
 def test_a_row_that_spans_many_chunks(fused_device, monkeypatch):
     monkeypatch.setattr(sums, "SORTED_CHUNK", 4)
     assert_follows_the_formula(RowwiseAdagrad, torch.float32, fused_device, 299, 6)
-    plan_cache.clear()
+    plans.clear()
 
 
 @pytest.mark.parametrize(("beta", "steps"), [(0.999, 400), (0.9, 400), (0.0, 20)])

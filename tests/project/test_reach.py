@@ -20,7 +20,7 @@ def test_skips():
 """
 LACKING = """
 import sys, pytest
-from gatekern.backends import selection
+from gatekern.runtime import selection
 load = selection.load
 selection.load = lambda name: "planted" if name == "cpu:avx512" else load(name)
 sys.exit(pytest.main(sys.argv[1:]))

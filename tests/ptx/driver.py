@@ -12,7 +12,7 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler.compiler import CompiledKernel
 
-from gatekern.runtime import plan_cache, selection
+from gatekern.runtime import plans, selection
 from gatekern.runtime.plans import Plan
 
 from .library import folder, library, setting
@@ -47,7 +47,7 @@ class Driver(CudaDriver):
     def select(self, name):
         self.target, self.device = name, list(TARGETS)[::-1].index(name)
         setting("shared_limit").value = TARGETS[name].shared_bytes
-        plan_cache.clear()
+        plans.clear()
 
 
 def admit(tensors):

@@ -14,10 +14,9 @@ from tables import SMALL, TYPICAL, se
 
 import gatekern
 from gatekern._diagnostics import selfcheck
-from gatekern.runtime import op as passes
-from gatekern.runtime import plan_cache, selection
-from gatekern.runtime.backends import CpuBackend, CudaBackend, TritonBackend
-from gatekern.runtime.records import CompileFailure
+from gatekern.runtime import plans, selection
+from gatekern.runtime.backends import CompileFailure, CpuBackend, CudaBackend, TritonBackend
+from gatekern.runtime.op import Op
 
 USE = (
     "import torch, gatekern; x = torch.ones(2, 2, requires_grad=True)\n"
@@ -37,9 +36,9 @@ def ran(monkeypatch):
             original(self, record, *rest)
 
         monkeypatch.setattr(kind, name, spy)
-    for name in ("formula", "formula_gradients"):
-        monkeypatch.delattr(passes, name)
-    plan_cache.clear()
+    for name in ("formula_pass", "formula_gradients"):
+        monkeypatch.delattr(Op, name)
+    plans.clear()
     return calls
 
 
@@ -106,7 +105,7 @@ def test_without_a_build_it_warns_once_and_info_says_why(tmp_path):
     shutil.copytree(ROOT / "gatekern", tmp_path / "gatekern", ignore=shutil.ignore_patterns("*.so"))
     # An editable install's finder would supply the checkout's modules.
     hide = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]\n"
-    script = hide + USE + "from gatekern._diagnostics import info; print(info.report())"
+    script = hide + USE + "from gatekern._diagnostics import selfcheck; print(selfcheck.report())"
     process = python("-W", "always", "-c", script, cwd=tmp_path, PYTHONPATH=None)
     assert output_of(process).count("MulBackward0") == 2
     assert process.stderr.count("using the 'reference' backend. 'cpu' cannot run: the C++") == 1
@@ -121,9 +120,9 @@ def gpu_backends(monkeypatch):
     monkeypatch.setitem(selection._PREFERENCE, "cpu", selection._PREFERENCE["cuda"])
     monkeypatch.setattr(selection, "usable", lambda name, _: backends[name])
     monkeypatch.setattr(selection, "_warned", set())
-    plan_cache.clear()
+    plans.clear()
     yield backends
-    plan_cache.clear()
+    plans.clear()
 
 
 @pytest.mark.parametrize(
@@ -233,7 +232,7 @@ def test_selfcheck_fails_on_a_gradient_or_an_update_that_is_slightly_off(monkeyp
 
 CANNOT_START = """
 import sys, warnings, torch, gatekern
-from gatekern.backends import selection
+from gatekern.runtime import selection
 from stand_ins import StandIn
 from support import assert_accurate
 from tables import SMALL

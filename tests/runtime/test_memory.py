@@ -7,8 +7,8 @@ pytestmark = pytest.mark.slow
 
 PRELUDE = """
 import ctypes, re, torch, gatekern
-from gatekern.backends import gemm
-gemm._PREFERS_ONEDNN = gemm.HAS_ONEDNN  # as on AMD's processors
+from gatekern.ops import blas
+blas._PREFERS_ONEDNN = blas.HAS_ONEDNN  # as on AMD's processors
 
 def mebibytes(field):
     ctypes.CDLL(None).malloc_trim(0)

@@ -15,8 +15,8 @@ from tables import ONE_PER_OP, SMALL, TYPICAL, gate, se
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate, random_gradients
 from gatekern.runtime import backends as triton_backend
-from gatekern.runtime import plan_cache, selection
-from gatekern.runtime.dispatch import OPS
+from gatekern.runtime import plans, selection
+from gatekern.runtime.op import OPS
 from gatekern.runtime.plans import Plan
 
 on_triton = pytest.mark.parametrize("fused_device", ["triton"], indirect=True)
@@ -102,20 +102,20 @@ def test_each_call_takes_the_stream_that_is_current(fused_device, made):
 
 
 def test_tensors_on_another_device_match_no_plan():
-    here, recent = torch.zeros(4), plan_cache.Recent()
+    here, recent = torch.zeros(4), plans.Recent()
     recent.add((here,), "plan")
     assert [recent.find((t,)) for t in (here, here.to("meta"))] == ["plan", None]
-    assert plan_cache.signature([here], ()) != plan_cache.signature([here.to("meta")], ())
+    assert plans.signature([here], ()) != plans.signature([here.to("meta")], ())
 
 
 @on_triton
 def test_a_flood_of_batch_sizes_pushes_out_only_its_own(fused_device, made, monkeypatch):
-    monkeypatch.setattr(plan_cache, "CAPACITY", 8)
+    monkeypatch.setattr(plans, "CAPACITY", 8)
     steady, varying = WIDE().to(fused_device), gate((4, 48), (4, 48))().to(fused_device)
     steady()
     for batch in range(2, 40):
         with_batch(varying, batch)()
-    assert len(OPS["gate_multiply"].runners.cache.known) == 8
+    assert len(OPS["gate_multiply"].plans.known) == 8
     made.clear()
     assert_accurate(steady)
     assert made == []

@@ -10,10 +10,10 @@ from torch import Tensor
 
 import gatekern
 from gatekern._diagnostics.cases import samples
-from gatekern.ops import gate_multiply, masked_embedding
+from gatekern.ops import masked_embedding
 from gatekern.runtime import backends, records, selection
 from gatekern.runtime.backends import launcher_of
-from gatekern.runtime.dispatch import OPS
+from gatekern.runtime.op import OPS
 
 
 def like(record, **changes):
@@ -26,7 +26,7 @@ def swapped(record, a, b):
     return NamedTuple(record.__name__, [(name, record.__annotations__[name]) for name in names])
 
 
-FORWARD, CALL = masked_embedding.MaskedEmbeddingForward, masked_embedding.MaskedEmbedding
+FORWARD, CALL = masked_embedding.op.Forward, masked_embedding.MaskedEmbedding
 
 
 @pytest.mark.parametrize(
@@ -47,10 +47,19 @@ def test_a_record_that_differs_from_its_struct_fails_where_it_is_defined(record,
         records.kernel("cpu")(record)
 
 
-def test_an_op_whose_gradients_are_out_of_order_fails_where_it_is_defined():
-    op, backward = OPS["gate_multiply"].op, swapped(gate_multiply.GateMultiplyBackward, "dh", "dz")
-    with pytest.raises(TypeError, match="must have the fields"):
-        type(op)(op.name, op.Call, op.Forward, backward)
+def test_an_ops_records_follow_from_its_call():
+    op = OPS["masked_embedding"]
+    assert op.Forward._fields == ("call", "out", "shared")
+    assert op.Backward._fields == ("call", "grad", "grad_shared", "dweight", "dgates", "dthreshold")
+
+
+def test_an_op_whose_call_is_out_of_order_fails_where_it_is_defined(monkeypatch):
+    monkeypatch.setitem(records.KERNELS, "cpu", {})
+    op = OPS["gate_multiply"]
+    with pytest.raises(TypeError, match="must have its tensors first"):
+        type(op)("misordered", swapped(op.Call, "z", "scale"))
+    with pytest.raises(ImportError, match="does not match the Python code"):
+        type(op)("misordered", swapped(op.Call, "h", "z"))
 
 
 def test_each_language_has_every_kernel():
@@ -62,7 +71,8 @@ def test_each_language_has_every_kernel():
 
 def test_records_are_built_by_keyword():
     names = {*records.KERNELS["cpu"], *records.KERNELS["gpu"]}
-    names |= {r.__name__ for d in OPS.values() for r in (d.op.Call, d.op.Forward, d.op.Backward)}
+    names |= {r.__name__ for op in OPS.values() for r in (op.Call, op.Forward, op.Backward)}
+    names |= {"Forward", "Backward"}
     built = [
         (path.name, node.lineno, node.args)
         for path in (ROOT / "gatekern").rglob("*.py")

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
-from gatekern.ops.gate_multiply import GateMultiply, GateMultiplyForward
+from gatekern.ops.gate_multiply import GateMultiply, op
 from gatekern.runtime import selection
 from gatekern.runtime.selection import forced_backend
 
@@ -60,7 +60,7 @@ def test_calls_from_several_threads(name):
 def test_kernels_release_the_gil():
     h = torch.randn(2048, 2048)
     call = GateMultiply(h=h, z=h, group=None, scale=2.0, activation="gelu")
-    record = GateMultiplyForward(call=call, out=torch.empty_like(h))
+    record = op.Forward(call=call, out=torch.empty_like(h))
     go, ran = threading.Event(), []
     other = threading.Thread(target=lambda: (go.wait(), ran.append(True)))
     interval = sys.getswitchinterval()

@@ -1,4 +1,9 @@
-"""FiBiNET's bilinear interaction of every pair of fields."""
+"""FiBiNET's bilinear interaction of every pair of fields.
+
+In a pair (i, j), i is the "left" field: the one that is multiplied by a matrix. The kernels are
+fused, but for wide fields, which take the routes in bilinear_wide.py. bilinear_linear and
+bilinear_dot reuse the records and helpers here.
+"""
 
 from typing import NamedTuple
 
@@ -6,18 +11,17 @@ import torch
 from torch import Tensor
 
 from ...runtime import checks, tracing
-from ...runtime.dispatch import Dispatcher
 from ...runtime.layout import packed
 from ...runtime.op import Op
-from ...runtime.records import Allocator, Backend, kernel
+from ...runtime.records import Allocator, Backend, Pass, Record, kernel
 from .. import sums
 from ..common import compute_type, without_autocast
 from ..sums import AddUp
-from . import bilinear_wide, portable
+from . import bilinear_wide
 
 
 class Bilinear(NamedTuple):
-    """What the kernels take: the pairs (i, j) whose i is under `left`."""
+    """What the kernels take. They make the pairs (i, j) with i < j and i < `left`."""
 
     x: Tensor
     weight: Tensor  # [matrices, D, D] for every kind
@@ -52,7 +56,7 @@ class BilinearBackwardInParts(NamedTuple):
     projected: Tensor | None  # float32 scratch for each x_i W, if pairs share it and dx is needed
     partials: Tensor | None
     adds: bool
-    adds_dx: bool  # likewise for dx, which may be float32 and have any first stride
+    adds_dx: bool  # add to dx and do not overwrite it; dx may be float32, with any first stride
 
 
 def pair_indices(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -79,28 +83,27 @@ def _with_own_matrices(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat(pairs, 1).view(batch, weight.shape[0], width)
 
 
-def _with_shared_matrices(x: Tensor, weight: Tensor, kind: str) -> Tensor:
-    left, count = x[:, :-1], x.shape[1]
+def project(x: Tensor, weight: Tensor, kind: str) -> Tensor:
+    """x_i W for each left field, `[B, F-1, D]`, for the kinds "all" and "each"."""
     if kind == "each":
-        projected = torch.einsum("bfd,fde->bfe", left, weight[: count - 1])
-    else:
-        projected = left @ weight
-    i, j = pair_indices(count, x.device)
-    return projected.index_select(1, i) * x.index_select(1, j)
+        return torch.einsum("bfd,fde->bfe", x[:, :-1], weight[: x.shape[1] - 1])
+    return x[:, :-1] @ weight
 
 
 def pairs_formula(x: Tensor, weight: Tensor, kind: str) -> tuple[Tensor]:
     dtype = compute_type(x, weight)
+    fields, weight = x.to(dtype), weight.to(dtype)
     with without_autocast(x):
         if kind == "interaction":
-            pairs = _with_own_matrices(x.to(dtype), weight.to(dtype))
+            pairs = _with_own_matrices(fields, weight)
         else:
-            pairs = _with_shared_matrices(x.to(dtype), weight.to(dtype), kind)
+            i, j = pair_indices(x.shape[1], x.device)
+            pairs = project(fields, weight, kind).index_select(1, i) * fields.index_select(1, j)
     return (pairs.to(x.dtype),)
 
 
 KINDS = ("all", "each", "interaction")
-# Past these widths the library's float32 products take over. Only Triton's kernels have tensor
+# Past these widths BLAS's float32 products take over. Only Triton's kernels have tensor
 # cores, and with those half precision stays fused at any width.
 WIDEST_FUSED = {"triton": 64, "cuda": 32}
 
@@ -111,30 +114,14 @@ class BilinearInteraction(NamedTuple):
     kind: str
 
 
-class _Forward(NamedTuple):
-    call: BilinearInteraction
-    out: Tensor
-    state: Tensor | None
-
-
-class _Backward(NamedTuple):
-    call: BilinearInteraction
-    grad: Tensor
-    state: Tensor | None
-    dx: Tensor | None
-    dweight: Tensor | None
-
-
 def launch_on_cpu(backend: Backend, p: BilinearForward | BilinearBackward) -> None:
     c = p.call
-    if backend.name != "cpu:portable" or not portable.is_faster(c.x, c.kind):
+    if backend.name != "cpu:portable" or not bilinear_wide.beats_portable(c.x, c.kind):
         backend.launch(p)
     elif isinstance(p, BilinearForward):
-        portable.forward(c.x, c.weight, c.kind, c.left, out=p.out, state=p.state)
+        bilinear_wide.forward_on_cpu(p)
     else:
-        portable.backward(
-            c.x, c.weight, c.kind, c.left, grad=p.grad, state=p.state, dx=p.dx, dweight=p.dweight
-        )
+        bilinear_wide.backward_on_cpu(p)
 
 
 def count_pairs(fields: int) -> int:
@@ -142,7 +129,7 @@ def count_pairs(fields: int) -> int:
 
 
 def projections(x: Tensor, kind: str, left: int, empty: Allocator) -> Tensor | None:
-    """Room for each x_i W, where a CPU would be slower to make it again in backward."""
+    """A CPU's state: room to keep each x_i W, or None if recomputing it in backward is faster."""
     batch, fields, width = x.shape
     count = count_pairs(fields) - count_pairs(fields - left) if kind == "interaction" else left
     if width < 64 or (kind == "interaction" and count < 4):  # threads then share out the pairs
@@ -186,7 +173,7 @@ def used_matrices(backend: Backend, c: Bilinear, dweight: Tensor | None) -> Tens
 
 
 class GpuGradients:
-    """A GPU's fused backward, over tiles. None has more samples or pairs than `largest`."""
+    """A GPU's fused backward, tile by tile. No tile has more samples or pairs than `largest`."""
 
     def __init__(
         self, backend: Backend, largest: Bilinear, needs_dx: bool, dweight: Tensor | None
@@ -204,8 +191,11 @@ class GpuGradients:
     def add(
         self, c: Bilinear, grad: Tensor, dx: Tensor | None, matrices: slice, adds: bool
     ) -> None:
-        """`matrices` are the tile's pairs, or its left fields if their pairs share a matrix. A
-        tile `adds` if it is not its matrices' first. Those of the first matrix start dx."""
+        """Launches one tile's backward.
+
+        `matrices` is the tile's pairs, or its left fields where their pairs share a matrix. `adds`
+        is True if an earlier tile had the same matrices. A tile from matrix 0 overwrites dx.
+        """
         (batch, _, width), projected, partials = c.x.shape, self._projected, self._partials
         if projected is not None:
             projected = projected.view(-1)[: batch * c.left * width].view(batch, c.left, width)
@@ -235,41 +225,43 @@ def _is_wide(backend: Backend, x: Tensor) -> bool:
     return backend.on_gpu and not in_half and x.shape[2] > WIDEST_FUSED[backend.name]
 
 
-class _Op(Op[BilinearInteraction, _Forward, _Backward]):
+class _Op(Op[BilinearInteraction]):
+    outputs = "out", "state"
+
     def check(self, c: BilinearInteraction) -> None:
         check_pairs(c.x, c.weight, c.kind)
 
     def formula(self, c: BilinearInteraction) -> tuple[Tensor]:
         return pairs_formula(c.x, c.weight, c.kind)
 
-    def allocate(self, c: BilinearInteraction, empty: Allocator, training: bool) -> _Forward:
+    def allocate(self, c: BilinearInteraction, empty: Allocator, training: bool) -> Record:
         batch, fields, width = c.x.shape
         state = projections(c.x, c.kind, fields - 1, empty) if training and c.x.is_cpu else None
-        return _Forward(call=c, out=empty(c.x, (batch, count_pairs(fields), width)), state=state)
+        out = empty(c.x, (batch, count_pairs(fields), width))
+        return self.Forward(call=c, out=out, state=state)
 
-    def forward(self, backend: Backend, p: _Forward) -> None:
+    def forward(self, backend: Backend, p: Pass[BilinearInteraction]) -> None:
         c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
         if _is_wide(backend, c.x):
-            return bilinear_wide.forward(backend, c.x, c.weight, c.kind == "interaction", p.out)
+            return bilinear_wide.forward_on_gpu(backend, c, p.out)
         if backend.on_gpu:
             return backend.launch(BilinearForward(call=c, out=p.out))
         launch_on_cpu(backend, BilinearForward(call=c, out=p.out, state=p.state))
 
-    def backward(self, backend: Backend, p: _Backward) -> None:
+    def backward(self, backend: Backend, p: Pass[BilinearInteraction]) -> None:
         c = all_pairs(backend, p.call.x, p.call.weight, p.call.kind)
         dweight = used_matrices(backend, c, p.dweight)
+        record = BilinearBackward(call=c, grad=p.grad, dx=p.dx, dweight=dweight, state=p.state)
         if not backend.on_gpu:
-            record = BilinearBackward(call=c, grad=p.grad, dx=p.dx, dweight=dweight, state=p.state)
             return launch_on_cpu(backend, record)
         if _is_wide(backend, c.x):
-            by_pair = c.kind == "interaction"
-            return bilinear_wide.backward(backend, c.x, c.weight, by_pair, p.grad, p.dx, dweight)
+            return bilinear_wide.backward_on_gpu(backend, record)
         gradients = GpuGradients(backend, c, p.dx is not None, dweight)
         gradients.add(c, p.grad, p.dx, slice(0, None), adds=False)
         gradients.finish()
 
 
-_op = Dispatcher(_Op("bilinear_interaction", BilinearInteraction, _Forward, _Backward))
+op = _Op("bilinear_interaction", BilinearInteraction)
 
 
 @tracing.leaf
@@ -286,4 +278,4 @@ def bilinear_interaction(x: Tensor, weight: Tensor, *, kind: str = "interaction"
         >>> gatekern.bilinear_interaction(torch.randn(32, 5, 16), torch.randn(10, 16, 16)).shape
         torch.Size([32, 10, 16])
     """
-    return _op.run(BilinearInteraction(x=x, weight=weight, kind=kind))[0]
+    return op.run(BilinearInteraction(x=x, weight=weight, kind=kind))[0]

@@ -1,25 +1,31 @@
 """The bilinear interaction and the dense layer after it, without the tensor between them.
 
-The pairs are made a tile at a time. Each tile meets `dense` in a library product, and backward
-makes it again.
+The pairs are made one tile at a time, and BLAS multiplies each tile by its columns of `dense`.
+Backward makes the tiles again. cpu.py and gpu.py each cut the tiles for their own caches.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ...runtime import checks, tracing
-from ...runtime.dispatch import Dispatcher
-from ...runtime.layout import in_memory
 from ...runtime.op import Op
-from ...runtime.records import Allocator, Backend
+from ...runtime.records import Allocator, Backend, Pass, Record
 from ..bilinear_interaction import check_pairs, count_pairs, pairs_formula
 from ..blas import sum_samples
-from ..common import autocast_type, compute_type, without_autocast
+from ..common import autocast, compute_type, without_autocast
 from . import cpu as on_cpu
 from . import gpu as on_gpu
-from .records import Backward, BilinearLinear, Forward
+
+
+class BilinearLinear(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    dense: Tensor
+    bias: Tensor | None
+    kind: str
 
 
 def linear_formula(
@@ -43,23 +49,23 @@ def check_linear(x: Tensor, weight: Tensor, dense: Tensor, bias: Tensor | None, 
         checks.shape("bias", bias, "[H]", dense.shape[0])
 
 
-class _Op(Op[BilinearLinear, Forward, Backward]):
+class _Op(Op[BilinearLinear]):
     def check(self, c: BilinearLinear) -> None:
         check_linear(*c)
 
     def formula(self, c: BilinearLinear) -> tuple[Tensor]:
         return linear_formula(c.x, c.weight, c.dense, c.bias, c.kind)
 
-    def allocate(self, c: BilinearLinear, empty: Allocator, training: bool) -> Forward:
-        return Forward(call=c, out=empty(c.x, (c.x.shape[0], c.dense.shape[0])))
+    def allocate(self, c: BilinearLinear, empty: Allocator, training: bool) -> Record:
+        return self.Forward(call=c, out=empty(c.x, (c.x.shape[0], c.dense.shape[0])))
 
-    def forward(self, backend: Backend, p: Forward) -> None:
+    def forward(self, backend: Backend, p: Pass[BilinearLinear]) -> None:
         if backend.on_gpu:
             return on_gpu.forward(backend, p)
         with without_autocast(p.out):
             on_cpu.forward(backend, p)
 
-    def backward(self, backend: Backend, p: Backward) -> None:
+    def backward(self, backend: Backend, p: Pass[BilinearLinear]) -> None:
         if p.dbias is not None:
             backend.call(sum_samples, p.dbias, p.grad)
         if p.call.x.shape[1] == 1:  # no pairs
@@ -72,7 +78,7 @@ class _Op(Op[BilinearLinear, Forward, Backward]):
                 on_cpu.backward(backend, p)
 
 
-_op = Dispatcher(_Op("bilinear_linear", BilinearLinear, Forward, Backward))
+op = _Op("bilinear_linear", BilinearLinear)
 
 
 @tracing.leaf
@@ -101,12 +107,4 @@ def bilinear_linear(
         torch.Size([32, 64])
     """
     call = BilinearLinear(x=x, weight=weight, dense=dense, bias=bias, kind=kind)
-    dtype = autocast_type(x) if isinstance(x, Tensor) else None
-    if dtype is not None and x.dtype != torch.float64:
-        _op.op.check(call)
-        if not is_dynamo_compiling():
-            in_memory([x, dense])
-        call = BilinearLinear(
-            x=x.to(dtype), weight=weight, dense=dense.to(dtype), bias=bias, kind=kind
-        )
-    return _op.run(call)[0]
+    return op.run(autocast(op, call, "x", "dense"))[0]

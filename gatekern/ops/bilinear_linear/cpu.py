@@ -1,13 +1,13 @@
 """bilinear_linear on a CPU, where a tile is a few left fields for a part of the batch."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...runtime.records import Backend
+from ...runtime.records import Backend, Pass
 from .. import blas
 from ..bilinear_interaction import (
     Bilinear,
@@ -20,13 +20,15 @@ from ..bilinear_interaction import (
     used_matrices,
 )
 from ..dense_layer import census
-from .records import Backward, BilinearLinear, Forward
+
+if TYPE_CHECKING:
+    from . import BilinearLinear
 
 # Each part of the batch reads all of dense, and each tile adds to the part's whole result. These
 # sizes keep the two about even.
 ROWS = 2048
 TILE = 1 << 21  # elements, for up to half of ROWS
-SMALL = 1 << 18  # pairs of no more elements are one tile
+SMALL = 1 << 18  # up to so many elements, all the pairs are one tile
 _FEWEST_TO_SKIP = 256  # samples. With fewer, copying the live rows of dense costs what it saves.
 
 
@@ -38,7 +40,7 @@ class _Tile(NamedTuple):
 
 
 def _tiles(fields: int, width: int, rows: int, kind: str) -> Iterator[_Tile]:
-    """Each has at least one left field, which makes it as large as x."""
+    """Cuts the left fields into tiles. A tile has at least one, so it may be as large as x."""
     most = min(TILE // (min(rows, ROWS // 2) * width), 2 * count_pairs(fields) // 3)
     first = start = 0
     while first < fields - 1:
@@ -55,10 +57,13 @@ def _tiles(fields: int, width: int, rows: int, kind: str) -> Iterator[_Tile]:
 
 
 class _Tiling:
-    """The tiles and the parts of the batch. Where the library keeps code for each shape, any batch
-    size gives the same few shapes, and zeros pad the batch."""
+    """The tiles of one call, and the parts of its batch.
 
-    def __init__(self, backend: Backend, c: BilinearLinear) -> None:
+    Where BLAS compiles code for each shape, the batch is padded with zeros and cut into standard
+    sizes, so that every batch size gives the same few shapes.
+    """
+
+    def __init__(self, backend: Backend, c: "BilinearLinear") -> None:
         self.backend, self.dtype = backend, blas.product_type(c.x, c.dense)
         x, (batch, fields, width) = c.x.to(self.dtype), c.x.shape
         if blas.keeps_code_by_shape(x, batch, *c.dense.shape):
@@ -85,7 +90,7 @@ def _pairs(backend: Backend, c: Bilinear, dense: Tensor, state: Tensor | None = 
 
 
 def _sum_for(result: Tensor, rows: int) -> Tensor:
-    """Where a result is added up: in float32, and in the result itself if it can be."""
+    """A float32 accumulator with so many rows for `result`: the result itself, if it can be."""
     if result.dtype == torch.float32 and result.shape[0] == rows:
         return result
     return result.new_empty((rows, *result.shape[1:]), dtype=torch.float32)
@@ -96,13 +101,13 @@ def _finish(result: Tensor | None, total: Tensor | None) -> None:
         result.copy_(total[: len(result)])
 
 
-def _is_small(c: BilinearLinear) -> bool:
-    """Then the tiles' bookkeeping would take longer than the work."""
+def _is_small(c: "BilinearLinear") -> bool:
+    """Whether to make all pairs at once, because tiling them would take longer than the work."""
     batch, columns = c.x.shape[0], c.dense.shape[1]
     return 0 < batch * columns <= SMALL and batch <= 4 * ROWS
 
 
-def forward(backend: Backend, p: Forward) -> None:
+def forward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
     c = p.call
     if _is_small(c):
         total, dense = _sum_for(p.out, p.out.shape[0]), c.dense.float()
@@ -122,7 +127,7 @@ def forward(backend: Backend, p: Forward) -> None:
     _finish(p.out, total)
 
 
-def _small_backward(backend: Backend, p: Backward) -> None:
+def _small_backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
     c, grad = p.call, p.grad.float()
     call, state = all_pairs(backend, c.x.float(), c.weight, c.kind), None
     if p.ddense is not None:
@@ -137,9 +142,11 @@ def _small_backward(backend: Backend, p: Backward) -> None:
         _finish(p.dx, dx)
 
 
-def _live_units(backend: Backend, p: Backward) -> Tensor | None:
-    """The columns of grad that are not all zero, as after a ReLU, if leaving out the others pays.
-    Some of those fill up to a multiple of 16, so that the library sees few shapes."""
+def _live_units(backend: Backend, p: Pass["BilinearLinear"]) -> Tensor | None:
+    """The columns of grad that are not all zero, or None if skipping the others would not pay.
+
+    A ReLU leaves zero columns. Some are kept to reach a multiple of 16, so BLAS sees few shapes.
+    """
     c, width = p.call, p.grad.shape[1]
     if len(c.x) < _FEWEST_TO_SKIP or width <= 16:
         return None
@@ -150,7 +157,7 @@ def _live_units(backend: Backend, p: Backward) -> Tensor | None:
     return counted.operand.counts.argsort(stable=True)[-kept:].sort().values
 
 
-def backward(backend: Backend, p: Backward) -> None:
+def backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
     if _is_small(p.call):
         return _small_backward(backend, p)
     if (live := _live_units(backend, p)) is None:
@@ -162,7 +169,7 @@ def backward(backend: Backend, p: Backward) -> None:
         p.ddense.zero_().index_copy_(0, live, ddense)
 
 
-def _tiled_backward(backend: Backend, p: Backward) -> None:
+def _tiled_backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
     tiling = _Tiling(backend, p.call)
     grad = tiling.padded(p.grad.to(tiling.dtype)).contiguous()
     transposed = [blas.left_factor(grad[part].t()) for part in tiling.parts]
@@ -196,7 +203,7 @@ def _tiled_backward(backend: Backend, p: Backward) -> None:
                 call=call, grad=dpairs, dx=dfields, dweight=dmatrices, state=state
             )
             launch_on_cpu(backend, record)
-            del dpairs, record  # or the next tile would lie beside this one
+            del dpairs, record  # frees this tile before the next is allocated
             if dx_sum is not None and dfields is not None:
                 dx_sum[part, tile.first :].add_(dfields)
             if dweight_sum is not None and dmatrices is not None:

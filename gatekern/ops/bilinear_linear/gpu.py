@@ -1,18 +1,18 @@
 """bilinear_linear on a GPU. A tile has the pairs of some left fields, for a part of the batch.
 
-It is meant to stay in the L2 cache from the kernel that writes it to the product that reads
-it. The pairs come from the fused kernels at any width: the library's way to them takes scratch
+A tile is meant to stay in the L2 cache from the kernel that writes it to the product that reads
+it. The pairs come from the fused kernels at any width, because the BLAS route to them takes scratch
 three times their size, which would undo the tiling.
 """
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...runtime.layout import cast
-from ...runtime.records import Backend
+from ...runtime.records import Backend, Pass
 from .. import blas
 from ..bilinear_interaction import (
     Bilinear,
@@ -24,13 +24,15 @@ from ..bilinear_interaction import (
 )
 from ..blas import product_type
 from ..sums import ceil_div
-from .records import Backward, Forward
+
+if TYPE_CHECKING:
+    from . import BilinearLinear
 
 # Each is half of an H100's L2 cache: one for the tile, and one for its samples and their gradients.
 TILE_BYTES = _SAMPLE_BYTES = 24 << 20
 LARGEST_TILE = 1 << 27  # elements, for samples that outgrow theirs. Then fewer launches are better.
 _ROWS = 2560  # A tile gives up fields before it has fewer samples, which would make products thin.
-_ROUNDINGS = 4  # that a half-precision sum over tiles may take. A longer one is kept in float32.
+_ROUNDINGS = 4  # A sum over up to so many tiles may be kept in half precision.
 
 
 class _Lefts(NamedTuple):
@@ -63,8 +65,11 @@ def _tile_size(x: Tensor) -> int:
 
 
 def _groups(c: Bilinear, rows: int) -> list[_Lefts]:
-    """Each starts where its x and weight are aligned as the whole ones are, because Triton
-    compiles anew for each alignment."""
+    """Cuts the left fields into groups, each of which makes a tile with so many rows.
+
+    A group starts only where its x and weight are aligned as the whole tensors are, because Triton
+    compiles anew for each alignment.
+    """
 
     def is_aligned(first: int) -> bool:
         matrices = 0 if c.kind == "all" else _lefts(c, first, first).matrices.start
@@ -84,8 +89,10 @@ def _widest(groups: list[_Lefts]) -> int:
 
 
 def _tiling(c: Bilinear) -> tuple[list[slice], list[_Lefts]]:
-    """Past 8 samples, the batch has at least two parts. Each starts at a multiple of 8, and so is
-    aligned as x is."""
+    """The parts of the batch, and the groups of left fields. A tile is one of each.
+
+    A batch of over 8 has at least two parts. Each starts at a multiple of 8, to be aligned as x is.
+    """
     batch, whole = len(c.x), _widest([_lefts(c, 0, c.left)]) * c.x.element_size()
     most = min(max(TILE_BYTES // whole, _ROWS), blas.SAMPLES_PER_PRODUCT)
     most = min(most, LARGEST_TILE // _widest(_groups(c, most)))
@@ -101,12 +108,12 @@ def _tile(scratch: Tensor, rows: slice, group: _Lefts) -> Tensor:
 
 
 def _total(backend: Backend, t: Tensor, dtype: torch.dtype, terms: int) -> Tensor:
-    """Where a sum of so many terms of `dtype` is kept on its way to t."""
+    """The accumulator for `terms` products of `dtype`: t itself, or float32 scratch for t."""
     in_place = t.dtype == torch.float32 or terms == 1 or (t.dtype == dtype and terms <= _ROUNDINGS)
     return t if in_place else backend.empty(t, dtype=torch.float32)
 
 
-def forward(backend: Backend, p: Forward) -> None:
+def forward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
     c = p.call
     dtype = product_type(c.x, c.dense, on_gpu=True)
     x, dense = cast(backend, c.x, dtype), cast(backend, c.dense, dtype)
@@ -126,7 +133,7 @@ def forward(backend: Backend, p: Forward) -> None:
         backend.call(Tensor.copy_, p.out, out)
 
 
-def backward(backend: Backend, p: Backward) -> None:
+def backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
     c = p.call
     if p.dx is None and p.dweight is None and p.ddense is None:
         return

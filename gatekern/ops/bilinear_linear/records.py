@@ -1,27 +1,6 @@
-"""bilinear_linear's call and its two passes."""
+"""For distinct_pairs.py. Delete this once it takes them from the op."""
 
-from typing import NamedTuple
+from . import BilinearLinear, op
 
-from torch import Tensor
-
-
-class BilinearLinear(NamedTuple):
-    x: Tensor
-    weight: Tensor
-    dense: Tensor
-    bias: Tensor | None
-    kind: str
-
-
-class Forward(NamedTuple):
-    call: BilinearLinear
-    out: Tensor
-
-
-class Backward(NamedTuple):
-    call: BilinearLinear
-    grad: Tensor
-    dx: Tensor | None
-    dweight: Tensor | None
-    ddense: Tensor | None
-    dbias: Tensor | None
+__all__ = ["Backward", "BilinearLinear", "Forward"]
+Forward, Backward = op.Forward, op.Backward
