@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import tracing
+from . import private, tracing
 from .layout import in_memory
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -86,6 +86,22 @@ def readable(t: Tensor) -> Tensor | None:
         return None
     t = torch.func.debug_unwrap(t)
     return t if in_memory([t]) else None
+
+
+def require(holds: Tensor, message: str, error: type[Exception] = ValueError) -> None:
+    """Raises `error(message)` unless every element of `holds` is true.
+
+    Where the host cannot read `holds`, the check becomes an assertion in the compiled or exported
+    graph, or on the GPU, with no waiting. That raises RuntimeError. No assertion survives
+    `jit.trace`, ONNX, or torch.func inside torch.compile.
+    """
+    if (known := readable(holds)) is not None:
+        if not known.all():
+            raise error(message)
+    elif tracing.mode() == "transform":  # vmap has no rule for an assertion
+        private.assert_async(torch.func.debug_unwrap(holds).all(), message)
+    elif tracing.mode() != "jit" and not private.transforms_active():
+        private.assert_async(holds.all(), message)
 
 
 def in_range(name: str, index: Tensor | None, limit: int) -> None:
