@@ -1,7 +1,4 @@
-"""Two-tower retrieval, with a SENet over each tower's fields.
-
-What a two-tower model gives from its towers' vectors: scores, or the in-batch softmax loss.
-"""
+"""Two-tower retrieval, with a SENet over each tower's fields, and its in-batch softmax loss."""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -24,7 +21,8 @@ from ..runtime.tracing import leaf
 from .embedding import FieldEmbedding, SomeFields, embedding_for
 from .field_model import FieldModel
 
-_FIRST, _SECOND = (f"{tower}_tower.embedding.shared." for tower in ("user", "item"))
+# Where fields share rows across the towers, both hold one FieldEmbedding, under these prefixes.
+_IN_USER, _IN_ITEM = (f"{tower}_tower.embedding.shared." for tower in ("user", "item"))
 
 
 class _Normalise(nn.Module):
@@ -120,15 +118,15 @@ class TwoTower(FieldModel):
         self.user_tower, self.item_tower = tower(user_fields), tower(item_fields)
 
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
-        """It lists shared tables once, as `torch.distributed.checkpoint` visits a module once."""
+        """Lists a shared table once, as `torch.distributed.checkpoint` visits a module once."""
         state = super().state_dict(*args, prefix=prefix, **kwargs)
-        for key in [key for key in state if key.startswith(prefix + _SECOND)]:
+        for key in [key for key in state if key.startswith(prefix + _IN_ITEM)]:
             del state[key]
         return state
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        for key in [key for key in state if key.startswith(prefix + _FIRST)]:
-            state[key.replace(prefix + _FIRST, prefix + _SECOND)] = state[key]
+        for key in [key for key in state if key.startswith(prefix + _IN_USER)]:
+            state[key.replace(prefix + _IN_USER, prefix + _IN_ITEM)] = state[key]
         super()._load_from_state_dict(state, prefix, *others)
 
     def _axes(self) -> Mapping[str, warm_start.Axes]:
@@ -178,16 +176,18 @@ def scores_or_loss(
 def _in_batch_softmax(
     users: Tensor, items: Tensor, temperature: float, ids: Tensor, frequency: Tensor
 ) -> Tensor:
+    """Cross-entropy over `logits[i, j] = users[i] @ items[j] / temperature - log(frequency[j])`."""
     checks.tensor("item_ids", ids, checks.INTEGERS, items)
     checks.shape("item_ids", ids, "[B]", items.shape[0])
     checks.tensor("item_frequency", frequency, (*checks.FLOATS, *checks.INTEGERS), items)
     checks.shape("item_frequency", frequency, "[B]", items.shape[0])
     dtype = compute_type(users)
     log_q = frequency.to(dtype).log()
-    if (known := checks.readable(log_q)) is not None and not known.isfinite().all():
-        raise ValueError("item_frequency must be positive and finite, and not a logarithm")
+    valid = log_q.isfinite()
+    checks.require(valid, "item_frequency must be positive and finite, and not a logarithm")
     with without_autocast(users):
         logits = torch.addmm(-log_q, users.to(dtype) / temperature, items.to(dtype).T)
     own = torch.arange(ids.shape[0], device=ids.device)
     copies = (ids == ids.unsqueeze(1)) & (own != own.unsqueeze(1))
-    return F.cross_entropy(logits.masked_fill(copies, -torch.inf), own)
+    target = torch.where(valid, own, ids.shape[0])  # out of range, for graphs with no assertions
+    return F.cross_entropy(logits.masked_fill(copies, -torch.inf), target)
