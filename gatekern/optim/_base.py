@@ -1,75 +1,65 @@
-"""The norm of the whole model's gradient, under wrappers that hand us a part of the model too.
+"""The step that both optimizers share: read the gradients, clip them, check everything, update.
 
-What the two optimizers share: the order of a step.
+Tables go to the `table_update` kernel, and dense parameters to PyTorch's own fused steps.
 """
 
+import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
-from weakref import WeakKeyDictionary, ref
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.optim import Optimizer
-from torch.optim.optimizer import ParamsT, register_optimizer_step_pre_hook
+from torch.optim.optimizer import ParamsT
 
-from ..distributed.private import is_flat_shard
-from ..distributed.tensors import is_sharded, local, whole
+from ..distributed import clipping
+from ..distributed.tensors import local
 from ..ops.common import compute_type
 from ..ops.rounding import HALF_TYPES, round_into
 from ..ops.table_update import TableUpdate, prepare_update, row_gradient_norm
 from ..runtime import checks, private
 from ..runtime.layout import in_memory
-from ._state import Group, Rows, State, Stateful, rows_of, working, working_type
-
-_wrappers: WeakKeyDictionary[Optimizer, ref[Optimizer]] = WeakKeyDictionary()
+from ._state import Group, State, Stateful, working_type
 
 
-def _notice(outer: Optimizer, *_: Any) -> None:
-    if isinstance(inner := getattr(outer, "optim", None), Optimizer):
-        _wrappers[inner] = ref(outer)
+class Rows(NamedTuple):
+    """A table's gradient: `values [N, width]`, of which row i is added to row `ids[i]`."""
+
+    values: Tensor
+    ids: Tensor
 
 
-_watch = cache(lambda: register_optimizer_step_pre_hook(_notice))
+def _working(t: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """t as PyTorch's fused steps need it: contiguous, and in the dtype of the state."""
+    return t.to(dtype or working_type(t)).contiguous()
 
 
-def watch_wrappers() -> None:
-    """ZeroRedundancyOptimizer gives its `optim` a rank's share of the parameters, and tells it
-    nothing. Each rank has all of the gradients, and the wrapper's own groups list them."""
-    if dist.is_available() and dist.is_initialized():
-        _watch()
+def _rows_of(grad: Tensor) -> Rows:
+    """Any gradient as `Rows`. On the CPU, an index outside the table raises here."""
+    width = math.prod(grad.shape[1:])
+    if not grad.is_sparse or grad.sparse_dim() == 0:
+        values = grad.to(working_type(grad)).to_dense() if grad.is_sparse else grad
+        return Rows(values.reshape(len(grad), width), torch.arange(len(grad), device=grad.device))
+    indices, values = private.sparse_entries(grad)
+    in_memory([indices, values])
+    for index, limit in zip(indices, grad.shape, strict=False):
+        checks.in_range("a sparse gradient's index", index, limit)
+    count = len(values)
+    if len(indices) > 1:  # single elements, as from torch.gather
+        place = torch.arange(count, device=grad.device), *indices[1:]
+        values = values.new_zeros(count, *grad.shape[1:]).index_put_(place, values)
+    return Rows(values.reshape(count, width), indices[0])
 
 
-def total_norm(optimizer: Optimizer, gathered: Mapping[Tensor, Tensor | Rows]) -> Tensor:
-    """`gathered` has the optimizer's own gradients."""
-    if private.in_backward():
-        raise RuntimeError(
-            "max_grad_norm needs every gradient, and this step runs inside backward, before they "
-            "all exist. Step after backward, or leave max_grad_norm out"
-        )
-    owner = (optimizer in _wrappers and _wrappers[optimizer]()) or optimizer
-    plain, shards = list[Tensor](), list[Tensor]()
-    for p in (p for group in owner.param_groups for p in group["params"]):
-        if is_flat_shard(p):
-            raise RuntimeError(
-                "max_grad_norm would see only this rank's shards under FullyShardedDataParallel. "
-                "Use that class's clip_grad_norm_, or fully_shard"
-            )
-        if p.grad is None:
-            continue
-        if (grad := gathered.get(p)) is None:
-            grad = rows_of(p.grad) if p.grad.is_sparse else working(p.grad)
-        if isinstance(grad, Rows):
-            grad = row_gradient_norm(*grad, len(p))
-        (shards if is_sharded(grad) else plain).append(grad)
-    if shards:
-        plain.append(whole(torch.nn.utils.get_total_norm(shards)))
-    return torch.nn.utils.get_total_norm(plain)
+class Dense(NamedTuple):
+    """Dense parameters that one call of PyTorch's step updates."""
+
+    params: list[Tensor]
+    grads: list[Tensor]
+    state: dict[str, list[Tensor]]  # for each key of the state, each parameter's tensor
 
 
 @dataclass
@@ -77,15 +67,15 @@ class _Work:
     """One group's share of a step."""
 
     group: Group
-    dense: dict[Tensor, Tensor]  # each parameter's gradient, as the next
+    dense: dict[Tensor, Tensor]  # from each parameter to its gradient
     tables: dict[Tensor, Rows]
-    clip: Tensor | None = None
+    clip: Tensor | None = None  # the factor by which clipping scales the gradients
 
     def clip_for(self, p: Tensor) -> Tensor | None:
         return None if self.clip is None else self.clip.to(p.device, compute_type(p))
 
     def lr_for(self, p: Tensor) -> Tensor | float:
-        """A tensor on p's device, which kernels read, or a number that they take."""
+        """The learning rate: a tensor on p's device, or a number that is passed by value."""
         lr = self.group["lr"]
         if not isinstance(lr, Tensor) or (lr.is_cpu and not p.is_cpu):
             return float(lr)
@@ -101,25 +91,19 @@ class TableOptimizer(Stateful):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults)
-        watch_wrappers()
+        clipping.watch_wrappers()
 
     @abstractmethod
     def _dense_state(self, group: Group, p: Tensor) -> State:
-        """Without the "step"."""
+        """A dense parameter's first state, without its "step"."""
 
     @abstractmethod
-    def _dense_step(
-        self,
-        group: Group,
-        params: list[Tensor],
-        grads: list[Tensor],
-        states: list[State],
-        **how: Any,
-    ) -> None: ...
+    def _dense_step(self, group: Group, dense: Dense, **options: Any) -> None:
+        """Runs PyTorch's functional step, to which `options` go."""
 
     @abstractmethod
     def _table_state(self, group: Group, p: Tensor, dense: State | None, step: Tensor) -> State:
-        """Without the "step". It takes over from the parameter's dense steps, if there were any."""
+        """A table's first state, without its "step". It continues `dense`, if there is one."""
 
     @abstractmethod
     def _table_fields(self, group: Group, state: State) -> dict[str, Any]:
@@ -136,8 +120,7 @@ class TableOptimizer(Stateful):
     def _update(self) -> None:
         work = [self._gather(group) for group in self.param_groups]
         if clipped := [w for w in work if w.group["max_grad_norm"] is not None]:
-            gathered = {p: grad for w in work for p, grad in (w.dense | w.tables).items()}
-            norm = total_norm(self, gathered) + 1e-6
+            norm = self._gradient_norm(work) + 1e-6
             for w in clipped:
                 w.clip = (w.group["max_grad_norm"] / norm).clamp(max=1.0)
         states: dict[Tensor, State] = {}
@@ -162,21 +145,38 @@ class TableOptimizer(Stateful):
                 self._step_dense(w, params, fused)
         torch.autograd.graph.increment_version(list(states))
 
+    def _gradient_norm(self, work: list[_Work]) -> Tensor:
+        """Of the whole model, which under ZeRO is more than this optimizer's `work`."""
+        if private.in_backward():
+            raise RuntimeError(
+                "max_grad_norm needs every gradient, and this step runs inside backward, before "
+                "they all exist. Step after backward, or leave max_grad_norm out"
+            )
+        gathered, parts = {p: g for w in work for p, g in (w.dense | w.tables).items()}, []
+        for p in clipping.all_parameters(self):
+            if p.grad is None:
+                continue
+            if (grad := gathered.get(p)) is None:
+                grad = _rows_of(p.grad) if p.grad.is_sparse else _working(p.grad)
+            parts.append(row_gradient_norm(*grad, len(p)) if isinstance(grad, Rows) else grad)
+        return clipping.total_norm(parts)
+
     def _gather(self, group: Group) -> _Work:
         work = _Work(group, {}, {})
         for p in group["params"]:
             if (grad := p.grad) is None:
+                self._free_placeholder(p)
                 continue
             if grad.shape != p.shape:  # after `p.data = ...`
                 raise checks.wrong_shape("a gradient", grad, f"{list(p.shape)}, its parameter's")
-            if grad.is_sparse or self._is_table(self.state.get(p, {})):
-                work.tables[p] = rows_of(grad)
+            if grad.is_sparse or self._kind(self.state.get(p, {})) == "table":
+                work.tables[p] = _rows_of(grad)
             else:
-                work.dense[p] = working(grad, working_type(p))
+                work.dense[p] = _working(grad, working_type(p))
         return work
 
     def _as_dense(self, group: Group, p: Tensor) -> State:
-        """PyTorch's fused steps check neither sizes nor storage."""
+        """p's dense state, new if need be. PyTorch's fused steps check no size, so this does."""
         in_memory([p])
         if (state := self._state_of(p)) is None:
             return self._blank() | self._dense_state(group, p) | {"step": self._step(p, False)}
@@ -186,7 +186,7 @@ class TableOptimizer(Stateful):
         return state
 
     def _as_table(self, group: Group, p: Tensor) -> State:
-        if (state := self._state_of(p)) is not None and self._is_table(state):
+        if (state := self._state_of(p)) is not None and self._kind(state) == "table":
             return state
         step = self._step(p, True, 0 if state is None else state["step"])
         return self._blank() | self._table_state(group, p, state, step) | {"step": step}
@@ -219,16 +219,14 @@ class TableOptimizer(Stateful):
         )
 
     def _step_dense(self, work: _Work, params: list[Tensor], fused: bool) -> None:
-        copies, grads = [working(p) for p in params], [work.dense[p] for p in params]
+        copies, grads = [_working(p) for p in params], [work.dense[p] for p in params]
         grads = [g if (clip := work.clip_for(g)) is None else g * clip for g in grads]
-        states = [self.state[p] for p in params]
-        lr = work.lr_for(params[0])
+        state = {k: [self.state[p][k] for p in params] for k in ("step", *self._DENSE_KEYS)}
         has_complex = not fused and any(p.is_complex() for p in params)
-        self._dense_step(
-            work.group, copies, grads, states, lr=lr, fused=fused or None, has_complex=has_complex
-        )
-        for p, copy, state in zip(params, copies, states, strict=True):
+        options = dict(lr=work.lr_for(params[0]), fused=fused or None, has_complex=has_complex)
+        self._dense_step(work.group, Dense(copies, grads, state), maximize=False, **options)
+        for p, copy, step in zip(params, copies, state["step"], strict=True):
             if p.dtype in HALF_TYPES:
-                round_into(local(p.detach()), local(copy), state["step"])
+                round_into(local(p.detach()), local(copy), step)
             elif copy is not p:
                 p.copy_(copy)

@@ -1,22 +1,19 @@
-"""A parameter's gradient, in the form that its update reads.
-
-A group's options: which values are right, and which of another optimizer's we can follow.
-
-The optimizers' options and state, and how both are saved and loaded.
+"""The optimizers' options and state, and how both are checked, saved and loaded.
 
 Only a gradient shows whether a parameter is a table. So every state has the keys of both kinds, and
-holds the number 0 where its kind needs no tensor. Before its first step it holds nothing else.
+holds the number 0 where its kind needs no tensor. Before the first step it holds only numbers.
 
-torch.distributed.checkpoint fills a new optimizer's `state_dict`. It copies a saved tensor into the
-one that it finds, and lets a saved number replace it. So there a new state offers every tensor.
+`torch.distributed.checkpoint` loads in place: it copies each saved tensor into the one that it
+finds in `state_dict()`. So `state_dict` gives a parameter that has not stepped a placeholder, with
+the tensors of both kinds, and keeps it as the live state. Which of them a load has filled tells the
+kind, whether or not `load_state_dict` follows.
 """
 
-import math
 import mmap
 from abc import ABC
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -25,50 +22,19 @@ from torch.optim.optimizer import ParamsT
 from ..distributed.private import steps_itself
 from ..distributed.tensors import is_sharded
 from ..ops.table_update import empty_state
-from ..runtime import checks, private
-from ..runtime.layout import in_memory
+from ..runtime import checks
 
+Group = dict[str, Any]
+State = dict[str, Any]
 
-class Rows(NamedTuple):
-    """Position i adds `values[i]`, a flat row, to the gradient of row `ids[i]`."""
-
-    values: Tensor
-    ids: Tensor
+# PyTorch's options that change the result. Its others only choose an implementation.
+_OTHER_RULES = "amsgrad", "maximize", "lr_decay", "momentum", "momentum_decay", "differentiable"
+_OF_THE_RULE = "lr", "eps", "betas", "initial_accumulator_value"  # a loaded group must have ours
+_UNFILLED = -1  # in a placeholder's rows. A row's sum of squares or last step is never negative.
 
 
 def working_type(p: Tensor) -> torch.dtype:
     return torch.promote_types(p.dtype, torch.float32)
-
-
-def working(t: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """PyTorch's fused steps read memory in order, and keep the state in their inputs' dtype."""
-    return t.to(dtype or working_type(t)).contiguous()
-
-
-def rows_of(grad: Tensor) -> Rows:
-    """On the CPU, an index outside the table raises here."""
-    width = math.prod(grad.shape[1:])
-    if not grad.is_sparse or grad.sparse_dim() == 0:
-        values = (grad.to(working_type(grad)).to_dense() if grad.is_sparse else grad).reshape(
-            len(grad), width
-        )
-        return Rows(values, torch.arange(len(grad), device=grad.device))
-    indices, values = private.sparse_entries(grad)
-    in_memory([indices, values])
-    for index, limit in zip(indices, grad.shape, strict=False):
-        checks.in_range("a sparse gradient's index", index, limit)
-    count = len(values)
-    if len(indices) > 1:  # single elements, as from torch.gather
-        place = torch.arange(count, device=grad.device), *indices[1:]
-        values = values.new_zeros(count, *grad.shape[1:]).index_put_(place, values)
-    return Rows(values.reshape(count, width), indices[0])
-
-
-Group = dict[str, Any]
-
-# PyTorch's options that change the result. Its others only choose an implementation.
-_OTHER_RULES = "amsgrad", "maximize", "lr_decay", "momentum", "momentum_decay", "differentiable"
-_OF_THE_RULE = "lr", "eps", "betas", "initial_accumulator_value"
 
 
 def check_options(group: Group) -> None:
@@ -93,7 +59,7 @@ def refuse_other_rules(group: Group) -> None:
 def loaded_groups(
     optimizer: torch.optim.Optimizer, loaded: dict[str, Any], keys: Collection[str]
 ) -> list[Group]:
-    """Where another optimizer's group lacks max_grad_norm or weight_decay, ours holds."""
+    """The saved groups, if we can follow their rule. Options that they lack keep our values."""
     groups, name = list(loaded["param_groups"]), type(optimizer).__name__
     for i, (own, group) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
         lacking = [key for key in _OF_THE_RULE if key in optimizer.defaults and key not in group]
@@ -116,16 +82,13 @@ def loaded_groups(
 
 
 def keep_lr_tensors(before: list[Group], after: list[Group]) -> None:
-    """The caller may hold such a tensor, to set the rate. So the loaded value goes into it."""
+    """Copies each loaded lr into the group's lr tensor, which a scheduler or graph may hold."""
     filled: set[Tensor] = set()
     for old, new in zip(before, after, strict=True):
         if isinstance(lr := old["lr"], Tensor):
             value = torch.full_like(lr, float(new["lr"]))
             new["lr"] = value if lr in filled and not lr.equal(value) else lr.copy_(value)
             filled.add(lr)
-
-
-State = dict[str, Any]
 
 
 @dataclass
@@ -135,15 +98,15 @@ class _Uncast:
     state: State
 
 
-def _untouched_zeros(p: Tensor) -> Tensor:
-    """On the CPU, in pages that take no memory until they are written."""
+def _lazy_zeros(p: Tensor) -> Tensor:
+    """Zeros of p's shape on the CPU, in pages that take no memory until they are written."""
     dtype = working_type(p)
     pages = mmap.mmap(-1, (p.numel() + 1) * dtype.itemsize, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=dtype)[: p.numel()].view(p.shape)
 
 
 class Stateful(torch.optim.Optimizer, ABC):
-    _DENSE_KEYS: tuple[str, ...]  # tensors like the parameter. A table lacks the first.
+    _DENSE_KEYS: tuple[str, ...]  # tensors of the parameter's shape. A table lacks the first.
     _TABLE_KEY: str  # a number for each row, which only a table has
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
@@ -166,19 +129,26 @@ class Stateful(torch.optim.Optimizer, ABC):
     def _blank(self) -> State:
         return dict.fromkeys(["step", *self._DENSE_KEYS, self._TABLE_KEY], 0)
 
-    def _is_table(self, state: State) -> bool:
-        held = state.get(self._TABLE_KEY), state.get(self._DENSE_KEYS[0])
-        return isinstance(held[0], Tensor) and not isinstance(held[1], Tensor)
+    def _is_placeholder(self, state: State) -> bool:
+        return all(torch.is_tensor(state.get(k)) for k in (self._TABLE_KEY, self._DENSE_KEYS[0]))
 
-    def _has_stepped(self, state: State) -> bool:
-        held = state.get(self._TABLE_KEY), state.get(self._DENSE_KEYS[0])
-        return isinstance(held[0], Tensor) != isinstance(held[1], Tensor)
+    def _kind(self, state: State) -> Literal["table", "dense"] | None:
+        """None if the parameter has not stepped, here or in a checkpoint that filled `state`."""
+        is_dense = isinstance(state.get(self._DENSE_KEYS[0]), Tensor)
+        if not isinstance(rows := state.get(self._TABLE_KEY), Tensor):
+            return "dense" if is_dense else None
+        if not is_dense:
+            return "table"
+        if not state["step"]:  # a placeholder that no load has filled
+            return None
+        return "dense" if (rows == _UNFILLED).any() else "table"
 
     def _fused(self, p: Tensor) -> bool:
-        """PyTorch's fused Adagrad step has no rule for sharded tensors."""
+        """Whether PyTorch's fused step takes p. Adagrad's has no rule for sharded tensors."""
         return (p.is_cpu or p.is_cuda) and p.is_floating_point() and not is_sharded(p)
 
     def _step_form(self, p: Tensor, table: bool) -> tuple[torch.dtype, torch.device]:
+        """The dtype and device in which p's update counts its steps."""
         device = p.device if table or self._fused(p) else torch.device("cpu")
         return torch.int32 if table else torch.float32, device
 
@@ -188,66 +158,71 @@ class Stateful(torch.optim.Optimizer, ABC):
         return step.copy_(count) if isinstance(count, Tensor) else step.fill_(count)
 
     def _state_of(self, p: Tensor) -> State | None:
-        """None before the first step. Wrappers put states in place without `load_state_dict`."""
-        if not self._has_stepped(state := self.state.get(p, {})):
-            return None
-        step, form = state.get("step"), self._step_form(p, self._is_table(state))
-        is_ready = isinstance(step, Tensor) and (step.dtype, step.device) == form
-        return state if is_ready else self._adopted(p, state)
+        """p's state as a step needs it, or None before its first step.
 
-    def _adopted(self, p: Tensor, saved: State) -> State:
-        """A copy, with the dtypes and devices that a step needs."""
-        state = self._blank()
-        if self._has_stepped(saved):
-            for name in (*self._DENSE_KEYS, self._TABLE_KEY):
-                if isinstance(t := saved.get(name), Tensor):
-                    dtype = torch.int32 if name == "row_step" else working_type(p)
-                    state[name] = empty_state(t, dtype, p.device).copy_(t)
-            state["step"] = self._step(p, self._is_table(saved), saved.get("step", 0))
+        ZeRO and an in-place load put a state there without `load_state_dict`. Its "step" then has
+        another dtype or device, and the result is a converted copy.
+        """
+        if (kind := self._kind(state := self.state.get(p, {}))) is None:
+            return None
+        step, form = state.get("step"), self._step_form(p, kind == "table")
+        is_ready = isinstance(step, Tensor) and (step.dtype, step.device) == form
+        return state if is_ready else self._converted(p, state)
+
+    def _converted(self, p: Tensor, saved: State) -> State:
+        """A copy of the tensors of its kind, with the dtypes and devices that a step needs."""
+        if (kind := self._kind(saved)) is None:
+            return self._blank()
+        state = self._blank() | {"step": self._step(p, kind == "table", saved.get("step", 0))}
+        names = (*self._DENSE_KEYS[1:], self._TABLE_KEY) if kind == "table" else self._DENSE_KEYS
+        for name in names:
+            dtype = torch.int32 if name == "row_step" else working_type(p)
+            state[name] = empty_state(saved[name], dtype, p.device).copy_(saved[name])
         return state
 
-    def _offered(self, p: Tensor, beside_shards: bool) -> State:
-        """Room for the state of either kind. PyTorch wants it on one device with any shards."""
-        state = {
-            name: torch.zeros_like(p, dtype=working_type(p))
-            if beside_shards
-            else _untouched_zeros(p)
-            for name in self._DENSE_KEYS
-        }
-        dtype = torch.int32 if self._TABLE_KEY == "row_step" else working_type(p)
-        rows = torch.zeros(p.shape[:1], dtype=dtype, device=p.device if beside_shards else "cpu")
-        return {"step": torch.zeros((), dtype=torch.float64), **state, self._TABLE_KEY: rows}
+    def _placeholder(self, p: Tensor, beside_shards: bool) -> State:
+        """Room for a state of either kind. PyTorch wants it on the device of any sharded state."""
+        if not self._is_placeholder(state := self.state.get(p, {})):
+            dtype, device = working_type(p), p.device if beside_shards else "cpu"
+            state = {"step": torch.zeros((), dtype=torch.float64, device="cpu")}
+            for name in self._DENSE_KEYS:
+                state[name] = torch.zeros_like(p, dtype=dtype) if beside_shards else _lazy_zeros(p)
+            dtype = torch.int32 if self._TABLE_KEY == "row_step" else dtype
+            state[self._TABLE_KEY] = torch.empty(p.shape[:1], dtype=dtype, device=device)
+        state[self._TABLE_KEY].fill_(_UNFILLED)
+        return state
+
+    def _free_placeholder(self, p: Tensor) -> None:
+        """For a parameter that a step leaves out, whose placeholder would otherwise stay."""
+        if self._is_placeholder(state := self.state.get(p, {})):
+            self.state[p] = self._converted(p, state)
 
     def state_dict(self) -> dict[str, Any]:
-        def complete(_: object, saved: dict[str, Any]) -> None:
-            params = [p for group in self.param_groups for p in group["params"]]
-            keys = [key for group in saved["param_groups"] for key in group["params"]]
-            beside_shards = any(map(is_sharded, params))
-            is_new = not any(map(self._has_stepped, saved["state"].values()))
-            for key, p in zip(keys, params, strict=True):
-                if self._has_stepped(state := saved["state"].pop(key, {})):
-                    saved["state"][key] = self._blank() | state
-                elif p.requires_grad or is_new:
-                    saved["state"][key] = self._offered(p, beside_shards)
-                else:  # it may learn in the new model that resumes, as MultiFS's gates do
-                    saved["state"][key] = self._blank()
-
-        with self.register_state_dict_post_hook(complete, prepend=True):
-            return super().state_dict()
+        states = {p: self._state_of(p) for group in self.param_groups for p in group["params"]}
+        beside_shards, is_new = any(map(is_sharded, states)), not any(states.values())
+        for p, state in states.items():
+            # A new optimizer may load a run in which a frozen parameter learnt, as MultiFS's gates.
+            if state is None and (p.requires_grad or is_new):
+                self.state[p] = self._placeholder(p, beside_shards)
+            else:
+                self.state[p] = self._blank() | (state or {})
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         before = self.param_groups
 
         def hide(_: object, loaded: dict[str, Any]) -> dict[str, Any]:
             groups = loaded_groups(self, loaded, self._blank())
-            states = {key: _Uncast(state) for key, state in loaded["state"].items()}
+            # dcp.load copies a saved tensor into state[0], but puts a saved number in state["0"].
+            saved, keys = loaded["state"], [key for group in groups for key in group["params"]]
+            states = {k: _Uncast({**saved.get(k, {}), **saved.get(str(k), {})}) for k in keys}
             return loaded | {"state": states, "param_groups": groups}
 
         def restore(_: object) -> None:
             keep_lr_tensors(before, self.param_groups)
             for group in self.param_groups:
                 for p in group["params"]:
-                    self.state[p] = self._adopted(p, self.state.get(p, _Uncast({})).state)
+                    self.state[p] = self._converted(p, self.state[p].state)
 
         with (
             self.register_load_state_dict_pre_hook(hide),

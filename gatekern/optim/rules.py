@@ -1,7 +1,4 @@
-"""AdamW for dense parameters, and Adam without momentum for tables.
-
-Adagrad for dense parameters, and one accumulator per row for tables.
-"""
+"""The two update rules. Each has one form for dense parameters and one for tables."""
 
 import math
 from typing import Any
@@ -13,7 +10,7 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from ..ops.table_update import empty_state
-from ._base import TableOptimizer
+from ._base import Dense, TableOptimizer
 from ._state import Group, State, working_type
 
 
@@ -62,19 +59,11 @@ class TableAdam(TableOptimizer):
     def _dense_state(self, group: Group, p: Tensor) -> State:
         return {"exp_avg": _zeros(p), "exp_avg_sq": _zeros(p)}
 
-    def _dense_step(
-        self,
-        group: Group,
-        params: list[Tensor],
-        grads: list[Tensor],
-        states: list[State],
-        **how: Any,
-    ) -> None:
-        first, second, steps = ([s[k] for s in states] for k in ("exp_avg", "exp_avg_sq", "step"))
-        beta1, beta2 = map(float, group["betas"])
-        how |= {name: group[name] for name in ("eps", "weight_decay")}
-        how |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
-        adamw(params, grads, first, second, [], steps, **how)
+    def _dense_step(self, group: Group, dense: Dense, **options: Any) -> None:
+        first, second, steps = (dense.state[key] for key in ("exp_avg", "exp_avg_sq", "step"))
+        options["beta1"], options["beta2"] = map(float, group["betas"])
+        options |= {"eps": group["eps"], "weight_decay": group["weight_decay"], "amsgrad": False}
+        adamw(dense.params, dense.grads, first, second, [], steps, **options)
 
     def _table_state(self, group: Group, p: Tensor, dense: State | None, step: Tensor) -> State:
         squares = dense["exp_avg_sq"] if dense else _zeros(p)
@@ -134,21 +123,12 @@ class RowwiseAdagrad(TableOptimizer):
         value = group["initial_accumulator_value"] * (1 + 1j if p.is_complex() else 1)
         return {"sum": empty_state(p, working_type(p), p.device).fill_(value)}
 
-    def _dense_step(
-        self,
-        group: Group,
-        params: list[Tensor],
-        grads: list[Tensor],
-        states: list[State],
-        **how: Any,
-    ) -> None:
+    def _dense_step(self, group: Group, dense: Dense, **options: Any) -> None:
         if group["weight_decay"]:  # PyTorch's is not decoupled
-            shrink = 1 - how["lr"] * group["weight_decay"]
-            for p in params:
-                p.mul_(shrink)
-        sums, steps = ([s[k] for s in states] for k in ("sum", "step"))
-        how |= {"eps": group["eps"], "weight_decay": 0.0, "lr_decay": 0.0, "maximize": False}
-        adagrad(params, grads, sums, steps, **how)
+            for p in dense.params:
+                p.mul_(1 - options["lr"] * group["weight_decay"])
+        options |= {"eps": group["eps"], "weight_decay": 0.0, "lr_decay": 0.0}
+        adagrad(dense.params, dense.grads, dense.state["sum"], dense.state["step"], **options)
 
     def _table_state(self, group: Group, p: Tensor, dense: State | None, step: Tensor) -> State:
         if dense:

@@ -77,6 +77,54 @@ def test_pytorchs_recipe_resumes_exactly(rule, dtype, steps, flatten, tmp_path):
         assert_identical(pair[1].state_dict()["state"], other.state_dict()["state"])
 
 
+def by_number(_, optimizer):
+    return optimizer.state_dict()
+
+
+def by_flat_name(model, optimizer):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    return get_state_dict(model, optimizer, options=options)[1]
+
+
+@both
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("view", "then_load"),
+    [
+        (by_number, False),
+        (by_number, True),
+        (lambda *pair: get_state_dict(*pair)[1], False),
+        (by_flat_name, False),
+        (lambda _, optimizer: optimizer, False),
+    ],
+    ids=["in place", "and load_state_dict", "by name", "by flat name", "as a Stateful"],
+)
+def test_a_load_into_a_new_optimizer_loses_nothing(rule, sparse, view, then_load, tmp_path):
+    model = with_idle_parts(sparse=sparse)
+    optimizer = rule(model.parameters())
+    dcp.save({"optimizer": view(model, optimizer)}, checkpoint_id=tmp_path / "new")
+    train(model, optimizer, batches(3))
+    model.zero_grad()
+    dcp.save({"optimizer": view(model, optimizer)}, checkpoint_id=tmp_path / "trained")
+    loaded = rule((resumed := copy.deepcopy(model)).parameters())
+    for name in ("new", "trained"):
+        dcp.load(state := {"optimizer": view(resumed, loaded)}, checkpoint_id=tmp_path / name)
+        if then_load:
+            loaded.load_state_dict(state["optimizer"])
+    assert_identical(train(resumed, loaded, batches(3, 1)), train(model, optimizer, batches(3, 1)))
+    assert not any(map(torch.is_tensor, loaded.state[resumed.unused].values()))
+    assert_identical(loaded.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+@both
+def test_a_state_loaded_in_place_can_be_saved_again_before_a_step(rule, tmp_path):
+    optimizer, loaded = (rule((model := network()).parameters()), rule(model.parameters()))
+    train(model, optimizer, batches(2))
+    dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
+    assert_identical(loaded.state_dict()["state"], optimizer.state_dict()["state"])
+
+
 def test_a_tables_checkpoint_and_its_loading_hold_no_second_copy(tmp_path):
     script = """
 import sys, torch, torch.distributed.checkpoint as dcp
