@@ -17,7 +17,7 @@ from workloads import Workload
 
 import gatekern
 from gatekern._diagnostics import accuracy
-from gatekern._diagnostics.cases import Case
+from gatekern._diagnostics.accuracy import Case
 from gatekern.ops.blas import product_type
 from gatekern.runtime.selection import forced_backend
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from workloads import Workload
 
 import gatekern
-from gatekern._diagnostics.cases import Case
+from gatekern._diagnostics.accuracy import Case
 from gatekern.runtime import checks, tracing
 
 _GATHERS = "embedding", "gather", "index", "index_select"

@@ -18,7 +18,7 @@ import torch
 from measuring import Sampler, Step
 from workloads import Workload
 
-from gatekern._diagnostics.cases import Case
+from gatekern._diagnostics.accuracy import Case
 from gatekern.ops.blas import product_type
 
 HERE = Path(__file__).resolve().parent

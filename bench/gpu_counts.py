@@ -9,11 +9,11 @@ import host_time
 import ptx
 import torch
 import triton
+from op_cases import zipf_ids
 from report import markdown, processor
 from workloads import TINY, Workload
 
 from gatekern._diagnostics.accuracy import sparse
-from gatekern._diagnostics.cases import zipf_ids
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 Row = dict[str, str]

@@ -18,11 +18,11 @@ import torch
 import torch.nn.functional as F
 from bench_ops import step
 from measuring import race
+from op_cases import zipf_ids
 from optimizing import Loss, check_gradients, fused_adam, training_step
 from torch import Tensor, nn
 from workloads import dots, pairs_into_dense, senet_plus
 
-from gatekern._diagnostics.cases import zipf_ids
 from gatekern.models import Categorical, FiBiNET, FiBiNETPlus, MultiFS
 from gatekern.nn import POSOMLP, POSOMMoE
 from gatekern.ops.bilinear_linear import gpu

@@ -8,10 +8,10 @@ from typing import Any
 import pytest
 import torch
 from measuring import Step, race
+from op_cases import zipf_ids
 from scale import BATCH, FIELDS, WIDTH, build
 from torch import Tensor, nn
 
-from gatekern._diagnostics.cases import zipf_ids
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 BATCHES = 16  # taken in turn, so that a step does not find the last one's rare rows in the cache

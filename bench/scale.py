@@ -9,10 +9,10 @@ import plain_models
 import pytest
 import torch
 from measuring import Step, race
+from op_cases import masked_embedding_case, zipf_ids
 from optimizing import against_plain, fused_adam, training_step
 from torch import Tensor, nn
 
-from gatekern._diagnostics.cases import masked_embedding_case, zipf_ids
 from gatekern.models import Categorical, MultiFS
 
 BATCH, FIELDS, WIDTH, SCENARIOS = 4096, 39, 16, 3

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from op_cases import zipf_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gatekern._diagnostics.cases import zipf_ids
 from gatekern.integrations.torchrec import shard
 from gatekern.models import Categorical, FiBiNET, MultiFS
 from gatekern.optim import RowwiseAdagrad

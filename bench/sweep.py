@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import op_cases as cases
 import pytest
 import torch
 from measuring import Sampler, Step, alternate
 
 import gatekern
-from gatekern._diagnostics import accuracy, cases
+from gatekern._diagnostics import accuracy
 from gatekern.ops import bilinear_interaction, gate_multiply, squeeze_excite
 
 Build = partial[cases.Case]

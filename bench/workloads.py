@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import baselines
+import op_cases as cases
 from torch.utils._pytree import tree_map_only
-
-from gatekern._diagnostics import cases
 
 Target = tuple[float, float]  # forward plus backward: over eager, over torch.compile. 0 is none.
 OTHER_SHAPES: Target = (2, 1.2)

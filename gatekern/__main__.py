@@ -3,8 +3,7 @@
 import argparse
 import sys
 
-from ._diagnostics import selfcheck
-from ._diagnostics.selfcheck import report
+from ._diagnostics import report, selfcheck
 
 
 def main() -> int:

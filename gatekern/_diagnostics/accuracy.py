@@ -1,23 +1,73 @@
-"""Results and gradients against the formula in float64, at the tolerances that the ops promise.
-
-A few steps of a table optimizer, against its formula on dense float64 tensors.
-"""
+"""Compares an op, or a table optimizer, with its formula in float64, at the promised tolerance."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..optim import RowwiseAdagrad, TableAdam
 from ..runtime.selection import use_backend
-from .cases import Case
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 SUMMED_FLOAT32_TOLERANCE = 1e-4
+KINK_MARGIN = 1e-4
 
 Outcome = dict[str, Tensor | None]  # "result 0", ..., and the gradient of each input by its name
+
+
+# The type of an op's first floating input, and that of its others.
+Types = tuple[torch.dtype, torch.dtype]
+FLOAT32: Types = (torch.float32, torch.float32)
+
+
+@dataclass(frozen=True)
+class Case:
+    """An op's public function, and the arguments to call it with."""
+
+    op: Callable[..., Any]
+    tensors: dict[str, Tensor]
+    options: dict[str, Any]
+    summed: tuple[str, ...]  # the inputs whose gradients are sums over the batch
+    result_type: torch.dtype | None = None  # if not that of the first floating input
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, tensors={name: change(t) for name, t in self.tensors.items()})
+
+    def to(self, device: str) -> Self:
+        return self.map(lambda t: t.to(device))
+
+    def double(self) -> Self:
+        return self.map(lambda t: t.double() if t.is_floating_point() else t)
+
+    def learning(self) -> Self:
+        """The same inputs as new leaves, of which the floating ones require gradients."""
+        return self.map(lambda t: t.detach().requires_grad_(t.is_floating_point()))
+
+    def __call__(self) -> tuple[Tensor, ...]:
+        results = self.op(**self.tensors, **self.options)
+        return results if isinstance(results, tuple) else (results,)
+
+
+def near_kink(case: Case) -> Tensor:
+    """Which samples give a ReLU of the op's formula an input that is near 0, but not exactly 0.
+
+    Rounding may put such an input on either side, and either gradient is right. A comparison must
+    leave those samples out.
+    """
+    near = torch.zeros(len(next(iter(case.tensors.values()))), dtype=torch.bool)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.relu:
+                near.logical_or_(((args[0] != 0) & (args[0].abs() < KINK_MARGIN)).flatten(1).any(1))
+            return func(*args, **kwargs or {})
+
+    with use_backend("reference"), Watch():
+        case.double()()
+    return near
 
 
 @dataclass(frozen=True)
@@ -98,12 +148,9 @@ class Truth:
         return [self._error(name, outcome[name]) for name in self.expected]
 
 
-def compare(case: Case, outcome: Outcome, grads: list[Tensor]) -> list[Error]:
-    return Truth(case, grads).errors(outcome)
-
-
 def measure(case: Case) -> list[Error]:
-    return compare(case, *evaluate(case))
+    outcome, grads = evaluate(case)
+    return Truth(case, grads).errors(outcome)
 
 
 LR, EPS, DECAY, BETA, MAX_NORM = 0.5, 0.01, 0.1, 0.999, 3.0
@@ -118,7 +165,7 @@ def sparse(index: Tensor, values: Tensor, table: Tensor) -> Tensor:
 def measure_optimizer(
     rule: type[TableAdam | RowwiseAdagrad], dtype: torch.dtype, device: str, count: int, width: int
 ) -> list[Error]:
-    """The error of each step's table and state. A step has `count` ids, of which half are one."""
+    """The errors of the table and the state in three steps of `count` ids, half of them equal."""
     generator, rows = torch.Generator().manual_seed(0), count
     table = nn.Parameter(torch.randn(rows, width, generator=generator).to(device, dtype))
     optimizer = rule([table], LR, eps=EPS, weight_decay=DECAY, max_grad_norm=MAX_NORM)

@@ -49,7 +49,9 @@ def simulated():
 
 
 def assert_accurate(case, outcome=None, grads=None):
-    errors = accuracy.measure(case) if outcome is None else accuracy.compare(case, outcome, grads)
+    if outcome is None:
+        outcome, grads = accuracy.evaluate(case)
+    errors = accuracy.Truth(case, grads).errors(outcome)
     assert errors
     assert [error for error in errors if not error.ok] == []
 

@@ -3,8 +3,7 @@
 from functools import partial
 
 import torch
-
-from gatekern._diagnostics.cases import (
+from op_cases import (
     bilinear_case,
     bilinear_dot_case,
     dense_layer_case,
@@ -13,10 +12,11 @@ from gatekern._diagnostics.cases import (
     gated_mixture_case,
     mask_rows_case,
     masked_embedding_case,
-    samples,
     squeeze_excite_case,
     squeeze_excite_plus_case,
 )
+
+from gatekern._diagnostics.selfcheck import draw, samples
 
 TYPES = {
     "float32": (torch.float32, torch.float32),
@@ -74,9 +74,8 @@ def op_of(name):
 def with_every_op(table, batch):
     """The table, and selfcheck's cases for each op that it has no row for."""
     return table | {
-        f"{op}-sample{i}": build
-        for op, builders in samples(batch).items()
-        for i, build in enumerate(builders)
+        f"{op}-sample{i}": partial(draw, op, given)
+        for i, (op, given) in enumerate(samples(batch))
         if op not in map(op_of, table)
     }
 

@@ -15,8 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gatekern
 from gatekern._diagnostics import accuracy
-from gatekern._diagnostics.accuracy import TOLERANCE, evaluate, random_gradients
-from gatekern._diagnostics.cases import Case
+from gatekern._diagnostics.accuracy import TOLERANCE, Case, evaluate, random_gradients
 from gatekern.ops.bilinear_linear import gpu
 from gatekern.optim import RowwiseAdagrad, TableAdam
 from gatekern.runtime import plans

@@ -18,10 +18,11 @@ pytestmark = pytest.mark.slow
 
 USE = """
 import torch, gatekern, gatekern.kernels.common
-from gatekern._diagnostics import accuracy, cases, info
+from gatekern._diagnostics import accuracy, report, selfcheck
 with gatekern.use_backend("cpu"):
-    assert all(e.ok for e in accuracy.measure(cases.squeeze_excite_case(9, 5, 4, 2).learning()))
-print(info.report())
+    case = selfcheck.draw(*selfcheck.samples(9)[0]).learning()
+    assert all(e.ok for e in accuracy.measure(case))
+print(report())
 """
 
 

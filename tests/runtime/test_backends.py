@@ -14,6 +14,7 @@ from tables import SMALL, TYPICAL, se
 
 import gatekern
 from gatekern._diagnostics import selfcheck
+from gatekern._diagnostics.accuracy import near_kink
 from gatekern.runtime import plans, selection
 from gatekern.runtime.backends import CompileFailure, CpuBackend, CudaBackend, TritonBackend
 from gatekern.runtime.op import Op
@@ -36,8 +37,13 @@ def ran(monkeypatch):
             original(self, record, *rest)
 
         monkeypatch.setattr(kind, name, spy)
-    for name in ("formula_pass", "formula_gradients"):
-        monkeypatch.delattr(Op, name)
+
+    def only_in_float64(op, call, original=Op.formula_pass):  # as cases do, to look for kinks
+        assert call[0].dtype == torch.float64
+        return original(op, call)
+
+    monkeypatch.setattr(Op, "formula_pass", only_in_float64)
+    monkeypatch.delattr(Op, "formula_gradients")
     plans.clear()
     return calls
 
@@ -105,7 +111,7 @@ def test_without_a_build_it_warns_once_and_info_says_why(tmp_path):
     shutil.copytree(ROOT / "gatekern", tmp_path / "gatekern", ignore=shutil.ignore_patterns("*.so"))
     # An editable install's finder would supply the checkout's modules.
     hide = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in str(f)]\n"
-    script = hide + USE + "from gatekern._diagnostics import selfcheck; print(selfcheck.report())"
+    script = hide + USE + "from gatekern._diagnostics import report; print(report())"
     process = python("-W", "always", "-c", script, cwd=tmp_path, PYTHONPATH=None)
     assert output_of(process).count("MulBackward0") == 2
     assert process.stderr.count("using the 'reference' backend. 'cpu' cannot run: the C++") == 1
@@ -198,6 +204,16 @@ def test_info():
     assert rows["backend cpu"].startswith(f"ready: {selection.DEFAULT_CPU.name[4:]}")
     for name in ("triton", "cuda"):
         assert rows[f"backend {name}"].startswith(("missing: ", "ready" if GPU else "idle: "))
+
+
+@pytest.mark.parametrize("op", ["squeeze_excite", "squeeze_excite_plus", "dense_layer"])
+def test_a_sample_near_a_kink_is_found(op):
+    given = next(given for name, given in selfcheck.samples(4) if name == op)
+    case = selfcheck.draw(op, given)
+    assert not near_kink(case).any()
+    case.tensors.pop("bias", None)
+    case.tensors["x"][2] *= 1e-7
+    assert near_kink(case).tolist() == [False, False, True, False]
 
 
 def test_selfcheck_passes():

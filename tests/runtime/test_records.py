@@ -9,7 +9,7 @@ from tables import BENCH, op_of
 from torch import Tensor
 
 import gatekern
-from gatekern._diagnostics.cases import samples
+from gatekern._diagnostics.selfcheck import samples
 from gatekern.ops import masked_embedding
 from gatekern.runtime import backends, records, selection
 from gatekern.runtime.backends import launcher_of
@@ -87,5 +87,5 @@ def test_records_are_built_by_keyword():
 def test_every_op_is_public_and_has_cases():
     public = OPS.keys() - {"distinct_pairs"}  # FiBiNET's own, which test_distinct_pairs.py covers
     assert public <= set(gatekern.__all__)
-    assert public == samples(1).keys()
+    assert public == dict(samples(1)).keys()
     assert public - {"bilinear_linear", "dense_layer"} <= set(map(op_of, BENCH))

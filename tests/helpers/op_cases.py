@@ -1,57 +1,23 @@
-"""Random inputs for each op. The tests, the benchmarks and `selfcheck` all draw theirs here."""
+"""Random inputs of any size for each op, for the tests and, through a link, the benchmarks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.bilinear_dot import bilinear_dot
-from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
-from ..ops.bilinear_linear import bilinear_linear
-from ..ops.dense_layer import dense_layer
-from ..ops.gate_multiply import gate_multiply
-from ..ops.gate_penalties import gate_penalties
-from ..ops.gated_mixture import gated_mixture
-from ..ops.masked_embedding import mask_rows, masked_embedding
-from ..ops.squeeze_excite import squeeze_excite
-from ..ops.squeeze_excite_plus import squeeze_excite_plus, squeezed
-
-# The type of an op's first floating input, and that of its others.
-Types = tuple[torch.dtype, torch.dtype]
-FLOAT32: Types = (torch.float32, torch.float32)
-
-# Within rounding of a kink either branch is right, so inputs nearer than this are drawn again.
-KINK_MARGIN = 1e-4
-
-
-@dataclass(frozen=True)
-class Case:
-    op: Callable[..., Any]
-    tensors: dict[str, Tensor]
-    options: dict[str, Any]
-    summed: tuple[str, ...]  # the inputs whose gradients are sums over the batch
-    result_type: torch.dtype | None = None  # if not that of the first floating input
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, tensors={name: change(t) for name, t in self.tensors.items()})
-
-    def to(self, device: str) -> Self:
-        return self.map(lambda t: t.to(device))
-
-    def double(self) -> Self:
-        return self.map(lambda t: t.double() if t.is_floating_point() else t)
-
-    def learning(self) -> Self:
-        """The same inputs as new leaves, of which the floating ones require gradients."""
-        return self.map(lambda t: t.detach().requires_grad_(t.is_floating_point()))
-
-    def __call__(self) -> tuple[Tensor, ...]:
-        results = self.op(**self.tensors, **self.options)
-        return results if isinstance(results, tuple) else (results,)
+from gatekern._diagnostics.accuracy import FLOAT32, KINK_MARGIN, Case, Types, near_kink
+from gatekern.ops.bilinear_dot import bilinear_dot
+from gatekern.ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
+from gatekern.ops.bilinear_linear import bilinear_linear
+from gatekern.ops.dense_layer import dense_layer
+from gatekern.ops.gate_multiply import gate_multiply
+from gatekern.ops.gate_penalties import gate_penalties
+from gatekern.ops.gated_mixture import gated_mixture
+from gatekern.ops.masked_embedding import mask_rows, masked_embedding
+from gatekern.ops.squeeze_excite import squeeze_excite
+from gatekern.ops.squeeze_excite_plus import squeeze_excite_plus
 
 
 class _Random:
@@ -64,8 +30,8 @@ class _Random:
     def below(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self.generator)
 
-    def redraw(self, t: Tensor, near_kink: Callable[[], Tensor], std: float = 1.0) -> None:
-        while (rows := near_kink()).any():
+    def redraw(self, t: Tensor, is_near: Callable[[], Tensor], std: float = 1.0) -> None:
+        while (rows := is_near()).any():
             t[rows] = self.normal(t.dtype, int(rows.sum()), *t.shape[1:], std=std)
 
 
@@ -90,16 +56,9 @@ def squeeze_excite_case(
     }
     if bias:
         tensors |= {"b1": random.normal(types[1], reduced), "b2": random.normal(types[1], fields)}
-
-    def near_kink() -> Tensor:
-        t = {name: value.double() for name, value in tensors.items()}
-        z = getattr(t["x"], "amax" if squeeze == "max" else squeeze)(2)
-        hidden = F.linear(z, t["w1"], t.get("b1"))
-        both = torch.cat([hidden, F.linear(hidden.relu(), t["w2"], t.get("b2"))], 1).abs()
-        return ((both > 0) & (both < KINK_MARGIN)).any(1)  # a dead layer gives exact zeros
-
-    random.redraw(tensors["x"], near_kink)
-    return Case(squeeze_excite, tensors, options, ("w1", "w2", "b1", "b2"))
+    case = Case(squeeze_excite, tensors, options, ("w1", "w2", "b1", "b2"))
+    random.redraw(tensors["x"], lambda: near_kink(case))
+    return case
 
 
 def squeeze_excite_plus_case(
@@ -120,13 +79,9 @@ def squeeze_excite_plus_case(
         "w1": random.normal(types[1], reduced, inputs, std=inputs**-0.5),
         "w2": random.normal(types[1], fields * width, reduced, std=reduced**-0.5),
     } | {name: random.normal(types[1], width) for name in norm}
-
-    def near_kink() -> Tensor:
-        hidden = F.linear(squeezed(tensors["x"].double(), groups), tensors["w1"].double())
-        return (hidden.abs() < KINK_MARGIN).any(1)
-
-    random.redraw(tensors["x"], near_kink)
-    return Case(squeeze_excite_plus, tensors, options, ("w1", "w2", *norm))
+    case = Case(squeeze_excite_plus, tensors, options, ("w1", "w2", *norm))
+    random.redraw(tensors["x"], lambda: near_kink(case))
+    return case
 
 
 def gate_multiply_case(
@@ -169,16 +124,15 @@ def dense_layer_case(
     if gates is not None:
         tensors["z"] = random.normal(types[1], gates, width, std=2)
         tensors |= {"group": random.below(gates, batch)} if grouped else {}
-
-    def near_kink() -> Tensor:
-        t = {name: value.double() for name, value in tensors.items()}
-        tensors["x"][:, 1:].relu_()[:, 1::3] = 0
-        h = F.linear(tensors["x"].double(), t["weight"], t.get("bias")).abs()
-        return ((h > 0) & (h < KINK_MARGIN)).any(1)
-
-    random.redraw(tensors["x"], near_kink)
     shares_rows = grouped or gates != batch
-    return Case(dense_layer, tensors, options, ("weight", "bias", *["z"] * shares_rows))
+    case = Case(dense_layer, tensors, options, ("weight", "bias", *["z"] * shares_rows))
+
+    def rectify_and_test() -> Tensor:
+        tensors["x"][:, 1:].relu_()[:, 1::3] = 0
+        return near_kink(case)
+
+    random.redraw(tensors["x"], rectify_and_test)
+    return case
 
 
 def zipf_ids(batch: int, fields: int, rows: int, generator: torch.Generator) -> Tensor:
@@ -213,11 +167,11 @@ def masked_embedding_case(
         "threshold": torch.tensor([0.55 * scale], dtype=types[1]),
     }
 
-    def near_kink() -> Tensor:
+    def near_threshold() -> Tensor:  # for every row of the table, since tests swap in other ids
         s = scale * torch.sigmoid(temperature * tensors["gates"][:, 0].double())
         return (s - tensors["threshold"].double()).abs() < KINK_MARGIN
 
-    random.redraw(tensors["gates"], near_kink, std=2 / temperature)
+    random.redraw(tensors["gates"], near_threshold, std=2 / temperature)
     return Case(masked_embedding, tensors, options, ("weight", "gates", "threshold"))
 
 
@@ -294,60 +248,3 @@ def gated_mixture_case(
     if tasks is not None:
         tensors["task_logits"] = random.normal(types[1], batch, tasks, experts, std=2)
     return Case(gated_mixture, tensors, options, ())
-
-
-def samples(batch: int) -> dict[str, list[Callable[..., Case]]]:
-    """Each op's cases for `selfcheck`, which between them launch every kernel.
-
-    The tests of the promises take them too, for any op that their own tables lack.
-    """
-    return {
-        "squeeze_excite": [
-            partial(squeeze_excite_case, batch, 39, 16, 13),
-            partial(
-                squeeze_excite_case,
-                batch,
-                22,
-                10,
-                7,
-                bias=True,
-                squeeze="max",
-                activation="sigmoid",
-            ),
-        ],
-        "squeeze_excite_plus": [partial(squeeze_excite_plus_case, batch, 22, 10, 29)],
-        "gate_multiply": [
-            partial(gate_multiply_case, (batch, 200), (batch, 200), activation="gelu"),
-            partial(gate_multiply_case, (batch, 39, 10), (batch, 39, 1)),
-            partial(gate_multiply_case, (batch, 256), (8, 256), grouped=True, activation="relu"),
-            partial(gate_multiply_case, (batch, 5, 32), (3, 1, 32), grouped=True),
-        ],
-        "dense_layer": [
-            partial(dense_layer_case, batch, 40, 36),
-            partial(dense_layer_case, batch, 24, 256, 8, grouped=True),
-        ],
-        "gated_mixture": [partial(gated_mixture_case, batch, 8, 72, 3)],
-        "bilinear_interaction": [partial(bilinear_case, batch, 7, 16)],
-        "bilinear_linear": [partial(bilinear_case, batch, 7, 10, 80, kind="each")],
-        "bilinear_dot": [
-            partial(bilinear_dot_case, batch, 22, 10),
-            partial(bilinear_dot_case, batch, 4, 16, kind="interaction"),
-        ],
-        "gate_penalties": [partial(gate_penalties_case, 77 * batch, 3, temperature=20.0)],
-        "mask_rows": [partial(mask_rows_case, (batch, 3), 50, 10, 2, padding_idx=0)],
-        "masked_embedding": [
-            partial(
-                masked_embedding_case,
-                (batch, 13),
-                5000,
-                16,
-                3,
-                zipf=True,
-                return_shared=True,
-                temperature=20.0,
-            ),
-            partial(
-                masked_embedding_case, (batch, 5), 50, 10, 2, hard=True, sparse=True, padding_idx=0
-            ),
-        ],
-    }

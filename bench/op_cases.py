@@ -1,0 +1,1 @@
+../tests/helpers/op_cases.py
