@@ -38,7 +38,7 @@ def first_pair(i: tl.tensor, fields: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def place(items: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Program = (outer, item, block of columns)."""
+    """Splits the program's id into (outer index, item, block of columns), the last fastest."""
     BLOCKS: tl.constexpr = (D + BLOCK - 1) // BLOCK
     rest = (tl.program_id(0) // BLOCKS).to(tl.int64)
     return rest // items, rest % items, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
@@ -46,7 +46,7 @@ def place(items: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.te
 
 @triton.jit
 def rows_of(t: tl.tensor, sample: tl.tensor, stride: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    """Triton learns by itself only whether 16 divides a stride. STEP divides this one."""
+    """Tells Triton that STEP divides the stride. By itself it learns only whether 16 does."""
     return t + sample * (stride // STEP) * STEP
 
 
@@ -69,7 +69,7 @@ def partner_terms(
     e: tl.tensor,
     D: tl.constexpr,
 ) -> tl.tensor:
-    """Columns e of the sum of grad * x_j, over `run` pairs from `pair` on. It is at least 1."""
+    """Columns e of the sum of grad * x_j over `run` >= 1 pairs, starting at `pair`."""
     u = field(grads, live, pair, e, D).to(tl.float32) * field(xs, live, j, e, D)
     for k in range(1, run):
         u += field(grads, live, pair + k, e, D).to(tl.float32) * field(xs, live, j + k, e, D)
@@ -77,6 +77,6 @@ def partner_terms(
 
 
 def strided(width: int, **tensors: Tensor | None) -> dict[str, Any]:
-    """The tensors, their first strides, and a STEP that divides those."""
+    """Kernel arguments: the tensors, their first strides, and a STEP that divides the strides."""
     strides = {f"{name}_stride": row_stride(t) for name, t in tensors.items()}
     return tensors | strides | {"D": width, "STEP": math.gcd(8, width, *strides.values())}

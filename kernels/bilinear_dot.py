@@ -41,7 +41,7 @@ def _left(
     F: tl.constexpr,
     D: tl.constexpr,
 ) -> tl.tensor:
-    """A sample's left fields: from a tensor of [F-1, B, D], if there is one."""
+    """A sample's left fields, from a [F-1, B, D] tensor if one is given, or else from x."""
     if projected is None:
         values = _rows(xs, i, F - 1, d, D)
     else:
@@ -51,7 +51,7 @@ def _left(
 
 @triton.jit
 def _pairs(i: tl.tensor, j: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The place of each pair (i, j), and whether it is one."""
+    """The index of each (i, j) among the pairs, and a mask of those with i < j < F."""
     return (first_pair(i, F) - i - 1)[:, None] + j, (i[:, None] < j) & (j < F)
 
 
@@ -103,8 +103,8 @@ def bilinear_dot_backward_kernel(
     STEP: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """With the gradients in a triangle G, u is G x and v is G^T x. Then dx is u W^T + v W, and dW
-    is x^T u."""
+    """Let G[i, j] be the gradient of the pair (i, j), and 0 unless i < j. With u = G x and
+    v = G^T x, the gradients are dx = u W^T + v W and dW = x^T u."""
     X: tl.constexpr = x.dtype.element_ty
     BLOCKS: tl.constexpr = (F + SIDE - 1) // SIDE
     program, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
@@ -137,7 +137,7 @@ def bilinear_dot_backward_kernel(
                 at, is_pair = _pairs(i, f, F)
                 left = _left(xs, projected, sample, batch, i, d, F, D)
                 v += product(tl.trans(tl.load(grads + at, is_pair, other=0.0)), left, X)
-            v = tl.where((f > 0)[:, None], v, 0.0)  # not even a NaN reaches it
+            v = tl.where((f > 0)[:, None], v, 0.0)  # field 0 is never a right field
             if weight is not None:
                 v = product(v, _rows(weight, d, D, d, D), X)
             tl.store(dx + (sample * F + f)[:, None] * D + d, u + v, (f < F)[:, None] & (d < D))

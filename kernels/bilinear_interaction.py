@@ -202,7 +202,7 @@ def bilinear_backward_weight_kernel(
 
 
 def _inputs(c: Bilinear, **tensors: Tensor) -> dict[str, Any]:
-    """A warp that works alone passes the least through shared memory, and waits for no other."""
+    """Block sizes. One warp per program uses the least shared memory, and needs no barrier."""
     batch, fields, width = c.x.shape
     columns = block(width, 64, 16)
     if columns == 64 and c.x.element_size() == 2:
@@ -235,7 +235,7 @@ def bilinear_backward_in_parts(p: BilinearBackwardInParts) -> Launches:
         yield _launch(bilinear_backward_x_kernel, c, fields, inputs, projected=p.projected)
     if p.partials is not None:
         inputs = _inputs(c, grad=p.grad)
-        inputs["SAMPLES"] = max(16, inputs["SAMPLES"] // 2)  # here they are the dot's depth
+        inputs["SAMPLES"] = max(16, inputs["SAMPLES"] // 2)  # this dot sums over the samples
         del inputs["DEPTH"]
         blocks = triton.cdiv(width, inputs["BLOCK"])
         yield Launch(

@@ -1,4 +1,4 @@
-"""The element-wise steps around the library's products.
+"""The element-wise steps around BLAS's products, for wide fields.
 
 A program takes one field of a few samples, and walks through that field's pairs.
 """

@@ -26,7 +26,7 @@ def row_stride(t: Tensor | None) -> int:
 
 
 def block(size: int, at_most: int, at_least: int = 1) -> int:
-    """The power of two that covers `size`, within bounds."""
+    """The smallest power of two that is at least `size`, clamped to the given bounds."""
     return max(at_least, min(at_most, 1 << (size - 1).bit_length()))
 
 
@@ -55,7 +55,7 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The value and the slope. sigmoid(u) * sigmoid(-u) keeps its digits at any u."""
+    """sigmoid(u) and its derivative, as sigmoid(u) * sigmoid(-u), which is accurate at any u."""
     e = tl.exp(-tl.abs(u))
     high = 1.0 / (1.0 + e)
     low = e * high
@@ -65,7 +65,7 @@ def sigmoid(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     s, slope = sigmoid(2.0 * x)
-    near = tl.where(tl.abs(x) < 0.25, x, 0.0)  # where 2s - 1 cancels, the Taylor series serves
+    near = tl.where(tl.abs(x) < 0.25, x, 0.0)  # 2s - 1 cancels here: use the Taylor series
     q = near * near
     series = near + near * q * (-1 / 3 + q * (2 / 15 + q * (-17 / 315 + q * (62 / 2835))))
     return tl.where(tl.abs(x) < 0.25, series, 2.0 * s - 1.0), 4.0 * slope
@@ -85,7 +85,7 @@ def _gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def activate(x: tl.tensor, grad: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The activation's value, and `grad` taken back through it."""
+    """activation(h), and `grad` times the activation's derivative."""
     if KIND == "identity":
         value = x
     elif KIND == "relu":  # NaN passes, as in torch.relu

@@ -63,7 +63,7 @@ def _gate(
     j: tl.tensor,
     gates: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """The [sample, j] tile's mask, sigmoid and slope."""
+    """For a tile of [samples, gates]: its mask, sigmoid(z), and the sigmoid's derivative."""
     row, live = _rows(z_rows, group, group_stride, sample, batch)
     mask = live[:, None] & (j < gates)[None, :]
     value, slope = sigmoid(load(z + row[:, None] * z_stride + j[None, :], mask))
@@ -195,7 +195,7 @@ def gate_multiply_backward_by_group_kernel(
         sums = tl.zeros((BLOCK_G,), tl.float32)  # a long sum has two levels, or it would drift
         for done in range(0, members, BLOCK_B):
             n = done + tl.arange(0, BLOCK_B)[:, None]
-            b = first + tl.sum((so_far <= n).to(tl.int32), 1)[:, None]  # where member n is
+            b = first + tl.sum((so_far <= n).to(tl.int32), 1)[:, None]  # the group's nth sample
             mask = (n < members) & (j < gates)
             g = scale * load(grad + b * grad_stride + j, mask)
             value, back = activate(load(h + b * h_stride + j, mask), g * gate, ACTIVATION)

@@ -20,14 +20,15 @@ def _gates(
     BLOCK_V: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The rows and columns, their sigmoids and slopes, and the sum of each own gate's partners."""
+    """A block's rows and columns, its gates g, their derivatives, and for each scenario's gate
+    the sum of the other scenarios' gates in its row."""
     i, c = span(tl.program_id(0), BLOCK_V)[:, None], tl.arange(0, BLOCK_C)[None, :]
     inside = (i < rows) & (c < C)
     g, slope = sigmoid(t * load(gates + i * STRIDE + c, inside))
     is_own = inside & (c > 0)
     own = tl.where(is_own, g, 0.0)
-    # The total less the gate itself cancels only for a gate that is most of the total, and a row
-    # has at most one.
+    # `total - own` loses its digits if that gate is most of the total. A row has at most one such
+    # gate, and for it the others are summed directly.
     total = tl.sum(own, 1)[:, None]
     most = own > 0.75 * total
     others = tl.where(most, tl.sum(tl.where(most, 0.0, own), 1)[:, None], total - own)
@@ -52,7 +53,7 @@ def gate_penalties_forward_kernel(
     partials += tl.program_id(0).to(tl.int64) * (C + 1)
     tl.store(partials + c, tl.abs(scale) * tl.sum(g, 0)[None, :], c < C)
     products = tl.where((c > 0) & (C > 2), g * others, 0.0)
-    tl.store(partials + C, 0.5 * scale * scale * tl.sum(products))  # each pair came twice
+    tl.store(partials + C, 0.5 * scale * scale * tl.sum(products))  # each pair was added twice
 
 
 @triton.jit(do_not_specialize=["rows", "grad_l1_stride"])

@@ -1,4 +1,4 @@
-"""out_t = the sum over e of gate_e * softmax(task_logits_t)_e * experts_e. One sample each."""
+"""out_t = sum over e of gate_e * softmax(task_logits_t)_e * experts_e, one sample per program."""
 
 from typing import Any
 
@@ -104,7 +104,7 @@ def gated_mixture_backward_kernel(
     )
     real = (t < T)[:, None] & (e < E)
     grad += b * grad_stride
-    # Two walks, since one would hold the weights and their gradients in registers together.
+    # Two loops over H, since one would hold the weights and their gradients in registers together.
     if dexperts is not None:
         weights = (gate * softmax)[:, :, None]
         for first in range(0, H, BLOCK_H):
@@ -125,8 +125,9 @@ def gated_mixture_backward_kernel(
     if dz is not None:
         tl.store(dz + b * E + e, tl.sum(dweights * softmax, 0) * slope, e < E)
     if dlogits is not None:
-        # Measured from the likeliest expert's, or a saturated softmax's gradient would cancel.
-        likeliest = e == tl.argmax(tl.where(softmax > 0, softmax, 0.0), 1)[:, None]  # never of NaN
+        # The likeliest expert's dsoftmax is subtracted from all of them first. That changes no
+        # result, and keeps the gradient of a saturated softmax from cancelling.
+        likeliest = e == tl.argmax(tl.where(softmax > 0, softmax, 0.0), 1)[:, None]  # skips NaN
         dsoftmax = dweights * gate
         relative = dsoftmax - tl.sum(tl.where(likeliest, dsoftmax, 0.0), 1)[:, None]
         centred = relative - tl.sum(softmax * relative, 1)[:, None]

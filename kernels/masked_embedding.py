@@ -51,7 +51,10 @@ def _masks(
     scale: tl.tensor,
     HARD: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The mask and s; the step and where it passes a gradient; s - o; the slopes of s and o."""
+    """The mask m = q * s + (1 - q) * o, of the shared gate s, the own gate o and q = [s > limit].
+
+    Returns m, s, q, where q passes a gradient, s - o, and the derivatives of s and of o.
+    """
     shared, own = load(logits, live), load(logits + column, live)
     if HARD:
         s, o = tl.where(shared > 0, scale, 0.0), tl.where(own > 0, scale, 0.0)
@@ -63,7 +66,7 @@ def _masks(
         s, s_slope = sigmoid(t * shared)
         o, o_slope = sigmoid(t * own)
         s, o, s_slope, o_slope = scale * s, scale * o, scale * t * s_slope, scale * t * o_slope
-        q = tl.where(s > limit, 1.0, tl.where(s <= limit, 0.0, s + limit))  # NaN for NaN
+        q = tl.where(s > limit, 1.0, tl.where(s <= limit, 0.0, s + limit))  # a NaN stays one
         m = q * s + (1.0 - q) * o
         passes = live & ~(s <= limit)
     return tl.where(live, m, 0.0), tl.where(live, s, 0.0), q, passes, s - o, s_slope, o_slope

@@ -1,4 +1,4 @@
-"""Stochastic rounding to half precision, as reference/rounding.py defines it."""
+"""Stochastic rounding to half precision, as gatekern/ops/rounding.py defines it."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from .common import Launch, Launches, span
 
 @triton.jit
 def rounded(x: tl.tensor, DTYPE: tl.constexpr, place: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """float32 values that DTYPE holds exactly."""
+    """Rounds float32 values stochastically, to float32 values that DTYPE holds exactly."""
     if tl.float32 != DTYPE:
         offset = tl.load(step).to(tl.uint32) * 0x9E3779B1
         offset = (offset ^ offset >> 16) * 0x85EBCA6B

@@ -48,7 +48,7 @@ def _block(
 def _squeeze(
     z: tl.tensor, x: tl.tensor, mask: tl.tensor, D: tl.constexpr, SQUEEZE: tl.constexpr
 ) -> tl.tensor:
-    """z, with one more block of x taken in."""
+    """Updates the running sum or maximum z with one more block of x."""
     if SQUEEZE == "max":
         largest = tl.maximum(z, tl.max(tl.where(mask, x, float("-inf")), 2))
         nans = tl.sum(tl.where(x != x, x, 0.0), 2) + tl.where(z != z, z, 0.0)  # tl.max skips NaN
@@ -299,5 +299,5 @@ def squeeze_excite_backward_in_blocks(p: SqueezeExciteBackwardInBlocks) -> Launc
         BLOCK_F=16,
         BLOCK_D=block(p.call.x.shape[2], 16),
         SAMPLES=_WALKED,
-        num_warps=8 if len(p.call.w1) <= 16 else 16,  # or too few would be resident
+        num_warps=8 if len(p.call.w1) <= 16 else 16,  # to keep enough warps resident
     )

@@ -23,7 +23,7 @@ from .common import Launch, Launches, block, load, row_stride, span
 def _columns(
     G: tl.constexpr, PART: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_P: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each element's place in its field, and whether it has one."""
+    """Each element's index in its field, and a mask of the elements that are not padding."""
     g, k = tl.arange(0, BLOCK_G)[None, :, None], tl.arange(0, BLOCK_P)[None, None, :]
     return g * PART + k, (g < G) & (k < PART)
 
@@ -37,7 +37,7 @@ def _fields_of(
     D: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """Triton learns by itself only whether 16 divides a stride. STEP divides this one."""
+    """Tells Triton that STEP divides the stride. By itself it learns only whether 16 does."""
     return t + (field // F * (stride // STEP) * STEP + field % F * D)[:, None, None]
 
 
@@ -51,7 +51,7 @@ def _mean(values: tl.tensor, D: tl.constexpr) -> tl.tensor:
 def _normalised(
     x: tl.tensor, a: tl.tensor, mask: tl.tensor, eps: tl.tensor, D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """x * a + x with mean 0 and variance 1, and the factor that gave it that variance."""
+    """y = x * a + x, normalised to mean 0 and variance 1, and 1 / sqrt(var(y) + eps)."""
     y = tl.fma(x, a, x)
     centred = tl.where(mask, y - _mean(y, D), 0.0)
     scale = 1.0 / tl.sqrt_rn(_mean(centred * centred, D) + eps)
@@ -165,7 +165,7 @@ def squeeze_excite_plus_backward_kernel(
         dbias += g
         if weight is not None:
             g *= load(weight + d.to(tl.int64) * weight_stride, inside)
-        if D == 2:  # the last term cancels all but eps's share of the rest
+        if D == 2:  # the general form would cancel, as only a term in eps is left
             dy = scale * (eps * scale * scale) * (g - _mean(g, D))
         else:
             dy = scale * (g - _mean(g, D) - y * _mean(g * y, D))

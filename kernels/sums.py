@@ -36,7 +36,7 @@ def _chunk(
 def own_runs(
     keys: tl.tensor, n: tl.tensor, table_rows: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The chunk's keys, which are in runs that it writes, and which start those."""
+    """The chunk's keys, a mask of those in runs that start in this chunk, and one of the starts."""
     at, key, continues = _chunk(keys, n, chunk, CHUNK)
     own = ~continues & (key >= 0) & (key < table_rows)
     return key, own, own & (tl.load(keys + at - 1, own & (at > 0), other=-1) != key)
@@ -96,7 +96,9 @@ def run_sums(
         further = tl.gather(sums, tl.broadcast_to(ahead[:, None], (CHUNK, BLOCK_W)), 0)
         sums += tl.where(same[:, None], further, 0.0)
 
-    last = tl.sum(tl.where((place == CHUNK - 1) & own, key + 1, 0)) - 1  # -1 if it is not ours
+    last = (
+        tl.sum(tl.where((place == CHUNK - 1) & own, key + 1, 0)) - 1
+    )  # -1 if the run began earlier
     carried = tl.zeros((BLOCK_W,), tl.float32)
     later = chunk + 1
     while (last >= 0) & (tl.load(keys + later * CHUNK, later * CHUNK < n, other=-1) == last):

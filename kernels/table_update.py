@@ -108,7 +108,7 @@ def table_update_kernel(
     total, g = _squares(runs, scale, WIDTH, STRIDE, CHUNK, LOG_CHUNK, BLOCK_W)
     row, live = key.to(tl.int64), starts & (total != 0)
 
-    # Several threads may read one element, so a barrier parts each read from its write.
+    # Several threads may read one element, so a barrier separates reads from the write.
     if row_step is not None:
         t = tl.load(step)
         k = t - tl.load(row_step + row, live, other=0)
