@@ -27,7 +27,7 @@ def route(request, monkeypatch):
     """Takes the route at any size. Gives its kernels."""
     monkeypatch.setattr(routes, "is_large", lambda *_: True)
     monkeypatch.setattr(routes, "_library_cost", lambda *_: math.inf)
-    monkeypatch.setattr(routes, "_PER_VALUE", 0)
+    monkeypatch.setattr(routes, "_PER_HASHED_VALUE", 0)
     cost = -1 if request.param == "repeats" else math.inf
     monkeypatch.setattr(routes.Repeating, "cost", lambda *_: cost)
     return KERNELS[request.param]
