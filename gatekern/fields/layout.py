@@ -1,4 +1,4 @@
-"""A model's fields: where their rows lie, and the checks on a batch of them."""
+"""`FieldLayout`, which knows a model's fields and their rows, and `read`, which checks a batch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,8 @@ from .values import Value
 # Columns by field name, or [B, F] ids, or ready embeddings as [B, F, D] or as F of [B, D].
 Inputs = Mapping[str, Tensor] | Tensor | Sequence[Tensor]
 
-# Each kind's dtypes, rank and shape.
+_RECORD = "layout." + KEY
+# For each kind of field: its column's dtypes, its number of dimensions, and its shape for errors.
 _COLUMNS = {
     "Categorical": (checks.INTEGERS, 1, "[B]"),
     "Numeric": (checks.FLOATS, 1, "[B]"),
@@ -37,7 +38,12 @@ _COLUMNS = {
 
 
 class Grouping:
-    """How to embed some fields, of which those marked in `single` come with one row."""
+    """Splits fields into the groups that one lookup can embed together.
+
+    The fields of a group have the same width, and either all or none are marked in `single` as
+    coming with one row. `groups` pairs each group with its fields' indices. `order` takes the
+    groups' joined results back to the fields' order, and is None if they are in it already.
+    """
 
     def __init__(
         self,
@@ -54,7 +60,8 @@ class Grouping:
             for key, own in members.items()
         ]
         joined = [i for own in members.values() for i in own]
-        order = tuple([joined.index(i) for i in range(len(places))])
+        position = {i: at for at, i in enumerate(joined)}
+        order = tuple([position[i] for i in range(len(places))])
         self.order = None if joined == list(range(len(places))) else order
 
 
@@ -85,7 +92,8 @@ class FieldLayout(nn.Module):
             self.take(decode_json({KEY: state}, ""))
 
     def take(self, saved: Description) -> None:
-        """A stored model goes on reading its inputs as it was trained to."""
+        """Takes raw values, scales and rules from a checkpoint's description, by field name, so
+        that a stored model goes on reading its inputs as it was trained to."""
         entries = {(e["name"], e.get("kind")): e for e in saved}
         fields, rules = [], []
         for field, p in zip(self.fields, self.places, strict=True):
@@ -103,24 +111,29 @@ class FieldLayout(nn.Module):
         self._arrange(fields, [p._replace(rule=p.rule and rule) for p, rule in places])
 
     def values_of(self, field: Field) -> Sequence[Value] | None:
+        """The raw values of a field, or of the one whose rows it shares."""
         name = getattr(field, "shares", None) or field.name
         return getattr(next(each for each in self.fields if each.name == name), "values", None)
 
     def accept(self, state: dict[str, Any], prefix: str, owner: str | None = None) -> None:
         """Raises if `state` was saved for other fields.
 
-        Sizes may differ if no table comes among the keys that start with `owner`.
+        The fields' sizes may differ if no key that starts with `owner` holds one of their tables.
         """
         if saved := decode_json(state, prefix):
             sizes = [(rows,) for rows in table_rows(saved).values() if rows]
+            # A description or a config may be as long as a table by chance.
+            owners = [key.removesuffix(_RECORD) for key in state if key.endswith(_RECORD)]
+            records = {each + name for each in owners for name in (_RECORD, KEY)}
             with_table = owner is None or any(
-                key.startswith(owner) and t.dtype != torch.int16 and t.shape[:1] in sizes
+                key.startswith(owner) and key not in records and t.shape[:1] in sizes
                 for key, t in state.items()
                 if isinstance(t, Tensor)
             )
             if why := difference(saved, self.description, with_table):
                 raise RuntimeError(f"the checkpoint's {prefix[:-1]} is for other fields: {why}")
-            # So that it fits when this layout's own turn comes.
+            # A model calls this before it loads anything. The layout's own call comes later and
+            # cannot see the tables, so it is left a description with the layout's own sizes.
             taken = TAKEN if with_table else ("rule",)
             fitted = [
                 own | {"rule": 1} | {key: theirs[key] for key in taken if key in theirs}
@@ -133,6 +146,7 @@ class FieldLayout(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kw)
 
     def chosen(self, only: Sequence[str] | None) -> Sequence[Place]:
+        """The places of the fields that `only` names, in that order, or with None of all."""
         if only is None:
             return self.places
         if isinstance(only, str) or not only:
@@ -168,7 +182,12 @@ def standardised(p: Place, column: Tensor) -> Tensor:
 def read(
     places: Sequence[Place], inputs: Inputs, table: Tensor | None
 ) -> tuple[Sequence[Tensor] | Tensor, tuple[bool, ...], int]:
-    """The checked columns or `[B, F]` ids; which have one row, if only some do; and B."""
+    """Checks a batch, and standardises its numeric columns.
+
+    Returns:
+        The columns in the order of `places`, or the `[B, F]` ids if the inputs are those; whether
+        each column has one row, or () if all or none do; and B.
+    """
     if not isinstance(inputs, Mapping):
         categorical = all(p.kind == "Categorical" for p in places)
         if not (isinstance(inputs, Tensor) and categorical) or inputs.is_floating_point():

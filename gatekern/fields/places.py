@@ -1,9 +1,8 @@
-"""Where each field's rows lie. There is one table for each width, in the fields' order.
+"""Where each field's rows lie, and how a checkpoint records that.
 
-What a checkpoint says about its fields. It is compared with the model's own.
-
-It is a JSON list with one object per field. Each has its own `start`, so fields may overlap, and
-a new setting is a new key.
+There is one table for each width, which holds its fields' rows in the fields' order. The record,
+or description, is a JSON list with one object per field. A new setting is a new key, and a usual
+value is left out, so that older descriptions stay equal to today's.
 """
 
 import json
@@ -22,22 +21,25 @@ RATE_BASE = 1 << 24
 
 
 class Place(NamedTuple):
+    """One field's rows in its table, and how its inputs become row numbers."""
+
     name: str
-    kind: str  # the field's class
-    width: int  # of its rows or its ready vector, or 0 if they need no projection
-    matrix: int  # which of that width's projections is its own
-    start: int
-    values: int  # 1 for a numeric field, and 0 for a dense one
-    rows: int  # as many, and the unknown row if there is one
-    unknown: str
-    padding: int  # or -1
-    mean: bool
-    negative: int  # a negative padding_idx, or 0
-    # How ids outside the range are read, where that has changed, and elsewhere 0. Under rule 1,
-    # which a stored model may have, the hash is weaker and `negative` is an unknown id.
+    kind: str  # the name of the field's class
+    width: int  # of its rows or its dense vector, or 0 if that is D and needs no projection
+    matrix: int  # the index of its projection among those of that width
+    start: int  # its first row
+    values: int  # the number of ids: 1 for a numeric field, and 0 for a dense one
+    rows: int  # `values`, plus 1 if there is an unknown row
+    unknown: str  # what an id outside the range does: "raise", "row" or "hash"
+    padding: int  # the id that pads a list, or -1
+    mean: bool  # whether a list's rows are averaged, and not summed
+    negative: int  # `padding_idx` as it was given, if that is negative, and otherwise 0
+    # The version of the rule for ids outside the range, or 0 if all versions read this field alike.
+    # Today's is 2. Under 1, which a stored model may have, the hash is weaker and the id
+    # `negative` is unknown and not padding.
     rule: int
-    forgotten: int  # how many ids of `RATE_BASE` training reads as unknown
-    center: float = 0.0
+    forgotten: int  # training drops an id to the unknown row with probability forgotten / RATE_BASE
+    center: float = 0.0  # a numeric value x is read as (x - center) / scale
     scale: float = 1.0
 
 
@@ -60,10 +62,11 @@ def _check(fields: Sequence[Field], embedding_dim: int) -> None:
         raise ValueError(f"fields must have different names; {name!r} comes {count} times")
 
 
-def _owner(field: Field, fields: Sequence[Field], embedding_dim: int) -> Field:
+def _owner(field: Field, by_name: Mapping[str, Field], embedding_dim: int) -> Field:
+    """The field whose rows this one reads, which is itself unless it `shares` another's."""
     if isinstance(field, Numeric | Dense) or field.shares is None:
         return field
-    owner = next((other for other in fields if other.name == field.shares), None)
+    owner = by_name.get(field.shares)
     claim = f"field {field.name!r} shares the rows of {field.shares!r}"
     if not isinstance(owner, Categorical | MultiValued) or owner.shares is not None:
         raise ValueError(f"{claim}, which must be a field of ids with rows of its own")
@@ -75,8 +78,10 @@ def _owner(field: Field, fields: Sequence[Field], embedding_dim: int) -> Field:
 
 
 def place(fields: Sequence[Field], embedding_dim: int) -> tuple[Place, ...]:
+    """Checks the fields, and gives each its rows."""
     _check(fields, embedding_dim)
-    owners = [_owner(field, fields, embedding_dim) for field in fields]
+    by_name = {field.name: field for field in fields}
+    owners = [_owner(field, by_name, embedding_dim) for field in fields]
     unknown = [getattr(field, "unknown", "raise") for field in fields]
     spare = {owner.name for owner, way in zip(owners, unknown, strict=True) if way == "row"}
     ends, matrices, blocks, places = Counter[int](), Counter[int](), {}, []
@@ -110,9 +115,9 @@ def place(fields: Sequence[Field], embedding_dim: int) -> tuple[Place, ...]:
 
 Description = list[dict[str, Any]]
 KEY = "_extra_state"
-TAKEN = "rule", "values", "scale"  # what a model takes from a checkpoint
-_CAUSES = ("kind", "dim", "shares", "unknown")  # named before the rows that they move
-_OF_THE_TABLE = ("rows", "padding_idx", "start", "unknown", "unknown_row")
+TAKEN = "rule", "values", "scale"  # the settings that a model takes from a checkpoint
+_CAUSES = "kind", "dim", "shares", "unknown"  # an error names these before the sizes they change
+_OF_THE_TABLE = "rows", "padding_idx", "start", "unknown", "unknown_row"
 
 
 def describe(fields: Sequence[Field], places: Sequence[Place]) -> Description:
@@ -128,7 +133,7 @@ def describe(fields: Sequence[Field], places: Sequence[Place]) -> Description:
             "unknown_row": p.rows > p.values,
             "rule": p.rule,
             "values": list(getattr(field, "values", None) or ()),
-            # Of one length, as some loaders insist on one shape.
+            # A fixed length, as torch.distributed.checkpoint loads only into the shape it saved.
             "scale": (p.center, p.scale) != (0, 1) and f"{p.center:+25.16e} {p.scale:25.16e}",
         }
         entries.append(entry | {key: value for key, value in unusual.items() if value})
@@ -144,14 +149,17 @@ def table_rows(entries: Description) -> dict[int, int]:
 def encode_json(data: object, multiple: int = 1) -> Tensor:
     """JSON as a tensor, which every kind of checkpoint file can hold.
 
-    A character c is 2c + 1: exact in bfloat16, and still c if an average falls just short.
+    A character c is stored as 2c + 1. That is exact in bfloat16, and still reads as c if an average
+    of equal checkpoints falls just short. The dtype is int32, as neither NCCL nor gloo can send
+    int16, and a sum of uint8 would overflow. The length is padded to a `multiple`.
     """
     text = bytearray(json.dumps(data, separators=(",", ":")).encode())
     text += b" " * (-len(text) % multiple)
-    return 2 * torch.frombuffer(text, dtype=torch.uint8).to(torch.int16) + 1
+    return 2 * torch.frombuffer(text, dtype=torch.uint8).to(torch.int32) + 1
 
 
 def decode_json(state: Mapping[str, Any], prefix: str, what: str = "list of fields") -> Any:
+    """What `encode_json` stored as a module's extra state, in any dtype, or None without one."""
     if (stored := state.get(prefix + KEY)) is None or stored.is_meta:
         return None
     try:
@@ -161,7 +169,10 @@ def decode_json(state: Mapping[str, Any], prefix: str, what: str = "list of fiel
 
 
 def difference(saved: Description, own: Description, with_table: bool) -> str | None:
-    """The first one, in words. Without the table, a field's size does not matter."""
+    """The first difference between two descriptions, in words, or None.
+
+    Unless the checkpoint comes `with_table`, the fields' sizes and values may differ.
+    """
     for theirs, ours in zip_longest(saved, own):
         if theirs is None:
             return f"field {ours['name']!r} is not in the checkpoint"

@@ -1,6 +1,7 @@
-"""The base of every model: its checkpoints record its config, and are checked against it.
+"""`Model`, the base of every model, which records its config in its `state_dict` and can be saved.
 
-Compares a model with one built from its config, so that no edit is lost without a word.
+A file or an unsharded copy is built again from the config. `tensors_for` compares the live model
+with such a one, and refuses any edit that would be lost on the way.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +19,20 @@ from ..nn import _edits
 from ..nn.masked_embedding import Gated
 from ..runtime import private
 from . import older
-from .config import FORMAT, Code, Config, Unknown, built, fill, float_type, outline, plain
-from .file import Contents, File, write
+from .config import (
+    FORMAT,
+    Code,
+    Config,
+    Contents,
+    Unknown,
+    built,
+    copied,
+    fill,
+    outline,
+    plain,
+    unknown_prefixes,
+)
+from .file import File, write
 from .held import Held
 
 # Options that change no prediction, so that a run may go on with others.
@@ -30,18 +43,21 @@ _OF_TRAINING = (
 
 
 class Model(nn.Module):
-    """Mark a subclass with `@configured`."""
+    """A module with a config. Mark each subclass with `@configured`."""
 
     _built_from: Config
     _code: Code
-    # The options that live on in attributes, where users may set them and older defaults can go.
+    # The options that the model keeps in attributes, each with that attribute's path. A user may
+    # set such an option later, and a checkpoint may restore the default that it was trained with.
     _ATTRIBUTES: ClassVar[Mapping[str, str]] = {}
 
     def _holder(self, option: str) -> tuple[nn.Module, str]:
+        """The module that keeps one of `_ATTRIBUTES`, and the name of its attribute."""
         path, _, name = self._ATTRIBUTES[option].rpartition(".")
         return self.get_submodule(path), name
 
     def _config(self) -> Config:
+        """The constructor's config, with the values that `_ATTRIBUTES` have now."""
         config = self._built_from
         arguments, named = dict(config.arguments), list(config.named)
         for option in self._ATTRIBUTES:
@@ -50,16 +66,30 @@ class Model(nn.Module):
                 arguments[option], named = plain(value), [*named, option]
         return Config(config.model, arguments, list(dict.fromkeys(named)))
 
+    def _current_code(self) -> dict[str, Any]:
+        """The values that the arguments in `Config.code` have now, as far as they are known."""
+        names = self._config().code
+        held = {name: getattr(*self._holder(name)) for name in names if name in self._ATTRIBUTES}
+        return {name: value for name, value in self._code.items() if name in names} | held
+
+    def _dtype(self) -> torch.dtype:
+        """That of the last parameter, because MultiFS's gates come first and stay float32."""
+        return [p.dtype for p in self.parameters() if p.is_floating_point()][-1]
+
     def get_extra_state(self) -> Tensor:
-        """The layouts hold the fields. The rest is padded, as some loaders insist on one shape."""
+        """The config without the fields, which each `FieldLayout` records for itself.
+
+        It is padded, because `torch.distributed.checkpoint` loads only into the shape it saved.
+        """
         config = self._config()
         options = {k: v for k, v in config.arguments.items() if not _are_fields(v)}
         return places.encode_json(asdict(replace(config, arguments=options)), 1024)
 
     def set_extra_state(self, state: Tensor) -> None:
-        """`_load_from_state_dict` has seen it."""
+        """There is nothing to set, as `_load_from_state_dict` has compared the configs."""
 
     def _saved_config(self, state: dict[str, Any], prefix: str) -> Config | None:
+        """The checkpoint's config, if it is for this class. An older `state` gets today's keys."""
         if saved := older.upgrade(state, prefix, self, self._config()):
             state[prefix + places.KEY] = self.get_extra_state()
             return saved
@@ -69,8 +99,11 @@ class Model(nn.Module):
         return Config(**found) if found and found["model"] == self._built_from.model else None
 
     def _take_defaults(self, saved: Config, refuse: bool) -> None:
-        """An option that nobody named keeps the default that the checkpoint was trained with. A
-        warm start refuses nothing, and begins a new run with its own options for training."""
+        """Takes the checkpoint's value for each option that neither program named.
+
+        With `refuse`, any other difference that changes predictions raises. A warm start refuses
+        nothing, and keeps its own options for training, because it begins a new run.
+        """
         own, taken = self._config(), {}
         for name, theirs in saved.arguments.items():
             if (ours := own.arguments.get(name, theirs)) == theirs:
@@ -99,16 +132,22 @@ class Model(nn.Module):
         super()._load_from_state_dict(state, prefix, *others)
 
     def _whole(self) -> Self:
-        """The model, or if it is sharded a whole one that predicts the same."""
+        """The model itself, or if it is sharded, `_rebuilt()`. Every rank must call it."""
         tensors.reshard(self)
-        if not (shards := [p for p in self.parameters() if tensors.is_sharded(p)]):
-            return self
-        model = built(config := self._config(), self._code, float_type(self))
-        model._built_from = config
-        return fill(model, tensors_for(model, self)).to(shards[0].device)
+        return self._rebuilt() if any(map(tensors.is_sharded, self.parameters())) else self
+
+    def _rebuilt(self) -> Self:
+        """A model with whole, plain tensors that predicts the same and shares no memory."""
+        tensors.reshard(self)
+        model = built(config := self._config(), self._current_code(), self._dtype())
+        model._built_from, state = config, tensors_for(model, self)
+        for key, t in state.items():
+            whole = tensors.whole(t)  # gathering gives new memory, except for a replicated tensor
+            state[key] = whole.clone() if whole.data_ptr() == tensors.local(t).data_ptr() else whole
+        return fill(model, state).to(next(self.parameters()).device)
 
     def _answers(self) -> Tensor | None:
-        """What the user's own modules give for fixed inputs, by which others are told from them."""
+        """The outputs of the user's own towers for fixed inputs, which `load` compares."""
         return None
 
     def encode(self, frame: Any, only: Sequence[str] | None = None) -> dict[str, Tensor]:
@@ -125,54 +164,72 @@ class Model(nn.Module):
             yield from (m for m in module.children() if own and isinstance(m, FieldLayout))
 
     def save(self, file: File) -> None:
-        """Writes one safetensors file for `gatekern.models.load`, to a path or a stream.
+        """Writes one safetensors file, for `gatekern.models.load`.
 
-        A file that is already at the path stays whole until the new one is.
+        Args:
+            file: a path or a binary stream. A file that is already at the path stays whole until
+                the new one is, and passes on its owner and its mode.
+
+        Raises:
+            ValueError: the model has an edit that the file would lose, such as a hook.
+            OSError: a write failed.
         """
         if not self._built_from.named:
             raise ValueError("the model came from a pickle, which has no config: use torch.save")
         model = self._whole()
-        config, answers = model._config(), model._answers()
-        state = tensors_for(outline(config, model._code), model)
-        write(file, Contents(config, state, float_type(model), answers))
+        config, code, dtype = model._config(), model._current_code(), model._dtype()
+        expected = outline(config, code, dtype)
+        if own := {prefix.partition(".")[0] for prefix in unknown_prefixes(expected)}:
+            # Another thread may be training, and the probe outputs must be those of the weights
+            # that are written. So the user's modules are copied, and the rest is shared.
+            rest = [m for name, m in model.named_children() if name not in own]
+            model = copied(model, {id(each): each for each in (*rest, *model.parameters(False))})
+        state = {key: tensors.whole(t) for key, t in tensors_for(expected, model).items()}
+        for name, module in expected.named_modules():  # int16 holds JSON in half the bytes
+            if (
+                isinstance(module, Model | FieldLayout)
+                and (key := f"{name}.{KEY}".lstrip(".")) in state
+            ):
+                state[key] = state[key].short()
+        write(file, Contents(config, state, dtype, model._answers()), code)
 
 
 def _are_fields(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(each, dict) for each in value)
 
 
-# Settings that change no prediction, or that are state.
+# A module's attributes that may differ from the config's, as they change no prediction or are in
+# the `state_dict`.
 _FREE = "training", "p", "inplace", "momentum", "sparse", "taken", "rewound", "lazy_penalties"
 
 
 def _parts(module: nn.Module) -> dict[str, nn.Module]:
+    """The children that are layers. Unlike `named_children`, it lists a shared one each time."""
     parts = module.named_modules(remove_duplicate=False)
     own = {name: part for name, part in parts if name and "." not in name}
     return {k: m for k, m in own.items() if k != "parametrizations" and not isinstance(m, Held)}
 
 
 def _twins(built: nn.Module, live: nn.Module, prefix: str) -> Iterator[tuple[str, Any, Any]]:
-    """Their modules side by side. It raises at the first that differs in more than tensors."""
+    """Yields the two models' modules in pairs. Raises if a pair differs in more than tensors."""
     if isinstance(built, Unknown):
         return
-    live, parts = private.unwrapped(live), _parts(private.unwrapped(live))
+    built, live = private.unwrapped(built), private.unwrapped(live)
     settings = {k: v for k, v in vars(built).items() if isinstance(v, str | float | int)}
     free = (*_FREE, "scale") if isinstance(built, Gated) else _FREE
     changed = [k for k, v in settings.items() if k not in free and vars(live).get(k, v) != v]
-    if type(live).forward is not type(built).forward or "forward" in vars(live):
-        cause = f"is a {type(live).__name__} with another forward"
-    elif private.own_hooks(live) != private.own_hooks(built):
-        cause = "has a hook"
-    elif changed := [name for name in changed if not name.startswith("_")]:
-        cause = f"has another {changed[0]}"
-    elif list(parts) != list(_parts(built := private.unwrapped(built))):
-        cause = "has other layers"
-    else:
-        yield prefix, built, live
-        for name, part in _parts(built).items():
-            yield from _twins(part, parts[name], f"{prefix}{name}.")
-        return
-    raise _edited(prefix[:-1] or "the model", cause)
+    cause = _edits.why_not_plain(live, type(built), copying=True)
+    if cause == "has a hook" and private.own_hooks(live) == private.own_hooks(built):
+        cause = None  # the user's function puts that hook on every tower that it builds
+    if changed := [name for name in changed if not name.startswith("_")]:
+        cause = cause or f"has another {changed[0]}"
+    if list(parts := _parts(live)) != list(_parts(built)):
+        cause = cause or "has other layers"
+    if cause:
+        raise _edited(prefix[:-1] or "the model", cause)
+    yield prefix, built, live
+    for name, part in _parts(built).items():
+        yield from _twins(part, parts[name], f"{prefix}{name}.")
 
 
 def _edited(name: str, cause: str) -> ValueError:
@@ -184,7 +241,8 @@ def _edited(name: str, cause: str) -> ValueError:
 
 @torch.no_grad()
 def tensors_for(built: nn.Module, live: nn.Module) -> dict[str, Tensor]:
-    """The state that makes `built` predict as `live` does: whole, and with no pruning."""
+    """The state that makes `built` predict as `live` does. Pruned or parametrised weights become
+    plain. The other tensors are the live ones, and may be sharded."""
     state, known = live.state_dict(), built.state_dict()
     for prefix, ours, theirs in _twins(built, live, ""):
         for name, t in ours.state_dict().items():
@@ -195,7 +253,7 @@ def tensors_for(built: nn.Module, live: nn.Module) -> dict[str, Tensor]:
                     state[prefix + name] = _edits.current(theirs, name)
                 if getattr(state[prefix + name], "shape", None) != t.shape:
                     raise _edited(prefix + name, "has another shape")
-    own = tuple(name + "." for name, m in built.named_modules() if isinstance(m, Unknown))
+    own = unknown_prefixes(built)
     if extra := [k for k in state if not (k in known or k.startswith(own) or k.endswith(KEY))]:
         raise _edited(extra[0], "was added")
-    return {key: tensors.whole(t) for key, t in state.items()}
+    return state

@@ -1,37 +1,41 @@
-"""Every argument of a model's constructor, as plain data.
+"""A model is a config, which holds its constructor's arguments as plain data, plus tensors.
 
-A model from a config and tensors, or as a copy of another.
+`built` makes a model from a config, and `fill` gives it its tensors. A config knows nothing of
+edits or hooks, so a copy that must keep those comes from `copied`.
 """
 
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from functools import partial, wraps
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..fields.kinds import FROM_DATA, Field
 from ..nn import _edits
 
 FORMAT = 3
-CODE = {"code": True}  # stands for a function or a module of the user's
-_FIELDS = {kind.__name__: kind for kind in get_args(Field)}
-_MODELS: dict[str, Any] = {}
+CODE = {"code": True}  # in a config, this stands for a function or a module of the user's
+FIELDS = {kind.__name__: kind for kind in get_args(Field)}
+MODELS: dict[str, Any] = {}  # by `Config.model`, the function that builds such a model
 Class = TypeVar("Class", bound=type[nn.Module])
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def plain(value: Any) -> Any:
+    """A constructor's argument as data that JSON can hold."""
     if value is None or isinstance(value, bool | str):
         return str.__str__(value) if isinstance(value, str) else value
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Field):
-        kind = next(kind for kind in _FIELDS.values() if isinstance(value, kind))
+        kind = next(kind for kind in FIELDS.values() if isinstance(value, kind))
         names = [each.name for each in fields(kind) if each.name not in FROM_DATA]
         settings = {name: plain(getattr(value, name)) for name in names}
         return {"field": kind.__name__, "settings": settings}
@@ -43,38 +47,46 @@ def plain(value: Any) -> Any:
     return plain(value.tolist())  # a tensor, or NumPy's bool
 
 
-def _revived(value: Any) -> Any:
+def _from_plain(value: Any) -> Any:
     if isinstance(value, list):
-        return [_revived(each) for each in value]
+        return [_from_plain(each) for each in value]
     if not isinstance(value, dict):
         return value
-    return (
-        vars(F)[value["loss"]] if "loss" in value else _FIELDS[value["field"]](**value["settings"])
-    )
+    if "loss" in value:
+        return vars(F)[value["loss"]]
+    return FIELDS[value["field"]](**value["settings"])
 
 
 @dataclass(frozen=True)
 class Config:
-    """`device` and `dtype` are not among the `arguments`, as they belong to the tensors."""
+    """How a model was built. `device` and `dtype` are left out, as they belong to the tensors."""
 
     model: str
     arguments: dict[str, Any]
-    named: list[str]  # the others are the defaults of some release
+    named: list[str]  # the arguments that the caller gave; the others are some release's defaults
     format: int = FORMAT
 
     @property
     def code(self) -> list[str]:
+        """The arguments that are the user's own functions or modules."""
         return [name for name, value in self.arguments.items() if value == CODE]
 
     def build(self, code: Mapping[str, Any], **factory: Any) -> Any:
-        """It leaves the random numbers of a run that saves as they were."""
-        data = {k: _revived(v) for k, v in self.arguments.items() if k not in self.code}
-        with torch.random.fork_rng([]):
-            return _MODELS[self.model](**data, **code, **factory)
+        data = {k: _from_plain(v) for k, v in self.arguments.items() if v != CODE}
+        return MODELS[self.model](**data, **code, **factory)
+
+
+class Contents(NamedTuple):
+    """What a model's file holds. Keys that are one tensor in the model are one tensor here."""
+
+    config: Config
+    state: dict[str, Any]
+    dtype: torch.dtype
+    probe_outputs: Tensor | None  # what the user's own towers give for fixed inputs
 
 
 class Code(dict[str, Any]):
-    """The arguments that a config cannot hold. A lambda would keep its model from being pickled."""
+    """The values of `Config.code`. They are not pickled, because a lambda cannot be."""
 
     def __reduce__(self) -> Any:
         return Code, ()
@@ -84,7 +96,7 @@ class Code(dict[str, Any]):
 
 
 def register(name: str, build: Callable[..., nn.Module]) -> None:
-    _MODELS[name] = build
+    MODELS[name] = build
 
 
 def configured(kind: Class) -> Class:
@@ -110,9 +122,6 @@ def configured(kind: Class) -> Class:
     return kind
 
 
-Module = TypeVar("Module", bound=nn.Module)
-
-
 def copied(root: Module, memo: dict[int, Any] | None = None) -> Module:
     """A deep copy of a module, with its edits and hooks.
 
@@ -127,42 +136,101 @@ def copied(root: Module, memo: dict[int, Any] | None = None) -> Module:
 
 
 def frozen(root: Module) -> Module:
-    """A copy for inference, with the original's edits and hooks."""
+    """What `copied` gives, in eval mode and with no parameter that requires a gradient."""
     root = copied(root).eval()
     for parameter in root.parameters():
-        parameter.requires_grad = False  # lazy ones refuse requires_grad_
+        parameter.requires_grad = False  # lazy parameters refuse requires_grad_()
     return root
 
 
+class WithinSize(TorchFunctionMode):
+    """Stops a constructor as soon as it has asked for much more than a file holds.
+
+    An absurd count in a config makes either one very large tensor or very many tensors, and every
+    tensor of a true config is in the file. So this knows no model's options.
+    """
+
+    # A tensor takes a few calls to create and initialise, and more where a ranker rearranges it.
+    CALLS_PER_TENSOR = 50
+
+    def __init__(self, tensors: int, nbytes: int) -> None:
+        super().__init__()
+        self.calls_left, self.nbytes = self.CALLS_PER_TENSOR * tensors, nbytes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(result := func(*args, **kwargs or {}), Tensor):
+            self.calls_left -= 1
+            if result.numel() > self.nbytes:
+                raise ValueError(f"its config asks for a {list(result.shape)} tensor that it lacks")
+            if self.calls_left < 0:
+                raise ValueError("its config asks for many more layers than it has tensors for")
+        return result
+
+
 class Unknown(nn.Module):
-    """Stands for what a function of the user's builds."""
+    """Stands for a module of the user's, whose layers no config describes."""
 
     def __init__(self, *_: object) -> None:
         super().__init__()
+        torch.empty(0, device="meta")  # so that `WithinSize` counts it
 
 
-def outline(config: Config, code: Mapping[str, Any]) -> Any:
-    """The model's modules, with no memory, and with no call of the user's functions."""
-    own = {name: code.get(name) for name in config.code}
-    code = {k: copied(v) if isinstance(v, nn.Module) else Unknown for k, v in own.items()}
-    return config.build(code, device="meta")
+def outline(config: Config, code: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    """The model on the meta device, with `Unknown` for the user's modules and functions."""
+    unknown = {k: Unknown() if isinstance(code.get(k), nn.Module) else Unknown for k in config.code}
+    return config.build(unknown, device="meta", dtype=dtype)
 
 
-def float_type(model: nn.Module) -> torch.dtype:
-    """Gates stay float32, and come first."""
-    return [p.dtype for p in model.parameters() if p.is_floating_point()][-1]
+def unknown_prefixes(model: nn.Module) -> tuple[str, ...]:
+    return tuple(name + "." for name, m in model.named_modules() if isinstance(m, Unknown))
 
 
 def built(config: Config, code: Mapping[str, Any], dtype: torch.dtype) -> Any:
-    """Ready to be filled. What the user's functions build is copied, as others may use it."""
+    """A model that is ready for `fill`. It draws none of the caller's random numbers.
 
-    def call(function: Callable[..., Any], memo: dict[int, Any], *args: Any) -> Any:
-        return copied(made, memo) if isinstance(made := function(*args), nn.Module) else made
+    The user's modules, and those that their `tower` returns, may be in use elsewhere. So the model
+    has copies, in which a layer that several towers share is still shared. They are not built on
+    the meta device, because they may hold tensors that are in no `state_dict`.
+    """
+    if not config.code:
+        return outline(config, code, dtype)
+    memo: dict[int, Any] = {}
 
-    code = {k: partial(call, v, {}) if k == "tower" else v for k, v in code.items()}
-    return config.build(code, device="cpu" if code else "meta", dtype=dtype)
+    def own(value: Any) -> Any:
+        return copied(value, memo) if isinstance(value, nn.Module) else value
+
+    given = {name: own(value) for name, value in code.items()}
+    if callable(tower := code.get("tower")) and not isinstance(tower, nn.Module):
+        given["tower"] = lambda *sizes: own(tower(*sizes))
+    with torch.random.fork_rng([]):
+        model = config.build(given, device="cpu", dtype=dtype)
+    model._code = Code(code)
+    return model
 
 
 def fill(model: Module, state: Mapping[str, Tensor]) -> Module:
+    """Gives the model these very tensors, which it must need all of. Pruned ones become plain."""
     model.load_state_dict(_edits.masked(state, model.state_dict()), assign=True)
     return model
+
+
+def checked_outline(contents: Contents, code: Mapping[str, Any]) -> Any:
+    """The `outline` for a file. Its time follows the size of the file, whatever the config says."""
+    # A pickled tensor may claim any shape over a small storage, or over none on the meta device.
+    storages = [t.untyped_storage() for t in contents.state.values() if not t.is_meta]
+    nbytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    for name, value in contents.config.arguments.items():
+        # A constructor may loop over a number of ready embeddings before it makes any tensor.
+        if name.endswith("fields") and isinstance(value, int) and value > nbytes:
+            raise ValueError(f"its config asks for {value} {name}, and it has {nbytes} bytes")
+    with WithinSize(len(contents.state), nbytes):
+        return outline(contents.config, code, contents.dtype)
+
+
+def check_fit(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Raises what `fill` would for an outline's known modules, but takes none of the weights."""
+    known, unknown = model.state_dict(), unknown_prefixes(model)
+    state = {key: t for key, t in state.items() if not key.startswith(unknown)}
+    fill(
+        model, {k: t.to("meta") if k in known and known[k].is_meta else t for k, t in state.items()}
+    )

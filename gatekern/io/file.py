@@ -1,88 +1,151 @@
-"""A model's file: safetensors, with the config and a checksum of each part in its metadata."""
+"""Writes and loads a model's file.
 
+It is a safetensors file. Its metadata has a JSON text under "gatekern", with the config and a CRC
+of each tensor, and under "crc32" the CRC of that text.
+"""
+
+import io
 import json
 import os
+import shutil
 import uuid
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 from zlib import crc32
 
-import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .config import FORMAT, Config
+from ..runtime.checks import Device
+from . import older
+from .config import FORMAT, Config, Contents, built, check_fit, checked_outline, fill
 
 File = str | os.PathLike[str] | IO[bytes]
+_CHUNK = 1 << 24  # the bytes that are copied and written at a time
+_DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
+    **{torch.uint8: "U8", torch.bool: "BOOL", torch.complex64: "C64"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+}
 
 
-class Contents(NamedTuple):
-    config: Config
-    state: dict[str, Any]
-    dtype: torch.dtype
-    answers: Tensor | None
+def _bytes_of(t: Tensor) -> Tensor:
+    return t.detach().contiguous().view(-1).as_strided([t.numel()], [1]).view(torch.uint8)
 
 
-def _checksum(t: Tensor) -> int:
-    return crc32(
-        t.reshape(-1).view(torch.uint8).numpy().data, crc32(f"{t.dtype}{[*t.shape]}".encode())
-    )
+def _first_crc(t: Tensor) -> int:
+    """A tensor's CRC starts with its dtype and its shape, and goes on over its bytes."""
+    return crc32(f"{t.dtype}{[*t.shape]}".encode())
 
 
-def _replace(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    partial = path.with_name(f".gatekern-{uuid.uuid4().hex}.tmp")
-    try:
-        partial.touch(0o666, exist_ok=False)
-        mode = (path if path.exists() else partial).stat().st_mode
-        partial.chmod(mode)
-        safetensors.torch.save_file(tensors, partial, metadata)
-        partial.chmod(mode)  # the library puts a file of its own there
-        with partial.open("rb") as stream:
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"{path} was not written: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+def _header(tensors: dict[str, Tensor], about: dict[str, Any]) -> bytes:
+    text, start = json.dumps(about), 0
+    header: dict[str, Any] = {
+        "__metadata__": {"gatekern": text, "crc32": str(crc32(text.encode()))}
+    }
+    for key, t in tensors.items():
+        offsets = start, (start := start + t.nbytes)
+        header[key] = {"dtype": _DTYPES[t.dtype], "shape": [*t.shape], "data_offsets": offsets}
+    return json.dumps(header, separators=(",", ":")).encode()
 
 
-def write(file: File, contents: Contents) -> None:
+def _serialise(contents: Contents, stream: IO[bytes]) -> None:
+    """Writes the file to a new, buffered stream that can seek.
+
+    Another thread may be training the model. So each chunk is copied once, for both its CRC and
+    the stream, and the header is written last. The safetensors library cannot do that, and it
+    writes the metadata in a random order.
+    """
     tensors, same, first = {}, {}, dict[Any, str]()
-    for key, t in contents.state.items():
-        if not isinstance(t, Tensor):
-            raise ValueError(f"the file holds only tensors, and {key} is a {type(t).__name__}")
+    # Wide dtypes come first, so that every tensor is aligned.
+    for key, t in sorted(contents.state.items(), key=lambda item: -item[1].element_size()):
         place = t.device, t.data_ptr(), t.dtype, t.shape, t.stride()
-        if first.setdefault(place, key) != key:  # such as a layer that two towers share
-            same[key] = first[place]
+        if first.setdefault(place, key) == key:
+            tensors[key] = t
         else:
-            part = t.nbytes != t.untyped_storage().nbytes()
-            tensors[key] = t.detach().to("cpu", copy=part).contiguous()
+            same[key] = first[place]  # such as a layer that two towers share
+    crcs = dict.fromkeys(tensors, 2**32 - 1)  # the longest that a CRC can be
     about = asdict(contents.config) | {
         "dtype": str(contents.dtype).removeprefix("torch."),
-        "answers": None if contents.answers is None else contents.answers.tolist(),
+        "answers": None if contents.probe_outputs is None else contents.probe_outputs.tolist(),
         "same": same,
-        "crc32": {key: _checksum(t) for key, t in tensors.items()},
+        "crc32": crcs,
     }
-    metadata = {"gatekern": (text := json.dumps(about)), "crc32": str(crc32(text.encode()))}
+    room = len(_header(tensors, about)) // 8 * 8 + 24  # with 9 to spare for the text's own CRC
+    stream.seek(8 + room)
+    for key, t in tensors.items():
+        crcs[key] = _first_crc(t)
+        for chunk in _bytes_of(t).split(_CHUNK):
+            data = chunk.cpu().numpy().tobytes()
+            crcs[key] = crc32(data, crcs[key])
+            stream.write(data)
+    stream.seek(0)
+    stream.write(room.to_bytes(8, "little") + _header(tensors, about).ljust(room))
+
+
+def _replace(path: Path, contents: Contents) -> None:
+    """Writes a temporary file, and renames it once it is on the disk."""
+    temporary = path.with_name(f".gatekern-{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as stream:
+            with suppress(FileNotFoundError):
+                old = path.stat()
+                for owner in (-1, old.st_gid), (old.st_uid, -1):
+                    with suppress(OSError):  # only root may give a file to another user
+                        os.chown(temporary, *owner)
+                shutil.copystat(path, temporary)  # the mode, and any access control list
+            _serialise(contents, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _send(contents: Contents, stream: IO[bytes]) -> None:
+    """Writes to a stream that may be unable to seek, and may take only a part of each write."""
+    _serialise(contents, buffer := io.BytesIO())
+    data, sent = buffer.getbuffer(), 0
+    while sent < len(data):
+        count: int | None = stream.write(chunk := bytes(data[sent : sent + _CHUNK]))
+        if count is None and not isinstance(stream, io.RawIOBase):
+            count = len(chunk)  # from a raw stream, None means that it would block
+        if not count:
+            raise OSError(f"the stream took only {sent} of the model's {len(data)} bytes")
+        sent += count
+    if hasattr(stream, "flush"):
+        stream.flush()
+
+
+def write(file: File, contents: Contents, code: dict[str, Any]) -> None:
+    """Writes a model's file, after the checks that `load` will make of it."""
+    for key, t in contents.state.items():
+        if type(t) not in (Tensor, nn.Parameter):
+            raise ValueError(f"the file holds only tensors, and {key} is a {type(t).__name__}")
+        if t.is_meta or t.layout != torch.strided or t.dtype not in _DTYPES:
+            raise ValueError(f"the file cannot hold {key}: {t.dtype}, {t.layout}, on {t.device}")
+    try:
+        check_fit(checked_outline(contents, code), contents.state)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"the model was edited so that it would not load: {error}") from error
     if not isinstance(file, str | os.PathLike):
-        file.write(safetensors.torch.save(tensors, metadata))
+        _send(contents, file)
     elif os.path.exists(file) and not (os.path.isfile(file) and os.access(file, os.W_OK)):
-        Path(file).write_bytes(safetensors.torch.save(tensors, metadata))  # a pipe, or it raises
+        with open(file, "wb") as stream:  # a pipe or a device; for anything else this raises
+            _send(contents, stream)
     else:
-        _replace(Path(file).resolve(), tensors, metadata)
+        _replace(Path(file).resolve(), contents)
 
 
-def read(source: Path | bytes) -> Contents:
-    if isinstance(source, Path):
-        with safetensors.safe_open(source, "pt") as opened:
-            metadata = opened.metadata() or {}
-            state = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
-    else:
-        state = safetensors.torch.load(source)  # which does not give the metadata
-        header = source[8 : 8 + int.from_bytes(source[:8], "little")]
-        metadata = json.loads(header).get("__metadata__", {})
+def _parsed(data: bytes) -> Contents | nn.Module:
+    if data.startswith(b"PK\3\4"):  # a zip archive, as `torch.save` writes
+        return older.read(data)
+    state = safetensors.torch.load(data)  # which does not give the metadata
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__", {})
     if "gatekern" not in metadata:
         raise ValueError("it was not written by a model's save")
     if metadata.get("crc32") != str(crc32(metadata["gatekern"].encode())):
@@ -91,9 +154,88 @@ def read(source: Path | bytes) -> Contents:
     if about["format"] > FORMAT:
         raise ValueError(f"it has format {about['format']}: upgrade gatekern")
     for key in about["crc32"] | state:
-        if key not in state or about["crc32"].get(key) != _checksum(state[key]):
+        t = state.get(key)
+        if t is None or about["crc32"].get(key) != crc32(_bytes_of(t).numpy().data, _first_crc(t)):
             raise ValueError(f"its part {key} is damaged")
-    state |= {key: state[other].clone() for key, other in about["same"].items()}
+    state |= {key: state[other] for key, other in about["same"].items()}
     config = Config(about["model"], about["arguments"], about["named"])
-    answers = about["answers"] and torch.tensor(about["answers"], device="cpu")
-    return Contents(config, state, getattr(torch, about["dtype"]), answers)
+    outputs = about["answers"] and torch.tensor(about["answers"])
+    return Contents(config, state, getattr(torch, about["dtype"]), outputs)
+
+
+def _filled(name: Any, model: Any, contents: Contents, code: dict[str, Any]) -> Any:
+    """From a file's outline to its model. Nothing is allocated before the shapes are compared."""
+    config, state = contents.config, dict(contents.state)
+    if missing := [key for key in config.code if key not in code]:
+        raise ValueError(f"{name} has a {missing[0]} of your own: pass it again, as {missing[0]}")
+    if extra := [key for key in code if key not in config.code]:
+        raise ValueError(f"{name} has no {extra[0]} of your own, so leave that argument out")
+    try:
+        if code:
+            check_fit(model, state)
+            model = built(config, code, contents.dtype)
+        # A tensor that was stored once under several keys gives each of them memory of its own.
+        first: dict[int, str] = {}
+        for key, own in model.state_dict().items():
+            t = state.get(key)
+            if t is not None and first.setdefault(id(t), key) != key and t.shape == own.shape:
+                state[key] = t.clone()
+        fill(model, state)
+    except RuntimeError as error:
+        raise ValueError(f"{name} does not fit the model built for it: {error}") from error
+    model._built_from = replace(model._built_from, named=config.named)
+    return model
+
+
+def _probes_differ(model: Any, expected: Tensor | None) -> bool:
+    """The tolerance allows for another processor's rounding, and on a GPU for TF32's."""
+    if expected is None or next(model.parameters()).is_meta:
+        return False
+    precise = all(p.is_cpu and p.element_size() >= 4 for p in model.parameters())
+    got, tolerance = model._answers(), 1e-3 if precise else 5e-2
+    return got is None or not (got - expected).norm() <= tolerance * expected.norm()
+
+
+def load(file: File, *, map_location: Device = "cpu", **code: Any) -> Any:
+    """Reads the model that `save` wrote.
+
+    Args:
+        file: a path, or a binary stream, which is read to its end.
+        map_location: the device for the model.
+        code: a `tower` or a `criterion` of your own, by that name, as the file holds no code.
+
+    Returns:
+        The model in eval mode. It shares no memory with the file or with `code`.
+
+    Raises:
+        ValueError: the file is damaged or holds no model, or `code` is not what it was saved with.
+
+    Example:
+        >>> import io
+        >>> from gatekern.models import Categorical, FiBiNET, load
+        >>> model = FiBiNET([Categorical(name, 100) for name in "abc"], 8, [32])
+        >>> model.save(file := io.BytesIO())
+        >>> load(io.BytesIO(file.getvalue()))(torch.randint(100, (32, 3))).shape
+        torch.Size([32])
+    """
+    name = os.fspath(file) if isinstance(file, os.PathLike) else getattr(file, "name", file)
+    code = {key: value for key, value in code.items() if value is not None}
+    # A path is opened only once, because another process may replace the file at any time.
+    data = Path(file).read_bytes() if isinstance(file, str | os.PathLike) else file.read()
+    with torch.device("cpu"):
+        try:
+            if isinstance(contents := _parsed(data), Contents):
+                del data
+                model = checked_outline(contents, code)
+        except Exception as error:  # damage surfaces as nearly any type
+            cause = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+            raise ValueError(f"{name} is not a readable model: {cause}") from error
+        if isinstance(contents, nn.Module):
+            return contents.to(map_location).eval()
+        model = _filled(name, model, contents, code).to(map_location).eval()
+        if code and _probes_differ(model, contents.probe_outputs):
+            raise ValueError(
+                f"{name} was saved with towers that predict differently from these: pass a "
+                "function that builds them as they were, with any edits and hooks"
+            )
+    return model

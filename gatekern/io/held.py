@@ -1,6 +1,6 @@
-"""State that is neither a parameter nor a buffer.
+"""Tensors that are in a `state_dict` but are neither parameters nor buffers.
 
-The early weights that MultiFS rewinds to.
+`Held` is one such tensor. `Snapshot` is a set of them: the early weights that MultiFS rewinds to.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..distributed import tensors
 from ..distributed.tensors import assign
 from ..fields.places import KEY
 
@@ -18,7 +17,7 @@ from ..fields.places import KEY
 class Held(nn.Module):
     """A tensor that DDP does not send at every step, and that no averaging or casting changes.
 
-    As a module's extra state, it is one that `torch.distributed.checkpoint` knows.
+    It is a module's extra state, because `torch.distributed.checkpoint` knows no other kind of key.
     """
 
     def __init__(self, value: Tensor) -> None:
@@ -26,7 +25,7 @@ class Held(nn.Module):
         self.value = value
 
     def beside(self, other: Tensor) -> Tensor:
-        """FSDP2 moves only parameters and buffers to its device."""
+        """The value, moved to `other`'s device, as FSDP2 moves only parameters and buffers."""
         if self.value.device != other.device:
             self.value = self.value.to(other.device)
         return self.value
@@ -37,11 +36,11 @@ class Held(nn.Module):
         return self
 
     def get_extra_state(self) -> Tensor:
-        """Some averagers write into a state_dict, which would round integers."""
+        """Integers are copied, as some averagers write into a `state_dict` and would round them."""
         return self.value if self.value.is_floating_point() else self.value.clone()
 
     def set_extra_state(self, state: Tensor) -> None:
-        tensors.assign(self.value, state)  # in place, for a captured CUDA graph
+        assign(self.value, state)  # in place, for a captured CUDA graph
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
         old, new = self.value, state.get(prefix + KEY, self.value)
@@ -70,17 +69,21 @@ class Snapshot(nn.ModuleDict):
         self.taken = True
 
     def reserve(self, tensors: Mapping[str, Tensor]) -> None:
+        """Creates the keys for these weights, with no memory."""
         self._hold(dict.fromkeys(tensors, torch.empty(0, device="cpu")))
 
     @contextmanager
     def at_full_size(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-        """For `state_dict`: a loader that fills a new model's needs room for a snapshot."""
+        """Holds zeros while a `state_dict` is made before `take`, so that
+        `torch.distributed.checkpoint` finds room in it for a stored snapshot."""
         if not self.taken:
             known = {name: t for name, t in tensors.items() if not nn.parameter.is_lazy(t)}
             self._hold({name: torch.zeros_like(t) for name, t in known.items()})
-        yield
-        if not self.taken:
-            self.reserve(tensors)
+        try:
+            yield
+        finally:
+            if not self.taken:
+                self.reserve(tensors)
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         if not self.taken:

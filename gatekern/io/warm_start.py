@@ -1,6 +1,7 @@
-"""How a tensor follows a model's fields, which is all that a warm start needs to know of it.
+"""Carries a checkpoint's weights over to a model whose fields have changed.
 
-Carries what it can from a checkpoint of other fields, matched by name.
+A model declares, by key, how each tensor depends on its fields: `Rows` for a table, and `Axis` for
+a weight with a part for each field or pair. `carry` then matches the fields by name.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,6 +16,7 @@ from ..fields.places import KEY, Description, decode_json, table_rows
 from ..fields.values import matched
 
 Carried = tuple[Tensor, bool]  # the new value, and whether all of it is the checkpoint's
+Labels = Callable[[Sequence[Any]], Sequence[Hashable]]  # from the fields' labels to the parts'
 
 
 def label(entry: Mapping[str, Any]) -> tuple[str, str, int]:
@@ -24,14 +26,19 @@ def label(entry: Mapping[str, Any]) -> tuple[str, str, int]:
 
 
 class Axis(NamedTuple):
-    """A dimension of a weight that is cut into equal parts, one for each label of the fields."""
+    """A dimension of a weight that is cut into equal parts, which follow the fields.
+
+    For example, a Linear on flattened `[B, F, D]` has `Axis(1)`: D columns for each field. With
+    `labels=pairs` it has a part for each pair of fields.
+    """
 
     dim: int
-    labels: Callable[[Sequence[Any]], Sequence[Hashable]] = list
-    reads: bool = True  # a layer's input: new parts start at zero, so that they change nothing
-    resizes: bool = False  # the other dimension follows the number of fields too
+    labels: Labels = list
+    reads: bool = True  # it is a layer's input, so new parts start at zero and change nothing
+    resizes: bool = False  # the other dimension grows with the number of fields, as in SENet
 
     def carry(self, old: Tensor, own: Tensor, *fields: Description) -> Carried | None:
+        """`own` with the matching parts of `old`. `fields` are the checkpoint's and the model's."""
         theirs, ours = (self.labels(list(map(label, each))) for each in fields)
         position = {name: i for i, name in enumerate(theirs)}
         kept = [i for i, name in enumerate(ours) if name in position]
@@ -56,14 +63,15 @@ class Axis(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A tensor with the rows of the fields of one width, or along `axis` a part for each."""
+    """A table of the fields of one width, or with `axis`, their projections."""
 
     width: int = 0
     axis: Axis | None = None
     of_unknown: bool = True  # whether new ids start from the unknown row
 
 
-# By key. With None, every other key that starts so depends on the fields in an unknown way.
+# The rule for each key. None marks a prefix: other keys under it depend on the fields in an unknown
+# way, so they are carried only if the fields are unchanged.
 Axes = Mapping[str, Axis | Rows | None]
 SAME = Axis(0, lambda fields: [None])  # does not depend on the fields
 
@@ -73,7 +81,7 @@ def pairs(fields: Sequence[Any]) -> list[Any]:
     return list(combinations(fields, 2))
 
 
-def linear(name: str, inputs: Callable[[Sequence[Any]], Sequence[Hashable]] = list) -> Axes:
+def linear(name: str, inputs: Labels = list) -> Axes:
     return {f"{name}.": None, f"{name}.weight": Axis(1, inputs), f"{name}.bias": SAME}
 
 
@@ -82,7 +90,7 @@ def bilinear(name: str, kind: str) -> Axes:
     return {name: Axis(0, labels, reads=False)}
 
 
-def senet(name: str, inputs: Callable[[Sequence[Any]], Sequence[Hashable]] = list) -> Axes:
+def senet(name: str, inputs: Labels = list) -> Axes:
     return {
         f"{name}.": None,
         f"{name}.reduce.weight": Axis(1, inputs, resizes=True),
@@ -134,9 +142,10 @@ def descriptions(state: Mapping[str, Any]) -> dict[str, Description]:
 def _sources(
     state: Mapping[str, Any], saved: Mapping[str, Description], owner: str, name: str, own: Any
 ) -> dict[str, Description]:
-    """The checkpoint's tensors `name` that hold the fields `own`, which may have changed owners.
+    """The keys of the checkpoint's tables called `name` that hold any of the fields `own`.
 
-    The owner's own comes last, so that it wins.
+    A field may have moved, as from one tower to the other. The table of the same `owner` comes
+    last, so that it wins.
     """
     wanted, sources = {entry["name"] for entry in own}, {}
     for other in sorted(saved, key=lambda other: other != owner):
@@ -163,7 +172,10 @@ def _table(
     fields: Description,
     rows: dict[str, int],
 ) -> Carried | None:
-    """Notes each field's kept rows in `rows`. Shared ones follow their owner, if that was there."""
+    """`own` with the rows that `sources` have for its fields. It counts each field's in `rows`.
+
+    Rows that several fields share come from their owner, if the checkpoint has that field.
+    """
     theirs = {
         label(entry): (entry, old, saved)
         for old, saved in sources
@@ -177,12 +189,12 @@ def _table(
         if label(entry) in theirs and start not in blocks:
             found, old, saved = theirs[label(entry)]
             size, before = _values(entry), _values(found)
-            source = torch.arange(entry["rows"])  # each row's id in the checkpoint, or -1
+            source = torch.arange(entry["rows"], device="cpu")  # each row's old id, or -1
             block = [e for e in entries if e["start"] == start]
             known, wanted = _raw_values(found, saved), _raw_values(entry, fields)
             otherwise = before if found.get("unknown_row") and rule.of_unknown else -1
             if known and wanted:
-                source[:size] = torch.tensor(matched(known, wanted, otherwise))
+                source[:size] = torch.tensor(matched(known, wanted, otherwise), device="cpu")
             elif wanted or (known and size != before):
                 raise ValueError(
                     f"field {entry['name']!r} has raw values only in the "
@@ -205,9 +217,12 @@ def _table(
 def carry(
     state: Mapping[str, Any], own: Mapping[str, Tensor], axes: Mapping[str, Axes], declared: bool
 ) -> tuple[dict[str, Tensor], WarmStart]:
-    """New values for `own`. `axes` is by the prefix of the layout whose fields they follow.
+    """New values for the model's state `own`, from the checkpoint `state`, and the report.
 
-    Unless the model has `declared` them, only a changed shape shows what follows the fields.
+    Args:
+        axes: the rules, by the prefix of the module whose layout they follow.
+        declared: whether the model gave rules for its own layers. If it did not, a tensor that
+            keeps its shape may still depend on the order of the fields.
     """
     ours, theirs = descriptions(own), descriptions(state)
     if ours and not ours.keys() & theirs.keys():
@@ -220,7 +235,8 @@ def carry(
     both = [key for key in keys if isinstance(state.get(key), Tensor)]
     done: dict[str, Carried | None] = {}
     kept: dict[str, int] = {}
-    used, unsure = set[str](), list[str]()
+    used: set[str] = set()  # the checkpoint's tables that gave rows
+    unsure: list[str] = []  # under these prefixes, only a rule may carry a tensor
     tables = []  # the owners that hold their fields' rows
     for owner, fields in ours.items():
         saved = theirs.get(owner, [])
@@ -253,7 +269,7 @@ def carry(
         if key not in done and not key.startswith(tuple(unsure)):
             done[key] = (state[key], True) if state[key].shape == own[key].shape else None
     taken = {key: result for key in keys if (result := done.get(key))}
-    # A field may be listed twice. The first table to hold it speaks for it.
+    # Several layouts may list a field. The report describes it as its first table does.
     order = [*tables, *ours, *theirs]
     new, old = (_by_name([each.get(owner, []) for owner in order]) for each in (ours, theirs))
     common = {name for name in new.keys() & old.keys() if label(new[name]) == label(old[name])}

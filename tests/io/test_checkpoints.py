@@ -20,7 +20,6 @@ from gatekern.models import (
     MultiValued,
     Numeric,
     TwoTower,
-    load,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -52,15 +51,6 @@ def test_stored_checkpoints_load_strictly(name, version, assign):
     model.load_state_dict(sample["state"], assign=assign)
     assert_close(model(*sample["inputs"]), sample["results"])
     assert [key for key, _ in model.named_parameters()] == sample["order"]
-
-
-def test_a_model_pickled_by_the_first_release():
-    model = load(ROOT / "tests/stored/pickled-fibinet-1.bin")
-    sample = stored(1, "FiBiNET")
-    model.dense.register_forward_hook(lambda *_: seen.append(1))
-    seen = []
-    assert_close(model(*sample["inputs"]), sample["results"])
-    assert (seen, model.state_dict().keys()) == ([1], module_case("FiBiNET")[0].state_dict().keys())
 
 
 @builders

@@ -1,19 +1,21 @@
 """What each release stored opens, and predicts as it did. stored/write.py wrote the samples."""
 
 import io
+import re
+import zipfile
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from resuming import with_default
 from stored import write
 from support import ROOT
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close
 
-from gatekern.io import loading
-from gatekern.io.config import Config
-from gatekern.models import FiBiNET, FieldEmbedding, MultiFS, MultiValued, load
+from gatekern.models import FiBiNET, MultiFS, load
 
-pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the selection")
+pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the sel", "ignore:torch.distributed is")
 FORMATS = {"6d16788": 1, "0765a3e": 2, "0.2.0": 3}
 SAMPLES = {
     release: torch.load(ROOT / f"tests/stored/{release}/checkpoints.bin") for release in FORMATS
@@ -80,6 +82,11 @@ def test_the_state_of_frozen_models(release):
         assert_predicts(each, name, samples[name])
 
 
+def unpickled(file, **code):
+    with torch.serialization.safe_globals([write.doubled, (write.doubled, "write.doubled")]):
+        return load(file, **code)
+
+
 FILES = [path for r in FORMATS for path in sorted(ROOT.glob(f"tests/stored/{r}/[A-Z]*.bin"))]
 
 
@@ -87,17 +94,40 @@ FILES = [path for r in FORMATS for path in sorted(ROOT.glob(f"tests/stored/{r}/[
 def test_files(path):
     """The rankers and the edited model of 0765a3e are pickles."""
     code = {"tower": write.tower} if "own" in path.stem else {}
-    with torch.serialization.safe_globals([(write.doubled, "write.doubled")]):
-        model = load(path, **code)
+    model = unpickled(path, **code)
     assert not any(module.training for module in model.modules())
     assert_predicts(model, path.stem, sample := SAMPLES[path.parent.name][path.stem])
     if path.parent.name != "0765a3e" or not ("Ranker" in path.stem or "edited" in path.stem):
         model.save(file := io.BytesIO())
         assert_predicts(load(io.BytesIO(file.getvalue()), **code), path.stem, sample)
     else:
+        with pytest.raises(ValueError, match="came from a pickle"):
+            model.save(io.BytesIO())
         torch.save(model, file := io.BytesIO())
-        again = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        assert_predicts(again, path.stem, sample)
+        assert_predicts(unpickled(io.BytesIO(file.getvalue())), path.stem, sample)
+
+
+AGAIN = ROOT / "tests/stored/0.2.0-again"
+
+
+@pytest.mark.parametrize("name", ["Ranker", "Ranker-quantised", "CompactMultiFS-edited"])
+def test_pickles_that_the_next_release_loaded_and_pickled_again(name):
+    assert_predicts(unpickled(AGAIN / f"{name}.bin"), name, SAMPLES["0765a3e"][name])
+
+
+@pytest.mark.parametrize("name", ["Ranker-each", "Ranker-interaction", "Ranker-ready"])
+def test_a_pickled_ranker_is_built_again_from_every_kind_of_pair(name):
+    sample = torch.load(AGAIN / "results.bin")[name]
+    assert sample["results"].std() > 0.01
+    assert_close(load(AGAIN / f"{name}.bin")(sample["inputs"]), sample["results"])
+
+
+@pytest.mark.parametrize("name", ["FiBiNET", "MultiFS-retrain"])
+def test_distributed_checkpoints_whose_records_are_int16(name):
+    model = write.build(name.partition("-")[0], 3)
+    dcp.load(state := get_model_state_dict(model), checkpoint_id=AGAIN / name)
+    set_model_state_dict(model, state)
+    assert_predicts(model, name, SAMPLES["0.2.0"][name])
 
 
 def test_a_pickle_runs_no_code_that_was_not_allowed():
@@ -116,13 +146,6 @@ def test_an_option_that_is_not_named_takes_that_releases_default(release, monkey
     assert named.senet.activation == "sigmoid"
 
 
-def test_what_is_made_from_a_pickle_says_that_it_has_no_config():
-    model = restored("0765a3e", "FiBiNET")
-    model._built_from = Config("FiBiNET", {}, [])  # as `load` leaves it
-    with pytest.raises(ValueError, match="came from a pickle"):
-        model.ranker(["user"]).save(io.BytesIO())
-
-
 def test_a_warm_start_keeps_an_older_default_that_changes_predictions():
     sample = SAMPLES["0765a3e"]["FiBiNETPlus"]
     (model := write.build("FiBiNETPlus", 2)).warm_start(sample["state"])
@@ -136,5 +159,10 @@ def test_an_older_compact_state_is_refused_by_another_scenario():
 
 
 def test_in_an_older_pickle_a_padding_of_minus_one_is_none():
-    embed = FieldEmbedding([MultiValued("m", 3, pooling="sum", padding_idx=-1)], 2)
-    assert_close(loading._unpickled(embed)({"m": torch.tensor([[2]])})[0], embed.weight[2:])
+    """It rewrites the sample's `padding_idx` from 0 to -1, in pickle's opcodes."""
+    source = zipfile.ZipFile(ROOT / "tests/stored/0765a3e/Ranker.bin")
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name in source.namelist():
+            part = source.read(name)
+            archive.writestr(name, re.sub(b"(?s)(padding_idxq.)K\0", b"\\1J\xff\xff\xff\xff", part))
+    assert load(io.BytesIO(file.getvalue())).embedding.layout.fields[2].padding_idx is None

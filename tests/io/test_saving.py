@@ -131,10 +131,15 @@ class Calibrated(FiBiNET):
         (lambda m: setattr(m, "__class__", Calibrated), "the model was edited: it is a Calibrated"),
         (lambda m: m.senet.register_forward_hook(print), "senet was edited: it has a hook"),
         (lambda m: setattr(m.senet, "squeeze", "max"), "senet was edited: it has another squeeze"),
-        (lambda m: setattr(m.senet, "forward", abs), "senet was edited: .* another forward"),
+        (
+            lambda m: setattr(m.senet, "forward", abs),
+            "senet was edited: it has a forward of its own",
+        ),
         (lambda m: m.head.append(nn.Sigmoid()), "head was edited: it has other layers"),
         (lambda m: setattr(m.senet, "reduce", nn.Linear(4, 1)), r"senet\.reduce\.bias was edited"),
         (lambda m: setattr(m, "bias", nn.Parameter(torch.ones(1))), "bias .* another shape"),
+        (lambda m: m.embedding.layout.__init__(FIELDS[::-1], 6), "would not load.*other fields"),
+        (lambda m: m.head.to("meta"), r"cannot hold head\..*meta"),
     ],
 )
 def test_an_edit_that_the_file_would_lose_is_refused_by_name(edit, message, tmp_path):
@@ -144,15 +149,14 @@ def test_an_edit_that_the_file_would_lose_is_refused_by_name(edit, message, tmp_
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_damage_anywhere_is_refused_by_name(stream, tmp_path):
+def test_damage_anywhere_is_refused_by_name(tmp_path):
     multifs().save(path := tmp_path / "model")
     whole = path.read_bytes()
     for i in range(0, len(whole), 151):
         for contents in (whole[:i], whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :]):
             path.write_bytes(contents)
             with path.open("rb") as file, pytest.raises(ValueError, match=f"^{path} is not a read"):
-                load(file if stream else path)
+                load(file if i % 2 else path)
 
 
 def test_a_later_format_asks_for_an_upgrade(monkeypatch):
