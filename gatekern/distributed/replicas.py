@@ -1,37 +1,145 @@
-"""Keeps the ranks' copies of a sparse table in step. NCCL cannot reduce a sparse tensor, so they
-gather each other's ids and rows.
+"""Keeps the ranks' copies of our tables in step under DDP and FSDP2.
 
-What DDP and FSDP2 must know of a module's tables.
+Neither wrapper can know that:
+- a table's gradient is sparse. NCCL cannot reduce a sparse tensor, so the ranks gather each
+  other's ids and rows;
+- MultiFS's gates freeze in the middle of a run, after which DDP must not wait for their gradients;
+- `seen`, MultiFS's count for each id, must be the same on all ranks;
+- ranks whose fields differ would train different users in one row.
+
+Nothing in PyTorch is patched. A table finds its DDP during forward (`find_wrapper`) and adapts that
+one instance. It learns of FSDP2 when `fully_shard` sets its parameters (`table_holder`).
 """
 
-from collections.abc import Sequence
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime import tracing
-from ..runtime.tracing import leaf
 from . import private
 from .tensors import is_distributed, is_sharded
 
-Bucket: Any = getattr(dist, "GradBucket", None)  # DDP checks a hook's annotations
-_looked_for = WeakIdKeyDictionary()  # for a table, among how many FSDP2 modules, or None if found
+Holder = TypeVar("Holder", bound=type[nn.Module])
 
 
-def _from_all(t: Tensor, counts: Sequence[int], group: Any) -> Tensor:
+def table_holder(kind: Holder) -> Holder:
+    """Marks a class of modules that own tables. They must call `find_wrapper` in forward, and have
+    `_tables`, the names of the parameters whose gradients are sparse if their `sparse` is true."""
+
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if is_sharded(value):
+            if self.sparse and name in self._tables:
+                raise RuntimeError(
+                    "FSDP2 would gather this sparse table at every step. Put it among "
+                    "fully_shard's ignored_params, and its gradient is still reduced"
+                )
+            if self._mesh is None:  # forward is too late: shards of unequal size would hang it
+                mesh = value.device_mesh
+                require_same_fields(self, mesh.device_type, mesh.get_all_groups())
+                self._mesh = mesh  # forward sees only gathered tensors, which have no mesh
+        nn.Module.__setattr__(self, name, value)
+
+    kind.__setattr__, kind._mesh, kind._holds_tables = set_attribute, None, True  # type: ignore
+    return kind
+
+
+def holders(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The modules of `model` that own tables, each with its path."""
+    return (pair for pair in model.named_modules() if hasattr(type(pair[1]), "_holds_tables"))
+
+
+def _from_all(t: Tensor, group: Any, counts: Sequence[int] | None = None) -> Tensor:
+    """Concatenates the ranks' `[n, width]` tensors, whose n may differ. `counts` are those n."""
+    counts = counts or _counts(t, group)
     padded = F.pad(t, (0, 0, 0, max(1, *counts) - len(t))).contiguous()
     dist.all_gather(parts := [torch.empty_like(padded) for _ in counts], padded, group)
     return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
+def _counts(t: Tensor, group: Any) -> list[int]:
+    own = torch.full((1, 1), len(t), device=t.device)
+    return _from_all(own, group, [1] * dist.get_world_size(group)).flatten().tolist()
+
+
+def _summary(model: nn.Module) -> str:
+    """A line of JSON with this rank's number and fields. A long setting is only a digest in it."""
+
+    def short(value: Any) -> str:
+        text = json.dumps(value, sort_keys=True)
+        return text if len(text) <= 60 else f"<digest {hashlib.sha1(text.encode()).hexdigest()}>"
+
+    # The fields' package imports this one, so its class goes by name. MultiFS's table does not
+    # contain its layout, and names it in `_outer_layouts`.
+    modules = dict.fromkeys([*model.modules(), *vars(model).get("_outer_layouts", ())])
+    layouts: list[Any] = [m for m in modules if type(m).__name__ == "FieldLayout"]
+    entries = [entry for layout in layouts for entry in layout.description]
+    fields = [[e["name"], {key: short(value) for key, value in e.items()}] for e in entries]
+    return json.dumps([dist.get_rank(), fields]) + "\n"
+
+
+def _compare(summaries: str) -> None:
+    (first, expected), *others = map(json.loads, summaries.splitlines())
+    for rank, fields in others:
+        for (name, ours), (other, theirs) in itertools.zip_longest(
+            expected, fields, fillvalue=(None, {})
+        ):
+            keys = ["name"] if name != other else list(ours | theirs)
+            if differences := [
+                f"{key} = {ours.get(key, 'none')} on rank {first} "
+                f"and {theirs.get(key, 'none')} on rank {rank}"
+                for key in keys
+                if ours.get(key) != theirs.get(key)
+            ]:
+                raise ValueError(
+                    f"the ranks have different fields: field {name or other!r} has "
+                    f"{', '.join(differences)}. Define or infer the fields once, from the same "
+                    "data, and give every rank the same list"
+                )
+
+
+def require_same_fields(model: nn.Module, device: Any, groups: Sequence[Any] = (None,)) -> None:
+    """Compares the ranks' fields. Every rank must call it. They exchange a few bytes per field.
+
+    Args:
+        device: where the groups' collectives run.
+        groups: one process group, of which None is the default, or each group of a mesh.
+
+    Raises:
+        ValueError: on every rank, naming the first field that differs and how.
+    """
+    # Not all_gather_object, which under NCCL uses the current GPU, and DDP need not have set that.
+    text = torch.tensor(list(_summary(model).encode()), dtype=torch.uint8, device=device)[:, None]
+    for group in groups:
+        text = _from_all(text, group)
+    _compare(bytes(text.flatten().tolist()).decode())
+
+
+_comparisons = itertools.count()
+
+
+def _require_same_fields_under_ddp(ddp: Any) -> None:
+    if not (private.is_joining(ddp) or ddp.find_unused_parameters):
+        return require_same_fields(ddp.module, ddp.device, [ddp.process_group])
+    # Some rank may never get here, and a collective would hang. So the first rank to arrive leaves
+    # its summary in the group's store, and each rank that differs from it raises.
+    key = f"gatekern/{next(_comparisons)}/{sum(p.numel() for p in ddp.parameters())}"
+    own, store = _summary(ddp.module), ddp.process_group.get_group_store()
+    _compare(store.compare_set(key, "", own).decode() + own)
+
+
 def averaged(groups: Sequence[Any], grad: Tensor) -> Tensor:
+    """The mean of the ranks' gradients of a table. A sparse result is coalesced."""
     for group in groups:
         ranks = dist.get_world_size(group)
         if not grad.is_sparse:  # a penalty on the whole table made it dense
@@ -39,35 +147,128 @@ def averaged(groups: Sequence[Any], grad: Tensor) -> Tensor:
             continue
         grad = grad.coalesce()
         ids, values = grad.indices().T, grad.values().flatten(1) / ranks
-        counts = _from_all(ids.new_full((1, 1), len(ids)), [1] * ranks, group).flatten().tolist()
-        ids, values = (_from_all(t, counts, group) for t in (ids, values))
-        grad = torch.sparse_coo_tensor(ids.T, values, grad.shape, check_invariants=False)
+        counts = _counts(ids, group)
+        ids, values = (_from_all(t, group, counts) for t in (ids, values))
+        # A GPU's Future reads indices() to find the memory that it guards, which needs this.
+        grad = torch.sparse_coo_tensor(ids.T, values, grad.shape, check_invariants=False).coalesce()
     return grad
 
 
-def under_ddp(state: Any, bucket: Bucket) -> torch.futures.Future[Tensor]:
-    """A hook for DDP, which leaves dense buckets to the one that it had."""
-    group, hook, own_state = state
+def reduce_bucket(state: Any, bucket: Any) -> Any:
+    """DDP's communication hook. Dense buckets go to the user's hook, or else to the default one."""
+    group, hook, hook_state = state
     if not (grad := bucket.buffer()).is_sparse:
-        return hook(own_state, bucket)
+        return hook(hook_state, bucket)
     future = torch.futures.Future[Tensor](devices=[] if grad.is_cpu else [grad.device])
     future.set_result(averaged([group], grad))
     return future
 
 
-def under_fsdp(table: Tensor) -> None:
-    """FSDP2 neither reduces nor broadcasts its `ignored_params`."""
-    modules = private.fully_sharded()
-    if _looked_for.get(table, 0) in (None, len(modules)):
+@dataclass
+class _Adaptation:
+    """What has been done to one DDP. A copy of that DDP has a new reducer, and so starts anew."""
+
+    holders: list[Any]
+    hard: list[bool] | None = None  # which holders' gates were frozen when the reducer was built
+    fields_compared: bool = False
+
+
+_adaptations = WeakIdKeyDictionary()  # by DDP instance
+_unshared = WeakIdKeyDictionary()  # by holder: the process group that has yet to share its `seen`
+
+
+def find_wrapper() -> None:
+    """If a DDP is running this forward for the first time, adapts it to the tables that it holds.
+
+    torch.compile runs `_hook_wrapper` while it traces, so the graph has no break. Reading the mark
+    afterwards makes a guard, by which a new DDP around a compiled model is traced again.
+    """
+    if (ddp := private.active_ddp()) is not None:
+        _hook_wrapper()
+        if not ddp._gatekern_hooked:
+            raise RuntimeError("gatekern could not adapt this DistributedDataParallel")
+
+
+@private.run_while_tracing
+def _hook_wrapper() -> None:
+    if "_gatekern_hooked" not in vars(ddp := private.active_ddp()):
+        ddp._gatekern_hooked = True
+        ddp.register_forward_pre_hook(_before_forward)
+        _before_forward(ddp)
+
+
+@private.never_compiled
+def _before_forward(ddp: Any, *_: object) -> None:
+    if (done := _adaptations.get(ddp)) is None:
+        done = _adaptations[ddp] = _Adaptation([module for _path, module in holders(ddp)])
+    if (hard := [getattr(module, "hard", False) for module in done.holders]) != done.hard:
+        sparse = {
+            table
+            for module in done.holders
+            for name, table in module.named_parameters(recurse=False)
+            if module.sparse and name in module._tables
+        }
+        if sparse or done.hard is not None or private.reduces_other_parameters(ddp):
+            private.rebuild_reducer(ddp, sparse, reduce_bucket)
+        done.hard = hard
+    if not torch.is_grad_enabled():  # one rank may evaluate alone
         return
-    _looked_for[table] = len(modules)
+    if done.holders and not done.fields_compared:
+        _require_same_fields_under_ddp(ddp)
+        done.fields_compared = True
+    if searching := [module for module in done.holders if _counts_ids_alone(module)]:
+        private.after_this_forward(ddp, partial(_share_seen_under_ddp, searching))
+
+
+def _counts_ids_alone(holder: Any) -> bool:
+    """Whether this rank is counting its own batches' ids, in a whole copy of `seen`."""
+    searching = getattr(holder, "_selects", False) and holder.training and not holder.hard
+    return searching and not is_sharded(holder.seen.value)
+
+
+def _share_seen(holder: Any, groups: Sequence[Any]) -> None:
+    """Each rank has added 0 or 1 to the same counts, so the maximum counts the step once."""
+    for group in groups:
+        dist.all_reduce(holder.seen.beside(holder.temperature), dist.ReduceOp.MAX, group)
+
+
+def _share_seen_under_ddp(searching: Sequence[Any], ddp: Any) -> None:
+    """At every step that allows it, because a checkpoint may come from one rank alone."""
+    for holder in searching:
+        _unshared[holder] = ddp.process_group
+        if ddp.require_backward_grad_sync and not private.is_joining(ddp):
+            share_pending_seen(holder)
+
+
+def share_pending_seen(holder: Any) -> None:
+    """Shares the counts of steps under DDP's `join` or `no_sync`. Every rank must call it."""
+    if (group := _unshared.pop(holder, None)) is not None and is_distributed():
+        _share_seen(holder, [group])
+
+
+def share_seen_under_fsdp(holder: Any) -> None:
+    """Call it in forward, once the batch is counted. Under FSDP2 every rank runs each forward."""
+    if holder._mesh is not None and torch.is_grad_enabled() and _counts_ids_alone(holder):
+        _share_seen(holder, holder._mesh.get_all_groups())
+
+
+_searched = WeakIdKeyDictionary()  # by table: how many FSDP2 modules lacked it, or None once found
+
+
+def _reduce_under_fsdp(table: Tensor) -> None:
+    """FSDP2 neither broadcasts nor reduces its `ignored_params`, so we do both for a table."""
+    modules = private.fully_sharded()
+    if _searched.get(table, 0) in (None, len(modules)):
+        return
     for module, mesh in modules:
         if any(p is table for p in module.parameters()):
-            _looked_for[table] = None
-            for group in (groups := mesh.get_all_groups()):
+            require_same_fields(module, mesh.device_type, groups := mesh.get_all_groups())
+            for group in groups:
                 dist.broadcast(table.data, group=group, group_src=0)
             table.register_hook(partial(averaged, groups))
+            _searched[table] = None
             return
+    _searched[table] = len(modules)
 
 
 def _prepare(table: Tensor) -> None:
@@ -77,14 +278,17 @@ def _prepare(table: Tensor) -> None:
     if table.grad is None and table.grad_dtype != wide:
         table.grad_dtype = wide
     if is_distributed():
-        under_fsdp(table)
+        find_wrapper()  # SHIM
+        _reduce_under_fsdp(table)
 
 
-@leaf
+@tracing.leaf
 def for_sparse_lookup(table: Tensor) -> Tensor:
-    """The table, whose gradients are now float32, and reduced under FSDP2. Autograd and DDP add
-    sparse ones in the dtype that they come in, and a CPU cannot in half precision. A copy of the
-    table forgets this, so each lookup says it."""
+    """Returns `table`, whose sparse gradients are now float32, and are reduced under FSDP2.
+
+    Autograd and DDP add sparse gradients in the dtype that they come in, and a CPU cannot do that
+    in half precision. A copy of a table loses both settings, so every lookup calls this.
+    """
     if table.requires_grad and torch.is_grad_enabled() and tracing.mode() != "export":
         if not is_dynamo_compiling():
             _prepare(table)
@@ -93,43 +297,7 @@ def for_sparse_lookup(table: Tensor) -> Tensor:
     return table
 
 
-class Tables(nn.Module):
-    sparse = _hard = False
+@table_holder
+class Tables(nn.Module):  # SHIM
+    sparse = False
     _tables: tuple[str, ...] = ()
-
-    def _after_ddp(self, ddp: DistributedDataParallel) -> None:
-        """Runs on every rank after each forward."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._tables and self.sparse and is_sharded(value):
-            raise RuntimeError(
-                "FSDP2 would gather this sparse table at every step. Put it among fully_shard's "
-                "ignored_params, and its gradient is still reduced"
-            )
-        super().__setattr__(name, value)
-
-
-def _before_forward(ddp: Any, _: object) -> None:
-    """DDP would wait for the gradients of gates that have since been frozen."""
-    if any(module._hard != hard for module, hard in ddp._gatekern_tables):
-        private.rebuild_ddp(ddp)
-    if any(module.sparse for module, _hard in ddp._gatekern_tables):
-        private.wrap_ddp_hook(ddp, under_ddp)
-
-
-def _after_forward(ddp: Any, *_: object) -> None:
-    for module, _hard in ddp._gatekern_tables:
-        module._after_ddp(ddp)
-
-
-def _sparse_in(ddp: Any) -> list[Tensor]:
-    if ours := [module for module in ddp.modules() if isinstance(module, Tables)]:
-        if "_gatekern_tables" not in vars(ddp):
-            ddp.register_forward_pre_hook(_before_forward)
-            ddp.register_forward_hook(_after_forward)
-        ddp._gatekern_tables = [(module, module._hard) for module in ours]
-    named = ((m, *pair) for m in ours if m.sparse for pair in m.named_parameters(recurse=False))
-    return [t for module, name, t in named if name in module._tables]
-
-
-private.tell_ddp(_sparse_in)

@@ -1,10 +1,10 @@
-"""Reading and writing parameters that FSDP2 may have sharded. Every rank must make each call.
+"""Tensors that may be sharded, that is, DTensors. Every rank must make each call on one.
 
-PyTorch's modules for it are slow to import, and without a process group nothing is sharded.
+FSDP2's are gathered for forward, so only code outside forward meets them. Those of `shard` stay
+sharded in forward too. There each rank owns one run of rows, as `torch.chunk` cuts them: of 10 rows
+on three ranks, 0-3, 4-7 and 8-9.
 
-Tensors whose rows are spread over the ranks, and stay so in forward. Every rank makes each call.
-
-A rank has one run of rows, as `torch.chunk` cuts them. PyTorch's DTensor is slow to import.
+PyTorch's modules for DTensor and FSDP2 are slow to import, so each function imports its own.
 """
 
 from collections.abc import Callable
@@ -48,11 +48,16 @@ def reshard(model: nn.Module) -> None:
 
 
 def whole(t: Any) -> Tensor:
-    return t if mesh_of(t) is None else t.detach().full_tensor()
+    """All of a tensor. A sharded one is gathered into a new tensor, which has no gradient."""
+    if (mesh := mesh_of(t)) is None:
+        return t
+    # With CPU offloading, FSDP2 keeps its shards where NCCL cannot reach them.
+    return t.detach().to(mesh.device_type if t.is_cpu else t.device).full_tensor()
 
 
 @torch.no_grad()
 def assign(target: Any, value: Tensor) -> None:
+    """Copies `value` into `target`. If only the target is sharded, each rank takes its own part."""
     if (mesh := mesh_of(target)) is not None and mesh_of(value) is None:
         from torch.distributed.tensor import distribute_tensor
 
@@ -60,22 +65,30 @@ def assign(target: Any, value: Tensor) -> None:
     target.copy_(value)
 
 
-Fetch = Callable[[Tensor], Tensor]  # from distinct ids in order to their rows
+Fetch = Callable[[Tensor], Tensor]  # from sorted distinct ids to their rows, from any rank
 
 
 def of_shard(own: Tensor, rows: int, mesh: Any) -> Any:
+    """The sharded tensor with `rows` rows in all, of which this rank's are `own`."""
     from torch.distributed.tensor import DTensor, Shard
 
     whole = torch.empty(rows, *own.shape[1:], device="meta")
     return DTensor.from_local(own, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
 
-def first_row(rows: int) -> int:
-    return dist.get_rank() * -(-rows // dist.get_world_size())
+def own_rows(t: Tensor) -> Tensor:
+    """The numbers of the rows that `local(t)` holds."""
+    first = dist.get_rank() * -(-len(t) // dist.get_world_size()) if is_sharded(t) else 0
+    return torch.arange(first, first + len(local(t)), device=t.device)
+
+
+def joined(own: Tensor, like: Tensor) -> Tensor:
+    """The whole of a result that each rank computed for its own rows of `like`."""
+    return own if (mesh := mesh_of(like)) is None else whole(of_shard(own, len(like), mesh))
 
 
 def scattered(t: Tensor, mesh: Any) -> Any:
-    """From rank 0's values."""
+    """Rank 0's `t`, sharded by rows."""
     from torch.distributed.tensor import Shard, distribute_tensor
 
     return distribute_tensor(t, mesh, [Shard(0)])
@@ -88,13 +101,18 @@ def filled(like: Tensor, value: float, mesh: Any) -> Any:
 
 
 def fetch_with(table: Tensor, fetch: Fetch) -> None:
+    """Tells `nearby` how to look up rows of this sharded table."""
     vars(table)["_gatekern_fetch"] = fetch
 
 
 def nearby(table: Any, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct ids, a table of their rows, and each id's place in that."""
+    """Brings a sharded table's rows for `ids` to this rank, each once.
+
+    Returns the distinct ids `[N]`, their rows `[N, D]`, and for each of `ids` its index in those.
+    """
     distinct, places = ids.long().unique(return_inverse=True)
-    checks.in_range("an id", distinct[:: max(len(distinct) - 1, 1)].cpu(), len(table))
+    ends = distinct[:: max(len(distinct) - 1, 1)]  # the smallest and the largest
+    checks.in_range("an id", ends.cpu(), len(table))
     return distinct, table._gatekern_fetch(distinct), places
 
 
@@ -104,8 +122,8 @@ def _exchanged(t: Tensor, sent: list[int], received: list[int]) -> Tensor:
     return out
 
 
-class _Back(torch.autograd.Function):
-    """Sends rows to those who asked. Gradients are averaged over the ranks, as DDP's are."""
+class _SendRows(torch.autograd.Function):
+    """Sends rows to the ranks that asked for them. Their gradients are averaged, as DDP's are."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, asked: list[int], asking: list[int]) -> Tensor:
@@ -118,7 +136,11 @@ class _Back(torch.autograd.Function):
 
 
 def at_owners(t: Tensor, distinct: Tensor) -> tuple[Tensor, list[int], list[int]]:
-    """The rows of this rank's shard that any rank names, and how many each asked and is asked."""
+    """Sends each of the sorted `distinct` ids to the rank that owns that row of `t`.
+
+    Returns the ids that arrived, as rows of this rank's shard, then how many came from each rank,
+    and how many went to each.
+    """
     ranks = dist.get_world_size()
     run = -(-len(t) // ranks)
     counts = torch.bincount(distinct // run, minlength=ranks)
@@ -127,8 +149,9 @@ def at_owners(t: Tensor, distinct: Tensor) -> tuple[Tensor, list[int], list[int]
 
 
 def gathered(t: Any, distinct: Tensor) -> Tensor:
+    """`t[distinct]` for a tensor that is sharded by rows, with a dense gradient for each shard."""
     own, *sizes = at_owners(t, distinct)
-    return _Back.apply(F.embedding(own, t.to_local()), *sizes)
+    return _SendRows.apply(F.embedding(own, t.to_local()), *sizes)
 
 
 class _Summed(torch.autograd.Function):
@@ -143,7 +166,7 @@ class _Summed(torch.autograd.Function):
 
 
 def summed(t: Tensor) -> Tensor:
-    """Over the ranks, with the gradient of the sum of their losses."""
+    """The sum over the ranks, with the gradient of the sum of their losses."""
     return _Summed.apply(t)
 
 

@@ -1,7 +1,4 @@
-"""MultiFS's gates, for a table of our own or of someone else's.
-
-MultiFS's embedding table with its gates.
-"""
+"""MultiFS's gates (`Gated`), and the embedding table that has them (`MaskedEmbedding`)."""
 
 import math
 from collections.abc import Callable
@@ -11,14 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..distributed import tensors
-from ..distributed.replicas import Tables, for_sparse_lookup
+from ..distributed import replicas, tensors
 from ..ops.gate_penalties import gate_penalties
 from ..ops.masked_embedding import masked_embedding, padding_row
 from ..runtime import checks, private, tracing
 from ..runtime.checks import Device, Factory, check_positive
-from ..runtime.tracing import leaf
-from ._edits import behind
+from ._edits import behind, current
 
 
 @tracing.leaf
@@ -38,16 +33,53 @@ def _refuse_if_stale(hardness: Tensor) -> None:
 def _with_penalties(results: Any, gates: Tensor, temperature: Tensor, wanted: bool) -> Any:
     if not wanted:
         return results
-    spread: Any = gates if tensors.is_sharded(gates) else None
-    penalties = gate_penalties(
-        gates if spread is None else spread.to_local(), temperature=temperature
-    )
-    if spread is not None:
+    penalties = gate_penalties(tensors.local(gates), temperature=temperature)
+    if tensors.is_sharded(gates):
         penalties = tensors.with_others(penalties[0]), tensors.with_others(penalties[1])
     return *(results if isinstance(results, tuple) else [results]), *penalties
 
 
-class Gated(Tables):
+@tracing.leaf
+def _count_step(seen: Tensor, rows: Tensor, present: Tensor | None) -> Tensor:
+    """Adds 1 to `seen` once for each id in `rows`. It returns `rows`, so that fx keeps the call."""
+    if tracing.mode() in ("eager", "compile") and torch.is_grad_enabled():
+        index, counted = rows.flatten().long(), None if present is None else present.flatten()
+        if tensors.is_sharded(seen):
+            distinct = (index if counted is None else index[counted]).unique()
+            index, counted, seen = tensors.at_owners(seen, distinct)[0], None, tensors.local(seen)
+        seen.scatter_reduce_(0, index, seen[index] + (1 if counted is None else counted), "amax")
+    return rows
+
+
+@tracing.leaf
+def _only_seen(gates: Tensor, seen: Tensor) -> Tensor:
+    """The gates, of which those of unseen ids get no gradient. If none was seen, all get one."""
+
+    def learning() -> Tensor:
+        return (seen if tensors.is_sharded(seen) else seen + ~seen.any()).unsqueeze(1) > 0
+
+    if tensors.is_sharded(gates) or tracing.mode() != "eager":
+        return torch.where(learning(), gates, gates.detach())
+    if (gates := gates.view_as(gates)).requires_grad:  # by backward, DDP's ranks have shared `seen`
+        gates.register_hook(lambda grad: grad * learning())
+    return gates
+
+
+@replicas.table_holder
+class Gated(replicas.Tables):
+    """The gates of a table of V rows, for K scenarios. A subclass has the table and the forward.
+
+    Plain gates harden by the signs of their logits. MultiFS's end in a selection, for which
+    `models.multifs.selection.attach` sets `_selects` and adds two tensors, each in a `Held`:
+
+    - `selected [V, 1+K]` is what hard gates read, so the logits stay as the search left them.
+    - `seen [V]` counts the steps in which any rank trained on each id.
+    """
+
+    sparse = lazy_penalties = _selects = False
+    _tables: tuple[str, ...] = ()
+    selected: Any
+    seen: Any
     temperature: Tensor  # only ever changed in place, so that a captured CUDA graph follows it
     _hardness: Tensor  # `hard` as a buffer, which is all that an averaged copy learns of it
 
@@ -78,6 +110,8 @@ class Gated(Tables):
         self.temperature.fill_(1)
         self.hard = False
         self.scale = 1 + math.exp(-self.init_logit)
+        for held in (self.selected, self.seen) if self._selects else ():
+            held.value.zero_()
 
     @property
     def hard(self) -> bool:
@@ -86,12 +120,40 @@ class Gated(Tables):
 
     @hard.setter
     def hard(self, hard: bool) -> None:
-        if hard and not self._hard:
-            self._choose_by_sign()
+        if hard and not self._hard and self._selects:
+            self._keep(self._open())
         self._harden(bool(hard))
 
-    def _choose_by_sign(self) -> None:
-        """The op itself reads the signs."""
+    def _searched(self) -> tuple[Tensor, Tensor]:
+        """The logits and the counts of `seen`: of all ids, or under `shard` of this rank's.
+
+        If no id was counted, the gates were trained or set by other means, and each counts once.
+        """
+        gates = current(self, "gates").detach()
+        logits = (
+            tensors.local(gates) if tensors.is_sharded(self.seen.value) else tensors.whole(gates)
+        )
+        seen = tensors.local(self.seen.beside(logits))
+        return logits, seen + (self._total(seen.count_nonzero()) == 0)
+
+    def _total(self, t: Tensor) -> Tensor:
+        """From a sum over the ids that `_searched` gives to the sum over all ids."""
+        return tensors.summed(t) if tensors.is_sharded(self.seen.value) else t
+
+    def _open(self) -> Tensor:
+        """The gates with a positive logit, except an unseen id's, whose row is still random."""
+        logits, steps = self._searched()
+        return (logits > 0) & (steps > 0).unsqueeze(1)
+
+    def _keep(self, on: Tensor) -> None:
+        tensors.local(self.selected.beside(on)).copy_(on)
+
+    def _mark_seen(self, rows: Tensor, present: Tensor | None = None) -> Tensor:
+        """Counts a step of the search for those `rows` that are `present`, and returns `rows`."""
+        if self.training and not self._hard:
+            rows = _count_step(self.seen.beside(self.temperature), rows, present)
+            replicas.share_seen_under_fsdp(self)
+        return rows
 
     def _harden(self, hard: bool) -> None:
         if hard != self._hard:
@@ -109,12 +171,13 @@ class Gated(Tables):
         self.temperature.fill_(temperature)
 
     def _logits(self) -> Tensor:
-        return self.gates
-
-    def _penalised(self) -> Tensor:
-        return self.gates
+        """What the op reads as gates. Of hard ones it reads only the signs."""
+        selected = self._hard and self._selects
+        return self.selected.beside(self.temperature) if selected else self.gates
 
     def _gate_arguments(self) -> dict[str, Any]:
+        """The masking op's arguments. Every forward of a subclass calls it."""
+        replicas.find_wrapper()
         if not self._hard:
             _refuse_if_stale(self._hardness)
         return {
@@ -128,7 +191,11 @@ class Gated(Tables):
     def _with_penalties(self, results: Any, return_penalties: bool) -> Any:
         if return_penalties is False:  # a parametrisation runs on each reading of the gates
             return results
-        return _with_penalties(results, self._penalised(), self.temperature, return_penalties)
+        gates = self.gates
+        # Under Adam, the penalties alone would close an unseen id's gates at full speed, for good.
+        if self.lazy_penalties:
+            gates = _only_seen(gates, self.seen.beside(self.temperature))
+        return _with_penalties(results, gates, self.temperature, return_penalties)
 
     # As a tensor, which safetensors and weights_only=True both accept.
     def get_extra_state(self) -> Tensor:
@@ -143,6 +210,7 @@ class Gated(Tables):
         super()._load_from_state_dict(state, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast to half precision leaves the gates, threshold and temperature in float32."""
         precise = list(behind(self, "gates", "threshold", "temperature").values())
         precise += [t.grad for t in precise if t.grad is not None]
 
@@ -158,9 +226,9 @@ class Gated(Tables):
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call, unused-ignore]
 
 
-@leaf
+@tracing.leaf
 def _masked(ids: Tensor, scenario: Tensor, weight: Tensor, gates: Tensor, **options: Any) -> Any:
-    if tensors.is_sharded(weight):
+    if tensors.is_sharded(weight):  # the op runs on a small table of this batch's rows
         distinct, weight, places = tensors.nearby(weight, ids)
         # One more row stands for the padding, and keeps the table from being empty.
         weight, gates = (
@@ -237,7 +305,7 @@ class MaskedEmbedding(Gated):
         rows = _masked(
             ids,
             scenario,
-            for_sparse_lookup(self.weight) if self.sparse else self.weight,
+            replicas.for_sparse_lookup(self.weight) if self.sparse else self.weight,
             padding_idx=self.padding_idx,
             sparse=self.sparse,
             return_shared=return_shared,

@@ -1,9 +1,12 @@
 """Two processes under DDP and FSDP2 against one process on the joined batch."""
 
 import copy
+import subprocess
+import sys
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,7 +31,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from gatekern.models import Categorical, FiBiNET, MultiFS, MultiValued, load
+from gatekern.distributed import replicas
+from gatekern.models import Categorical, FiBiNET, MultiFS, MultiValued, Numeric, load
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
 SCENARIOS = [0, 0, 1, 0, 2, 2, 2, 1]  # rank 0 never sees scenario 2, nor rank 1 scenario 0
@@ -264,6 +268,125 @@ def sparse_gradients(rank, _):
     assert model.embedding.weight.grad.unique().tolist() == [1.5]  # a penalty on the whole table
 
 
+def sparse_on_a_device(rank, _):
+    """A Future with a device reads its tensors' storages, as a GPU's does."""
+    grad = torch.sparse_coo_tensor(
+        [[1, 1, 2 + rank]], torch.ones(3, 2), (4, 2), check_invariants=False
+    )
+    bucket = SimpleNamespace(buffer=lambda: grad)
+    result = replicas.reduce_bucket((None, None, None), bucket).wait()
+    torch.futures.Future(devices=["meta:0"]).set_result(result)
+    assert result.to_dense()[:, 0].tolist() == [0, 2, 0.5, 0.5]
+
+
+def wrappers_are_found(rank, _):
+    """However a DDP comes by the model, and whatever its first forward is."""
+    batch = torch.arange(8)[:, None], torch.arange(8) % 2, torch.ones(8)
+
+    def same_gradients(parallel, single, steps=2):
+        for _ in range(steps):
+            for call, part in ((single, batch), (parallel, own_half(batch, rank))):
+                call.zero_grad()
+                call(*part).total.backward()
+            pairs = zip(parallel.parameters(), single.parameters(), strict=True)
+            for ours, theirs in pairs:
+                if theirs.requires_grad:
+                    assert_close(ours.grad.to_dense(), theirs.grad.to_dense())
+
+    def build(sparse):
+        options = {"hidden_dims": [2], "sparse": sparse, "lazy_penalties": False}
+        single = MultiFS([Categorical("a", 9)], 2, 2, **options)
+        return copy.deepcopy(single), single
+
+    for options in ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
+        model, single = build(sparse=True)
+        parallel = DistributedDataParallel(model, **options)
+        with torch.inference_mode():
+            parallel(*batch[:2])
+        same_gradients(parallel, single)
+        same_gradients(twin := copy.deepcopy(parallel), copy.deepcopy(single))
+        for each in (twin.module, single):
+            each.select(keep=8)
+        same_gradients(twin, single)
+        assert not model.embedding.hard
+
+    for sparse, options in ((True, {}), (False, {}), (False, {"static_graph": True})):
+        model, single = build(sparse)
+        parallel = DistributedDataParallel(model, **options)
+        for each in (model, single):  # as loading a later checkpoint would
+            each.embedding.hard = True
+        same_gradients(parallel, single, 3)
+
+    for sparse, alone in ((False, 0), (True, 1)):  # rank 0 has one batch fewer, or none at all
+        parallel = DistributedDataParallel(model := build(sparse)[0])
+        with parallel.join():
+            for _ in range(alone + rank):
+                parallel(*batch).total.backward()
+        assert model.embedding.seen.value[0] == alone + rank
+
+    for _ in range(2):  # the second DDP meets a graph that is already compiled
+        model, single = build(sparse=False)
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        same_gradients(DistributedDataParallel(compiled), single)
+        assert model.embedding.seen.value.tolist() == [2] * 8 + [0]
+
+
+def different_fields(rank, _):
+    values = [f"user {i}" for i in range(10**4)]
+    same = Categorical("hour", 3)
+    cases = {
+        r"'user' has values = <digest \w+> on rank 0 and <digest \w+> on rank 1": [
+            Categorical("user", len(values), values=values[:: 1 - 2 * rank])
+        ],
+        "'price' has .*scale = ": [Numeric("price", scale=2.0 + rank)],
+        "'a' has rows = 3 on rank 0 and 5 on rank 1": [
+            Categorical("a", 3 + 2 * rank),
+            Categorical("b", 5 - 2 * rank),
+        ],
+        """'a' has name = "a" on rank 0 and "b" on rank 1""": [Categorical("ab"[rank], 3)],
+    }
+
+    def ignoring(model):
+        mesh, tables = init_device_mesh("cpu", (2,)), {model.embedding.weight}
+        return fully_shard(model, mesh=mesh, ignored_params=tables)
+
+    for message, fields in cases.items():
+        fields = [same, *fields]
+        zeros = {Categorical: torch.zeros(2).long(), Numeric: torch.zeros(2)}
+        batch = {field.name: zeros[type(field)] for field in fields}, torch.arange(2)
+        for searches, wrap in product((False, True), (DistributedDataParallel, sharded, ignoring)):
+            options = {"hidden_dims": [2], "sparse": wrap is ignoring}
+            model = MultiFS(fields, 2, 2, **options) if searches else FiBiNET(fields, 2, **options)
+            if not searches and wrap is DistributedDataParallel:  # SHIM
+                continue
+            with pytest.raises(ValueError, match=message):
+                wrap(model)(*batch[: 1 + searches])
+    with pytest.raises(ValueError, match="'a' has rows = 3 on rank 0 and 9 on rank 1"):
+        sharded(FiBiNET([same, Categorical("a", 3 + 6 * rank)], 2, [2]))
+    fields = [same, Categorical("a", 3), Categorical("b", 3)][: 2 + rank]
+    with pytest.raises(ValueError, match="'b' has name = none on rank 0"):
+        replicas.require_same_fields(FiBiNET(fields, 2, [2]), "cpu")
+    with (traffic := Traffic()):
+        fields = [same, Categorical("user", len(values), values=values)]
+        replicas.require_same_fields(FiBiNET(fields, 2, [2]), "cpu")
+    assert 0 < traffic.elements < 2000
+
+    # Where a rank may skip a forward, each rank compares itself with the first to arrive.
+    model = MultiFS([Categorical("ab"[rank], 3)], 2, 2, hidden_dims=[2]).eval()
+    parallel = DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
+    if rank:
+        torch.distributed.barrier()
+    with pytest.raises(ValueError, match="'a' has name") if rank else nullcontext():
+        parallel(torch.zeros(2, 1).long(), torch.arange(2))
+    if not rank:
+        torch.distributed.barrier()
+
+
+def adapting(rank, folder):
+    for check in (sparse_on_a_device, wrappers_are_found, different_fields):
+        check(rank, folder)
+
+
 def batch_norm(rank, _):
     """Each rank lacks one scenario, and has one sample of another."""
     for wrap in (DistributedDataParallel, sharded):
@@ -290,8 +413,35 @@ def batch_norm(rank, _):
         multifs_life,
         state,
         sparse_gradients,
+        adapting,
         batch_norm,
     ],
 )
 def test_two_processes(check, tmp_path, monkeypatch):
     two_processes.run(check, tmp_path, monkeypatch)
+
+
+UNCHANGED = """
+import sys, torch
+
+def attributes():
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == "torch"]
+    classes = [c for m in modules for c in vars(m).values() if issubclass(type(c), type)]
+    return {(id(o), k): (o, k, v) for o in modules + classes for k, v in list(vars(o).items())}
+
+def hooks():
+    homes = torch.nn.modules.module, sys.modules["torch.optim.optimizer"]
+    return {k: len(v) for m in homes for k, v in vars(m).items() if k.endswith("_hooks")}
+
+before, hooked = attributes(), hooks()
+import gatekern, gatekern.models, gatekern.nn, gatekern.optim
+after = attributes()
+code = {key: entry for key, entry in before.items() if callable(entry[2])}
+assert (id(torch.nn.parallel.DistributedDataParallel), "_build_params_for_reducer") in code
+changed = [entry[:2] for key, entry in code.items() if after[key][2] is not entry[2]]
+assert not changed and hooks() == hooked, changed
+"""
+
+
+def test_importing_gatekern_changes_nothing_in_torch():
+    subprocess.run([sys.executable, "-c", UNCHANGED], check=True)

@@ -1,15 +1,27 @@
-"""What a search keeps.
+"""The end of MultiFS's search: which gates stay on, and the `Selection` that reports it.
 
-Which gates stay on when only so many ids may.
+The functions take the gates of MultiFS or of `MaskedEmbeddingCollection`. Under `shard`, each rank
+works on its own ids, and the ranks exchange only sums until the result is known.
 """
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from ...distributed import replicas, tensors
+from ...io import older
+from ...io.held import Held
+from ...nn.masked_embedding import Gated
+from ...runtime import checks
+
+Ids = int | Sequence[int] | Tensor
+Total = Callable[[Tensor], Tensor]  # from a sum over this rank's ids to the sum over all ids
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,10 +82,102 @@ class Selection:
         return "\n".join(lines)
 
 
-Total = Callable[[Tensor], Tensor]  # the sum of a number over the ranks that share the ids
+def attach(table: Gated, *layouts: nn.Module) -> None:
+    """Makes new gates end in a selection, by adding `selected` and `seen`, as `Gated` describes.
+
+    Args:
+        layouts: those of the table's fields, which the ranks compare if FSDP2 shards the table.
+    """
+    table.selected = Held(torch.zeros_like(table.gates, dtype=torch.float16))  # the ops take floats
+    table.seen = Held(torch.zeros_like(table.gates[:, 0], dtype=torch.int32))
+    vars(table).update(_selects=True, _outer_layouts=layouts)
+    table.register_load_state_dict_pre_hook(_read_older)
 
 
-def count_of(keep: float, rows: int) -> int:
+def _read_older(table: Gated, state: Any, prefix: str, *_: object) -> None:
+    older.add_selection(state, prefix, table)
+
+
+def current(table: Gated, fields: dict[str, slice]) -> Selection:
+    """What hard gates keep, or what soft ones would keep by their signs."""
+    if table.hard:
+        on = tensors.whole(table._logits() > 0)
+    else:
+        on = tensors.joined(table._open(), table.seen.value)
+    return Selection(on[:, 0], on[:, 1:], fields)
+
+
+def select(
+    table: Gated, fields: dict[str, slice], protect: Mapping[str, Ids], keep: float | None
+) -> Selection:
+    """Chooses the gates that stay on, and hardens them. `MultiFS.select` describes the options."""
+    replicas.share_pending_seen(table)
+    (logits, steps), total, problem = table._searched(), table._total, None
+    rows, size = tensors.own_rows(table.seen.value), len(table.seen.value)
+    if total(logits.isnan().sum()):
+        raise RuntimeError("the gates hold NaN: the search has diverged")
+    protected = _protected_rows(protect, fields, rows)
+    if keep is None:
+        on, problem = table._open(), _sign_problem(logits[steps > 0], table.init_logit, total)
+    else:
+        count = _count_of(keep, size)
+        on = _gates_on(logits, table.temperature, count, protected, steps, rows, total)
+    on[:, 0] |= protected
+    whole = tensors.joined(on, table.seen.value)
+    found = Selection(whole[:, 0], whole[:, 1:], fields)
+    if keep is not None and 0 in (counts := found.per_scenario()):
+        problem = f"keeps nothing for scenario {counts.index(0)}: raise keep, or protect ids"
+    if keep is not None and count < size and not total((logits != table.init_logit).sum()):
+        problem = "keeps the first rows, as no search has ranked the ids: train before select()"
+    if problem:
+        warnings.warn(f"gatekern: the selection {problem}", stacklevel=3)
+    table._keep(on)
+    table._harden(True)
+    return found
+
+
+def _protected_rows(protect: Mapping[str, Ids], fields: dict[str, slice], rows: Tensor) -> Tensor:
+    """For each of the table's `rows`, whether `protect` names it."""
+    if not isinstance(protect, Mapping):
+        raise TypeError(f"protect must map field names to ids; got {protect!r}. A budget is keep=")
+    named = [rows[:0]]
+    for name, values in protect.items():
+        checks.option("a protected field", name, list(fields))
+        own, ids = fields[name], torch.as_tensor(values, device="cpu")
+        if ids.numel():
+            checks.tensor(f"protect[{name!r}]", ids, checks.INTEGERS)
+            checks.in_range(f"protect[{name!r}]", ids, own.stop - own.start)
+            named.append(own.start + ids.flatten().to(rows))
+    return torch.isin(rows, torch.cat(named))
+
+
+def _sign_problem(logits: Tensor, init_logit: float, total: Total) -> str | None:
+    """What is wrong with selecting by sign, if anything. `logits` are those of the seen ids."""
+    kept = (logits[:, :1] > 0) | (logits[:, 1:] > 0)
+    ids = int(total(torch.tensor(len(logits), device=logits.device)))
+    share = int(total(kept.any(1).sum())) / ids
+    advice = "Pass keep, as in select(keep=0.3), to choose the share."
+    if share > 0.95:
+        problem = f"keeps nearly everything ({share:.1%} of ids)"
+        far = total(((logits - init_logit).abs() >= 2 * init_logit).sum())
+        if not far and total((logits <= 0).sum()) < 0.05 * ids * logits.shape[1]:
+            return (
+                f"{problem}, because hardly any gate has had the steps to reach 0. Their logits "
+                f"start at {init_logit:g}. Under Adam a logit moves about gate_lr a step, however "
+                "large the penalty, so selecting by sign takes well over init_logit / gate_lr "
+                f"steps. {advice}"
+            )
+        return f"{problem}: for so long a search, shared_l1 and own_l1 are too low. {advice}"
+    if share < 0.01:
+        problem = f"keeps nearly nothing ({share:.1%} of ids)"
+    elif 0 in (counts := total(kept.sum(0)).tolist()):
+        problem = f"keeps nothing for scenario {counts.index(0)}"
+    else:
+        return None
+    return f"{problem}: shared_l1 and own_l1 are too high. {advice}"
+
+
+def _count_of(keep: float, rows: int) -> int:
     if isinstance(keep, bool) or not isinstance(keep, Real):
         raise TypeError(f"keep must be a float share or an int number of rows; got {keep!r}")
     whole = isinstance(keep, Integral)
@@ -85,13 +189,13 @@ def count_of(keep: float, rows: int) -> int:
 
 
 def _ordinal(t: Tensor) -> Tensor:
-    """Integers in the order of the floats."""
+    """Maps floats to int32s in the same order, which `_cut` can bisect. -0.0 counts as 0.0."""
     bits = (t.float() + 0.0).view(torch.int32)
     return torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
 def _cut(key: Tensor, count: int, total: Total) -> int:
-    """The largest number that `count` of the keys reach. Bisecting moves no key between ranks."""
+    """The `count`-th largest of the keys. It bisects, so that ranks exchange counts and no keys."""
     low, high = torch.iinfo(key.dtype).min, torch.iinfo(key.dtype).max
     while low < high:
         middle = (low + high + 1) // 2
@@ -101,7 +205,7 @@ def _cut(key: Tensor, count: int, total: Total) -> int:
 
 
 def _best(keys: Sequence[Tensor], count: int, total: Total) -> Tensor:
-    """Marks `count` ids, by the first key, and among equals by the next."""
+    """Marks the `count` ids with the largest first key. Each later key breaks the ties left."""
     tied = ~(chosen := torch.zeros_like(keys[0], dtype=torch.bool))
     for key in keys:
         cut = _cut(key[tied], count, total)
@@ -111,7 +215,7 @@ def _best(keys: Sequence[Tensor], count: int, total: Total) -> Tensor:
     return chosen | tied
 
 
-def gates_on(
+def _gates_on(
     logits: Tensor,
     temperature: Tensor,
     count: int,
@@ -120,19 +224,24 @@ def gates_on(
     rows: Tensor,
     total: Total,
 ) -> Tensor:
-    """For these `rows`: one cut through all gates' scores, which leaves `count` ids a gate.
+    """The gates of these `rows` that stay on if `count` ids of the whole table may keep any.
 
-    Under Adam a logit shows how steadily an id helps, and not in how many samples. So the score
-    also has the log of the gate's use: its value times the `steps` in which the id came. An id that
-    stays keeps its open gates.
+    Under Adam a logit shows how steadily an id helps, and not in how many samples. So a gate's
+    score also has the log of its use:
+
+        score = logit + std / 4 * log(steps * sigmoid(temperature * logit))
+
+    where std is the standard deviation of the seen ids' largest logits. Protected ids stay, then
+    seen ids by their best score. An id that stays keeps each gate that has a positive logit, or
+    that scores as high as the last id to stay.
     """
     if (needed := int(total(protected.sum()))) > count:
         raise ValueError(f"keep leaves room for {count} ids, and protect names {needed}")
     largest = logits.amax(1)[seen := steps > 0].nan_to_num(0, 0, 0).double()
     mean = total(largest.sum()) / (size := total(seen.sum()))
-    spread = float((total((largest - mean).square().sum()) / size).sqrt())
+    std = float((total((largest - mean).square().sum()) / size).sqrt())
     use = steps.clamp(min=1).log().unsqueeze(1) + F.logsigmoid(temperature * logits)
-    scores = (logits + use * (spread / 4 or 1)).float()
+    scores = (logits + use * (std / 4 or 1)).float()
     best, tier = _ordinal(scores.amax(1)), (2 * protected + seen).to(torch.uint8)
     chosen = _best([tier, best, _ordinal(logits[:, 0]), -rows], count, total) & ~protected
     cut = _cut(best[chosen], count - needed, total)
