@@ -306,7 +306,7 @@ def wrappers_are_found(rank, _):
         same_gradients(parallel, single)
         same_gradients(twin := copy.deepcopy(parallel), copy.deepcopy(single))
         for each in (twin.module, single):
-            each.select(keep=8)
+            each.select(keep=9)
         same_gradients(twin, single)
         assert not model.embedding.hard
 
@@ -317,7 +317,7 @@ def wrappers_are_found(rank, _):
             each.embedding.hard = True
         same_gradients(parallel, single, 3)
 
-    for sparse, alone in ((False, 0), (True, 1)):  # rank 0 has one batch fewer, or none at all
+    for sparse, alone in ((False, 0), (True, 2)):  # rank 0 has one batch fewer, or none at all
         parallel = DistributedDataParallel(model := build(sparse)[0])
         with parallel.join():
             for _ in range(alone + rank):
@@ -347,8 +347,8 @@ def different_fields(rank, _):
     }
 
     def ignoring(model):
-        mesh, tables = init_device_mesh("cpu", (2,)), {model.embedding.weight}
-        return fully_shard(model, mesh=mesh, ignored_params=tables)
+        tables = {holder.weight for _, holder in replicas.holders(model)}
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)), ignored_params=tables)
 
     for message, fields in cases.items():
         fields = [same, *fields]
