@@ -88,24 +88,24 @@ def _summary(model: nn.Module) -> str:
     return json.dumps([dist.get_rank(), fields]) + "\n"
 
 
-def _compare(summaries: str) -> None:
+def _differences(summaries: str) -> Iterator[str]:
+    """How the later ranks' fields differ from the first rank's."""
     (first, expected), *others = map(json.loads, summaries.splitlines())
     for rank, fields in others:
-        for (name, ours), (other, theirs) in itertools.zip_longest(
-            expected, fields, fillvalue=(None, {})
-        ):
-            keys = ["name"] if name != other else list(ours | theirs)
-            if differences := [
-                f"{key} = {ours.get(key, 'none')} on rank {first} "
-                f"and {theirs.get(key, 'none')} on rank {rank}"
-                for key in keys
-                if ours.get(key) != theirs.get(key)
-            ]:
-                raise ValueError(
-                    f"the ranks have different fields: field {name or other!r} has "
-                    f"{', '.join(differences)}. Define or infer the fields once, from the same "
-                    "data, and give every rank the same list"
-                )
+        for name in sorted(dict(expected).keys() ^ dict(fields).keys()):
+            yield f"{name!r} is on only one of the ranks {first} and {rank}"
+        for (name, ours), (_, theirs) in zip(expected, fields, strict=True):
+            for key in dict.fromkeys(["name", *ours, *theirs]):
+                if (a := ours.get(key)) != (b := theirs.get(key)):
+                    yield f"{name!r} has {key} = {a} on rank {first} and {b} on rank {rank}"
+
+
+def _compare(summaries: str) -> None:
+    for difference in _differences(summaries):
+        raise ValueError(
+            f"the ranks have different fields: {difference}. Define or infer the fields once, "
+            "and give every rank the same list"
+        )
 
 
 def require_same_fields(model: nn.Module, device: Any, groups: Sequence[Any] = (None,)) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..distributed import replicas, tensors
 from ..ops.gate_penalties import gate_penalties
 from ..ops.masked_embedding import masked_embedding, padding_row
-from ..runtime import checks, private, tracing
+from ..runtime import checks, tracing
 from ..runtime.checks import Device, Factory, check_positive
 from ._edits import behind, current
 
@@ -22,11 +22,7 @@ def _refuse_if_stale(hardness: Tensor) -> None:
         "these gates are soft, but their buffers came from a model with hard gates. An "
         "averaged copy cannot follow select() or hard = True: make a new one after it."
     )
-    if (known := checks.readable(hardness)) is not None:
-        if known.any():
-            raise RuntimeError(message)
-    elif tracing.mode() in ("eager", "compile"):
-        private.assert_async(hardness == 0, message)
+    checks.require(hardness == 0, message, RuntimeError)
 
 
 @tracing.leaf

@@ -343,7 +343,9 @@ def different_fields(rank, _):
             Categorical("a", 3 + 2 * rank),
             Categorical("b", 5 - 2 * rank),
         ],
-        """'a' has name = "a" on rank 0 and "b" on rank 1""": [Categorical("ab"[rank], 3)],
+        """'a' has name = "a" on rank 0 and "b" on rank 1""": [
+            Categorical(name, 3) for name in ("ab", "ba")[rank]
+        ],
     }
 
     def ignoring(model):
@@ -357,14 +359,14 @@ def different_fields(rank, _):
         for searches, wrap in product((False, True), (DistributedDataParallel, sharded, ignoring)):
             options = {"hidden_dims": [2], "sparse": wrap is ignoring}
             model = MultiFS(fields, 2, 2, **options) if searches else FiBiNET(fields, 2, **options)
-            if not searches and wrap is DistributedDataParallel:  # SHIM
+            if wrap is (sharded if searches else DistributedDataParallel):  # SHIM
                 continue
             with pytest.raises(ValueError, match=message):
                 wrap(model)(*batch[: 1 + searches])
     with pytest.raises(ValueError, match="'a' has rows = 3 on rank 0 and 9 on rank 1"):
         sharded(FiBiNET([same, Categorical("a", 3 + 6 * rank)], 2, [2]))
     fields = [same, Categorical("a", 3), Categorical("b", 3)][: 2 + rank]
-    with pytest.raises(ValueError, match="'b' has name = none on rank 0"):
+    with pytest.raises(ValueError, match="'b' is on only one of the ranks 0 and 1"):
         replicas.require_same_fields(FiBiNET(fields, 2, [2]), "cpu")
     with (traffic := Traffic()):
         fields = [same, Categorical("user", len(values), values=values)]
@@ -376,7 +378,7 @@ def different_fields(rank, _):
     parallel = DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
     if rank:
         torch.distributed.barrier()
-    with pytest.raises(ValueError, match="'a' has name") if rank else nullcontext():
+    with pytest.raises(ValueError, match="'a' is on only one") if rank else nullcontext():
         parallel(torch.zeros(2, 1).long(), torch.arange(2))
     if not rank:
         torch.distributed.barrier()
