@@ -45,6 +45,7 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
   gpu(MaskedEmbeddingBackwardByPosition{});
 
   both(SqueezeExciteForward{}), cpu(SqueezeExciteBackward{}), gpu(SqueezeExciteBackwardInBlocks{});
+  cpu(FieldGatesForward{}), cpu(FieldGatesBackward{});
 
   cpu(TableUpdateInPlace{}), gpu(TableUpdateInRuns{}), gpu(TableKeys{});
   cpu(RowGradientNorm{}), gpu(RowGradientSquares{}), cpu(HugePages{}), both(RoundingInPlace{});

@@ -9,7 +9,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..ops.squeeze_excite import SqueezeExcite, SqueezeExciteBackwardInBlocks, SqueezeExciteForward
+from ..ops.squeeze_excite import SqueezeExcite, SqueezeExciteBackwardInBlocks
+from ..runtime.records import Pass
 from .common import Launch, Launches, activate, block, dot, load, row_stride, span
 
 _HELD = 1024  # values that forward keeps in a warp's registers
@@ -248,7 +249,7 @@ def _inputs(c: SqueezeExcite) -> dict[str, Any]:
     )
 
 
-def squeeze_excite_forward(p: SqueezeExciteForward) -> Launches:
+def squeeze_excite_forward(p: Pass[SqueezeExcite]) -> Launches:
     c = p.call
     _, fields, width = c.x.shape
     block_f, block_d, block_r = block(fields, 512), block(width, 1024), block(len(c.w1), 512)

@@ -43,6 +43,7 @@ void launch(const NumberPairs& p, int threads) {
           [&](int64_t a, int64_t b) { return id(a) == id(b) && id(a) >= 0; });
     }
   });
+  if (codes.rows == fields) return;
   const std::vector<Pair> pairs = all_pairs(fields);
   Tasks(threads, int64_t(pairs.size()), batch).run([&](int, int64_t begin, int64_t end) {
     Runs by_left;

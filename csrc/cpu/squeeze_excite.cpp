@@ -88,7 +88,7 @@ void forward(const SqueezeExciteForward& p, Width width, int threads) {
         });
       }
 
-      for (int64_t i = 0; i < n; ++i) {
+      for (int64_t i = 0; i < n && out.present(); ++i) {
         const T* x = p.x.row<T>(first + i);
         const float* a = gates[i];
         const int64_t fields = F, start = (first + i) * F * D;
@@ -180,8 +180,9 @@ GK_INLINE void input_gradient(const SqueezeExciteBackward& p, Width width, int64
   write([](int64_t, int64_t, auto) GK_LAMBDA { return splat(1.f); });
 }
 
+// The gates' gradient is `dgates` if that is present, and otherwise <grad, x> for each field.
 template <class T, class Width>
-void backward(const SqueezeExciteBackward& p, Width width, int threads) {
+void backward(const SqueezeExciteBackward& p, const Tensor& dgates, Width width, int threads) {
   const int64_t F = p.x.middle, D = width.size(), R = p.w1.rows;
   const Tiling tiling(p, threads);
   Product by_w1(p.w1, false, tiling.lone, threads), by_w2(p.w2, false, tiling.lone, threads);
@@ -201,11 +202,15 @@ void backward(const SqueezeExciteBackward& p, Width width, int threads) {
         const float* next_state = upcoming<float>(p.state, first + i, -tile);
         prefetch(next_state);
         const T* next = upcoming<T>(p.grad, first + i, -tile);
-        reduce_rows(F, width, dlogits[i], Sum{}, [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
-          const int64_t at = f * width.size() + d;
-          prefetch(next + at);
-          return load(grad + at, lanes) * load(x + at, lanes);
-        });
+        if (dgates.present()) {
+          std::copy_n(dgates.row<float>(first + i), F, dlogits[i]);
+        } else {
+          reduce_rows(F, width, dlogits[i], Sum{}, [&](int64_t f, int64_t d, auto lanes) GK_LAMBDA {
+            const int64_t at = f * width.size() + d;
+            prefetch(next + at);
+            return load(grad + at, lanes) * load(x + at, lanes);
+          });
+        }
         for_lanes(F, [&](int64_t f, auto lanes) GK_LAMBDA {
           const Activated a =
               activate(p.activation, load(state[i] + R + f, lanes), load(dlogits[i] + f));
@@ -251,10 +256,22 @@ void launch(const SqueezeExciteForward& p, int threads) {
   });
 }
 
-void launch(const SqueezeExciteBackward& p, int threads) {
+void launch(const SqueezeExciteBackward& p, int threads, const Tensor& dgates = {}) {
   with_element_type(p.x, [&](auto type) {
-    with_width(p.x.inner, [&](auto width) { backward<decltype(type)>(p, width, threads); });
+    with_width(p.x.inner, [&](auto width) { backward<decltype(type)>(p, dgates, width, threads); });
   });
+}
+
+void launch_gates(const FieldGatesForward& p, int threads) {
+  launch(SqueezeExciteForward{p, {}, p.out, p.state}, threads);
+}
+
+// There is no reweighted result, so its gradient is one row of zeros that all samples share.
+void launch_gates(const FieldGatesBackward& p, int threads) {
+  Floats zeros(p.x.width());
+  SqueezeExciteBackward whole = p;
+  whole.grad = {static_cast<float*>(zeros), p.x.dtype, p.x.rows, p.x.middle, p.x.inner, 0};
+  launch(whole, threads, p.grad);
 }
 
 }  // namespace
@@ -262,3 +279,5 @@ void launch(const SqueezeExciteBackward& p, int threads) {
 
 GK_EXPORT_KERNEL(SqueezeExciteForward, launch)
 GK_EXPORT_KERNEL(SqueezeExciteBackward, launch)
+GK_EXPORT_KERNEL(FieldGatesForward, launch_gates)
+GK_EXPORT_KERNEL(FieldGatesBackward, launch_gates)

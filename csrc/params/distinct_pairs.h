@@ -6,8 +6,8 @@
 
 namespace gatekern {
 
-// Gives a row for each field's ids, and then one for each pair of fields' pairs of ids. A negative
-// id is unlike any other.
+// Gives a row for each field's ids, and then, if `into` has more rows, one for each pair of
+// fields' pairs of ids. A negative id is unlike any other.
 struct NumberPairs {
   Tensor ids;
   Numbering into;

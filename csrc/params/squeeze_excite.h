@@ -25,6 +25,16 @@ struct SqueezeExciteBackward : SqueezeExcite {
   GK_RECORD_WITH(SqueezeExcite, SqueezeExciteBackward, grad, state, dx, dw1, dw2, db1, db2)
 };
 
+// The gates alone, for a caller that applies them itself. `out` and `grad` are float32 [B, F].
+struct FieldGatesForward : SqueezeExcite {
+  Tensor out, state;
+  GK_RECORD_WITH(SqueezeExcite, FieldGatesForward, out, state)
+};
+
+struct FieldGatesBackward : SqueezeExciteBackward {
+  GK_RECORD_WITH(SqueezeExcite, FieldGatesBackward, grad, state, dx, dw1, dw2, db1, db2)
+};
+
 struct SqueezeExciteBackwardInBlocks : SqueezeExcite {
   Tensor grad, state, dx, w1_partials, w2_partials, b1_partials, b2_partials;
   int64_t blocks;

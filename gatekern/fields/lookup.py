@@ -1,8 +1,7 @@
-"""Small tables of integers, each uploaded to a device once.
+"""From a batch's columns to rows of a table, and from those rows to one vector for each field.
 
-From columns to a table's rows, and from those rows to one vector for each field.
-
-The columns stand side by side as `[B, N]`, so that each step is one call for all of the fields.
+The columns stand side by side as `[B, N]`, so that each step is one call for all of the fields. N
+is F, unless multi-valued fields take several columns each.
 """
 
 from collections.abc import Sequence
@@ -16,17 +15,19 @@ from torch import Tensor
 from ..runtime import checks, tracing
 from .places import RATE_BASE, Place
 
-# Never evicted, as a captured CUDA graph may still read one. Lengths vary, so those are capped.
+# Small tables of integers, each uploaded to a device once. None is ever evicted, as a captured CUDA
+# graph may still read it. Those that follow a batch's lengths could pile up, so they are capped.
 _CONSTANTS: dict[Any, Sequence[Tensor]] = {}
 _MOST_CONSTANTS = 256
 
 
 def symbolic(lengths: Sequence[int]) -> bool:
+    """Whether a tracer may leave the lengths of the multi-valued fields open."""
     return torch.compiler.is_compiling() or any(type(n) is not int for n in lengths)
 
 
 def _repeated(t: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
-    """With no upload: one call for each run of columns that repeat equally often."""
+    """`t.repeat_interleave(lengths, 1)` by rows, without uploading `lengths` to the device."""
     runs = [(n, len(list(run))) for n, run in groupby(lengths)]
     parts = zip(t.split([count for _, count in runs], 1), runs, strict=True)
     return torch.cat(
@@ -46,10 +47,10 @@ def constants(
     key, eager = (table, device, lengths), tracing.mode() == "eager"
     if eager and (found := _CONSTANTS.get(key)):
         return found
-    with torch.inference_mode(False):  # a later backward may need them
+    with torch.inference_mode(False):  # a later backward may save these tensors
         if lengths:  # made on the device, from what was uploaded once
             found = _repeated(torch.stack(list(constants(table, device))), lengths)
-            # While a graph is captured, nothing is computed yet.
+            # While a CUDA graph is captured nothing is computed, so there is nothing to keep.
             captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
             eager = eager and len(_CONSTANTS) < _MOST_CONSTANTS and not captured
         else:
@@ -66,7 +67,7 @@ def _hash(ids: Tensor, rule: int) -> Tensor:
     low = ids % _PRIME * _MULTIPLIER
     if rule == 1:
         return low % _PRIME
-    # Each of the two ONNX exporters takes the other spelling through floats.
+    # Each ONNX exporter sends one of these two spellings through floats, which loses digits.
     high = ids.div(_PRIME, rounding_mode="floor") if tracing.mode() == "jit" else ids // _PRIME
     # The square keeps a grid of ids from falling on a lattice of rows.
     mixed = (low + high % _PRIME * _HIGH) % _PRIME
@@ -74,19 +75,22 @@ def _hash(ids: Tensor, rule: int) -> Tensor:
 
 
 class Lookup(NamedTuple):
+    """Which rows a batch reads, and how they become its fields' vectors."""
+
     rows: Tensor  # [B, N] rows of the table: one for each field, or L for a multi-valued one
     numbers: Tensor | None  # [B, F]: a numeric field's input, and elsewhere 1
     present: Tensor | None  # [B, N]: not padding. None without multi-valued fields.
-    lengths: tuple[int, ...]
-    field: Tensor  # [N]: each column's
-    mean: Tensor  # [N]: whether that takes the mean
+    lengths: tuple[int, ...]  # each field's number of columns, if there are multi-valued fields
+    field: Tensor  # [N]: the field of each column
+    mean: Tensor  # [N]: whether that field takes the mean of its rows, and not their sum
+    one_row: tuple[bool, ...] = ()  # as in `Embedded`
 
     def reordered(self, order: Tensor) -> "Lookup":
         numbers, present = (t if t is None else t[order] for t in (self.numbers, self.present))
-        return Lookup(self.rows[order], numbers, present, self.lengths, self.field, self.mean)
+        return Lookup(self.rows[order], numbers, present, *self[3:])
 
     def _sums(self, present: Tensor, *tensors: Tensor) -> list[Tensor]:
-        """Each from `[B, N, n]` to `[B, F, n]`, leaving out the padding."""
+        """Sums each `[B, N, n]` tensor by field, to `[B, F, n]`, and leaves out the padding."""
         batch, count = present.shape[0], len(self.lengths)
         if symbolic(self.lengths):  # compilers and ONNX do better without a scatter
             absent = ~present.unsqueeze(2)
@@ -100,13 +104,17 @@ class Lookup(NamedTuple):
             total = t.new_zeros(batch * (count + 1), t.shape[2])
             if t.is_cpu:
                 total.index_add_(0, slot, t.flatten(0, 1))
-            else:  # index_add's atomics would not repeat
+            else:  # on a GPU, index_add adds in a varying order
                 total.index_put_((slot,), t.flatten(0, 1), accumulate=True)
             sums.append(total.view(batch, count + 1, t.shape[2])[:, :count])
         return sums
 
+    def ids(self) -> Tensor | None:
+        """`Embedded.ids` for the result of `pool`, if each field's vector is just one row."""
+        return self.rows if self.present is None and self.numbers is None else None
+
     def pool(self, vectors: Tensor) -> Tensor:
-        """The vectors of `rows`, `[B, N, D]`, to `[B, F, D]`."""
+        """From the vectors of `rows`, `[B, N, D]`, to one for each field, `[B, F, D]`."""
         dtype, scale = vectors.dtype, None if self.numbers is None else self.numbers.unsqueeze(2)
         if self.present is not None:
             vectors = vectors.to(torch.promote_types(dtype, torch.float32))
@@ -117,7 +125,7 @@ class Lookup(NamedTuple):
 
 
 class Group:
-    """Fields of one width that are embedded together: all from its table, or all dense."""
+    """Fields of one width that are embedded together: either all have rows, or all are `Dense`."""
 
     def __init__(self, places: Sequence[Place], table_rows: int, training: bool) -> None:
         self.forgets = training and any(p.forgotten for p in places)
@@ -131,6 +139,7 @@ class Group:
         self.lenient = "hash" in ways or "row" in ways
         numbered = accumulate(int(kind == "Numeric") for kind in kinds)
         self.number = tuple(n if kinds[i] == "Numeric" else 0 for i, n in enumerate(numbered))
+        # One row for each setting and one column for each field. `locate` names the rows.
         self.table = (
             tuple(p.start for p in places),
             tuple(p.values for p in places),
@@ -143,7 +152,7 @@ class Group:
         )
 
     def locate(self, columns: Sequence[Tensor] | Tensor) -> Lookup:
-        """From each field's column, or from `[B, F]` ids."""
+        """Finds the rows of a batch, which comes as a tensor for each field or as `[B, F]` ids."""
         lengths: tuple[int, ...] = ()
         numbers = None
         if isinstance(columns, Tensor):
@@ -167,14 +176,14 @@ class Group:
         present = (ids != padding) | (padding < 0) if self.pooled else None
         rows = self._rows(ids, start, values, way, lengths)
         if self.forgets and tracing.mode() in ("eager", "compile"):
-            # Drawn regardless, as activation checkpointing needs the same random numbers twice.
+            # Draw with gradients off too, as checkpointing needs the same numbers in both runs.
             drawn = torch.randint(RATE_BASE, rows.shape, device=rows.device)
             if torch.is_grad_enabled():
                 rows = torch.where(drawn < forgotten, start + values, rows)
         return Lookup(rows, numbers, present, lengths, field, mean)
 
     def ids(self, lookup: Lookup) -> Tensor:
-        """`[B, F]`: each field's one row, or -1 where it pools several."""
+        """`[B, F]`: each field's one row, or -1 for a field that pools several."""
         if not self.pooled:
             return lookup.rows
         parts = zip(self.places, lookup.rows.split(list(lookup.lengths), 1), strict=True)

@@ -1,4 +1,4 @@
-"""From a batch of fields to `[B, F, D]`."""
+"""From a batch of fields to `[B, F, D]`: `FieldEmbedding` and its two stand-ins."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,10 +19,12 @@ from ..fields.lookup import Group, constants
 from ..fields.places import names_of
 from ..io.config import configured
 from ..io.warm_start import Axes, Axis, Rows
+from ..nn._edits import is_plain
+from ..nn.linear import Embedded
 from ..ops.common import without_autocast
 from ..runtime import checks, tracing
 from ..runtime.checks import Device, Factory, check_positive
-from ..runtime.layout import has_storage
+from ..runtime.layout import in_memory
 from ..runtime.tracing import leaf
 from .field_model import FieldModel
 
@@ -78,7 +80,8 @@ class FieldEmbedding(FieldModel, Tables):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """A projection keeps the scale of rows, and brings unit inputs to that scale."""
+        """Draws the tables and the projections. Every field starts with a spread of `init_std`, a
+        `Dense` one too if its inputs are of unit size."""
         for name in self._tables:
             nn.init.normal_(getattr(self, name), std=self.init_std)
         for name in self._projections:
@@ -100,26 +103,37 @@ class FieldEmbedding(FieldModel, Tables):
         return {"": axes}
 
     def forward(self, inputs: Inputs, only: Sequence[str] | None = None) -> Tensor:
-        return self._run(inputs, only, False)
+        return self._look_up(inputs, only).vectors
 
-    def _factors(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The result before numeric fields' values scale it, and two tensors of `[B, F]`: the row
-        that each vector came from or else -1, and those values, if there are such fields."""
-        x, ids, numbers = self._run(inputs, None, True)
-        return x, ids, numbers if any(p.kind == "Numeric" for p in self.layout.places) else None
-
-    def _run(self, inputs: Inputs, only: Sequence[str] | None, factored: bool) -> Any:
-        if isinstance(inputs, Mapping):  # fx could not record what else it holds
+    def _look_up(
+        self, inputs: Inputs, only: Sequence[str] | None = None, factored: bool = False
+    ) -> Embedded:
+        """`forward`, with what the lookup learnt. `embed` explains `factored`."""
+        if isinstance(inputs, Mapping):  # torch.fx could not record the values of other keys
             inputs = {p.name: inputs[p.name] for p in self.layout.places if p.name in inputs}
         names = *self._tables, *self._projections
         # Each is read once, as a parametrisation may compute it.
-        tensors = [getattr(self, name) for name in names]
-        embed, sparse = _embed, self.sparse and tracing.mode() != "export"
+        weights = [getattr(self, name) for name in names]
+        run, sparse = _embed, self.sparse and tracing.mode() != "export"
         if sparse and is_dynamo_compiling():
-            sparse = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            sparse = torch.is_grad_enabled() and any(t.requires_grad for t in weights)
             if sparse:
-                embed = torch.compiler.disable(embed)  # a graph cannot return such a gradient
-        return embed(self.layout, inputs, only, sparse, factored, names, *tensors)
+                run = torch.compiler.disable(run)  # a graph cannot return a sparse gradient
+        found = run(self.layout, inputs, only, sparse, factored, names, *weights)
+        return (
+            found if isinstance(found, Embedded) else Embedded(found.scaled())
+        )  # torch.fx's proxy
+
+
+def embed(embedding: Any, inputs: Inputs, factored: bool = False) -> Embedded:
+    """`embedding(inputs)`, with what the lookup learnt, unless a hook or a wrapper may change it.
+
+    With `factored`, the result always has `ids`, and numeric fields' inputs stay apart as `scales`.
+    Without, the vectors are final, and there are ids only where those cost nothing.
+    """
+    if is_plain(embedding, FieldEmbedding):
+        return embedding._look_up(inputs, None, factored)
+    return Embedded(embedding(inputs))
 
 
 def _of_width(width: int, labels: Sequence[Any]) -> list[Any]:
@@ -135,74 +149,87 @@ def _embed(
     factored: bool,
     names: Sequence[str],
     *tensors: Tensor,
-) -> Any:
-    columns, single, batch = read(layout.chosen(only), inputs, tensors[0])
-    grouping, weights = layout.grouping(only, single), dict(zip(names, tensors, strict=True))
-
-    def joined(parts: Sequence[Tensor]) -> Tensor:
-        t = torch.cat([p.expand(batch, *p.shape[1:]) for p in parts] if single else list(parts), 1)
-        order = grouping.order
-        return t if order is None else t.index_select(1, constants((order,), t.device)[0])
-
+) -> Embedded:
+    """Embeds each group of fields, and joins the groups in the fields' order."""
+    columns, one_row, batch = read(layout.chosen(only), inputs, tensors[0])
+    grouping, weights = layout.grouping(only, one_row), dict(zip(names, tensors, strict=True))
     if len(grouping.groups) == 1:
-        results = _embed_groups({grouping.groups[0][0]: columns}, weights, sparse, factored)[0]
-    else:
-        columns = columns.unbind(1) if isinstance(columns, Tensor) else columns
-        by_group = {group: [columns[i] for i in own] for group, own in grouping.groups}
-        parts = _embed_groups(by_group, weights, sparse, factored)
-        results = [joined([part[k] for part in parts]) for k in range(len(parts[0]))]
-    return tuple(results) if factored else results[0]
+        return _embed_groups({grouping.groups[0][0]: columns}, weights, sparse, factored)[0]
+    columns = columns.unbind(1) if isinstance(columns, Tensor) else columns
+    by_group = {group: [columns[i] for i in own] for group, own in grouping.groups}
+    parts = _embed_groups(by_group, weights, sparse, factored)
+
+    def joined(pieces: list[Any]) -> Tensor:
+        t = torch.cat([p.expand(batch, *p.shape[1:]) for p in pieces] if one_row else pieces, 1)
+        return t if grouping.order is None else reordered(t, grouping.order)
+
+    ids = scales = None
+    if factored:
+        ids = joined([part.ids for part in parts])
+    if any([part.scales is not None for part in parts]):
+        ones = [torch.ones_like(p.vectors[:, :, 0], dtype=torch.float32) for p in parts]
+        scales = joined(
+            [one if p.scales is None else p.scales for p, one in zip(parts, ones, strict=True)]
+        )
+    return Embedded(joined([part.vectors for part in parts]), ids, scales, one_row)
+
+
+@leaf
+def reordered(t: Tensor, order: tuple[int, ...]) -> Tensor:
+    """`t[:, order]`, for an order that is uploaded to a GPU only once."""
+    return t.index_select(1, constants((order,), t.device)[0])
 
 
 def _gather(table: Tensor, rows: Tensor, sparse: bool) -> Tensor:
-    """On a CPU, index_select sums a large batch's dense gradient three times as fast."""
-    eager = not sparse and table.is_cpu and tracing.mode() == "eager" and has_storage(table)
-    if eager and table.element_size() < 4 and table.requires_grad and torch.is_grad_enabled():
-        # A CPU would sum a row's gradient in half precision, where 256 + 1 is 256.
-        distinct, rows = rows.unique(return_inverse=True)
-        return _gather(F.embedding(distinct, table).float(), rows, False).to(table.dtype)
-    if eager and rows.numel() >= 1024:
-        return table.index_select(0, rows.flatten()).view(*rows.shape, table.shape[1])
+    """`table[rows]`, spelled so that its gradient is accurate and quick."""
+    if not sparse and table.is_cpu and tracing.mode() == "eager" and in_memory([table]):
+        if table.element_size() < 4 and table.requires_grad and torch.is_grad_enabled():
+            # A CPU would sum a row's gradient in half precision, where 256 + 1 is 256.
+            distinct, rows = rows.unique(return_inverse=True)
+            return _gather(F.embedding(distinct, table).float(), rows, False).to(table.dtype)
+        if rows.numel() >= 1024:  # index_select's backward is then three times as fast
+            return table.index_select(0, rows.flatten()).view(*rows.shape, table.shape[1])
     return F.embedding(rows, for_sparse_lookup(table) if sparse else table, sparse=sparse)
 
 
 def _gather_all(table: Tensor, rows: Sequence[Tensor], sparse: bool) -> list[Tensor]:
-    """With one sparse gradient for them all: to add two, the host may wait for a GPU."""
-    spread = is_sharded(table)
-    if (len(rows) == 1 or not sparse) and not spread:
+    """`table[each]` for each of `rows`. A sparse or sharded table is read in one lookup, because
+    adding two sparse gradients may wait for a GPU, and each sharded lookup waits for the ranks."""
+    sharded = is_sharded(table)
+    if (len(rows) == 1 or not sparse) and not sharded:
         return [_gather(table, own, sparse) for own in rows]
     ids = torch.cat([own.flatten() for own in rows])
-    flat = _gather(*(nearby(table, ids)[1:] if spread else (table, ids)), sparse)
+    flat = _gather(*(nearby(table, ids)[1:] if sharded else (table, ids)), sparse)
     parts = flat.split([own.numel() for own in rows])
     return [part.unflatten(0, own.shape) for part, own in zip(parts, rows, strict=True)]
 
 
 def _embed_groups(
-    groups: Mapping[Group, Sequence[Tensor] | Tensor],
-    weights: Mapping[str, Tensor],
-    sparse: bool,
-    factored: bool,
-) -> list[list[Tensor]]:
-    """Each group's vectors, and if `factored`, their ids and their scales."""
+    groups: Mapping[Group, Any], weights: Mapping[str, Tensor], sparse: bool, factored: bool
+) -> list[Embedded]:
+    """Embeds each group from its columns, in the order of `groups`."""
     lookups = {group: group.locate(own) for group, own in groups.items() if not group.dense}
-    found = {group: torch.stack(list(own), 1) for group, own in groups.items() if group.dense}
+    found = {}
     for width in dict.fromkeys([group.width for group in lookups]):
         alike = {group: lookup for group, lookup in lookups.items() if group.width == width}
         rows = [lookup.rows for lookup in alike.values()]
         vectors = _gather_all(weights[names_of(width)[0]], rows, sparse)
         for (group, lookup), own in zip(alike.items(), vectors, strict=True):
-            found[group] = (lookup._replace(numbers=None) if factored else lookup).pool(own)
-    results = [[_projected(group, found[group], weights)] for group in groups]
-    if factored:
-        for group, result in zip(groups, results, strict=True):
-            ones = result[0].new_ones(result[0].shape[:2], dtype=torch.float32)
-            numbers = None if group.dense else lookups[group].numbers
-            result.append(-ones.long() if group.dense else group.ids(lookups[group]))
-            result.append(ones if numbers is None else numbers.float())
-    return results
+            if factored:
+                scales = None if lookup.numbers is None else lookup.numbers.float()
+                own, ids = lookup._replace(numbers=None).pool(own), group.ids(lookup)
+            else:
+                own, ids, scales = lookup.pool(own), lookup.ids(), None
+            found[group] = Embedded(_projected(group, own, weights), ids, scales)
+    for group in [group for group in groups if group.dense]:
+        own = _projected(group, torch.stack(list(groups[group]), 1), weights)
+        no_ids = own.new_full(own.shape[:2], -1, dtype=torch.int64) if factored else None
+        found[group] = Embedded(own, no_ids)
+    return [found[group] for group in groups]
 
 
 def _projected(group: Group, x: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
+    """Brings vectors of another width to D, each field by its own matrix."""
     if not group.width:
         return x
     matrices, own = weights[names_of(group.width)[1]], tuple([p.matrix for p in group.places])
@@ -213,6 +240,7 @@ def _projected(group: Group, x: Tensor, weights: Mapping[str, Tensor]) -> Tensor
 
 
 def unshared(field: Field, fields: Sequence[Field]) -> Field:
+    """The field with rows of its own, for a second table that lacks the field that it shares."""
     if isinstance(field, Numeric | Dense) or field.shares is None:
         return field
     owner: Any = next(other for other in fields if other.name == field.shares)
@@ -225,7 +253,7 @@ class SomeFields(nn.Module):
     def __init__(self, shared: FieldEmbedding, fields: Sequence[Field], embedding_dim: int) -> None:
         super().__init__()
         own = [unshared(field, shared.layout.fields) for field in fields]
-        self.layout = FieldLayout(own, embedding_dim)  # a record
+        self.layout = FieldLayout(own, embedding_dim)  # only for checkpoints and warm starts
         self.shared, self.names = shared, tuple(field.name for field in fields)
 
     def forward(self, inputs: Inputs) -> Tensor:

@@ -1,7 +1,4 @@
-"""FiBiNET (Huang et al., RecSys 2019).
-
-FiBiNET's first layer on a CPU, from the ids: each distinct pair of them is multiplied once.
-"""
+"""FiBiNET (Huang et al., RecSys 2019)."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,22 +14,19 @@ from ..io import warm_start
 from ..io.config import configured, frozen, register
 from ..nn import _edits
 from ..nn._edits import is_plain
-from ..nn.mlp import MLP, Stack, may_skip
+from ..nn.linear import Embedded, Pairs, pair_layer
+from ..nn.mlp import MLP, Stack
 from ..nn.senet import SENet
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
-from ..ops.bilinear_linear import bilinear_linear
-from ..ops.distinct_pairs import bilinear_linear_by_ids
-from ..ops.squeeze_excite import gates_formula
-from ..runtime import private
 from ..runtime.checks import Device, Factory, check_widths
 from ..runtime.tracing import leaf
 from ..serving.ranker import Ranker, Weights, require_foldable
-from .embedding import FieldEmbedding, ReadyEmbeddings, embedding_for, unshared
+from .embedding import FieldEmbedding, ReadyEmbeddings, embed, embedding_for, unshared
 from .field_model import FieldModel
 
 
 class _Matrices(nn.ParameterList):
-    """A list that can be called, as pruning computes its weights in a hook."""
+    """A list of weights that can be called, because pruning computes them in a forward hook."""
 
     __call__ = nn.Module.__call__
 
@@ -41,7 +35,10 @@ class _Matrices(nn.ParameterList):
 
 
 class _Halves(_Matrices):
-    """A Linear with no bias, in two halves: a slice of one matrix would need a padded gradient."""
+    """A Linear with no bias, held as the raw pairs' columns and the reweighted pairs' columns.
+
+    As slices of one matrix, each half's gradient would be padded with zeros to the whole.
+    """
 
     def forward(self, pairs: Tensor) -> Tensor:  # type: ignore[override]
         raw, reweighted = pairs.chunk(2, 1)
@@ -50,18 +47,20 @@ class _Halves(_Matrices):
 
 @leaf
 def _first_layer(
-    x: Tensor, reweighted: Tensor, bilinear: Any, dense: Any, bias: Tensor, kind: str, columns: int
+    x: Embedded, senet: Any, bilinear: Any, dense: Any, bias: Tensor, kind: str, columns: int
 ) -> Tensor:
-    weights = bilinear() if private.has_hooks(bilinear) else bilinear
-    if isinstance(dense, nn.ParameterList) and len(dense) == 0:
-        dense = [x.new_ones(1, columns)] * 2
+    """The Linear on both sets of pairs, `[B, H]`. Only an edited `dense` gets stored pairs."""
+    weights = bilinear if type(bilinear) is nn.ParameterList or is_plain(bilinear) else bilinear()
+    if isinstance(dense, nn.ParameterList) and len(dense) == 0:  # the shallow form sums the pairs
+        dense = [x.vectors.new_ones(1, columns)] * 2
     elif not (type(dense) is nn.ParameterList or is_plain(dense, _Halves)):
-        branches = (x, weights[0]), (reweighted, weights[-1])
+        branches = (fields := x.scaled(), weights[0]), (senet(fields), weights[-1])
         pairs = [bilinear_interaction(t, w, kind=kind).flatten(1) for t, w in branches]
         out = dense(torch.cat(pairs, 1))
         return out + bias.to(out.dtype)
-    raw = bilinear_linear(x, weights[0], dense[0], bias, kind=kind)
-    return raw + bilinear_linear(reweighted, weights[-1], dense[1], kind=kind)
+    excitation = senet._excitation() if is_plain(senet, SENet) else None
+    halves = Pairs(weights[0], dense[0], kind), Pairs(weights[-1], dense[1], kind)
+    return pair_layer(x, senet if excitation is None else excitation, *halves, bias)
 
 
 @configured
@@ -173,20 +172,19 @@ class FiBiNET(FieldModel):
         return {"embedding.": own | {"bilinear.": None}}
 
     def _first_bias(self) -> Tensor:
-        """BatchNorm cancels it, so its gradient is rounding error. Adam would follow that, by far
-        more than the pairs' tiny spread, and faster than the running mean can."""
+        """The first layer's bias, with a gradient of exactly zero if BatchNorm follows.
+
+        BatchNorm cancels a bias, so its gradient would be rounding error. Adam would follow that
+        faster than the running mean can, and the model would be wrong in eval mode.
+        """
         return self.bias.detach() + 0 * self.bias if self._normalised else self.bias
 
     def forward(self, inputs: Inputs) -> Tensor:
-        bias = self._first_bias()
-        if is_plain(self.dense, _Halves) and may_repeat(self, inputs):
-            first, linear = first_layer_by_ids(self, inputs, bias), self.linear(inputs)
-        else:
-            x = self.embedding(inputs)
-            first = _first_layer(
-                x, self.senet(x), self.bilinear, self.dense, bias, self.kind, self.columns
-            )
-            linear = self.linear(x if self._ready else inputs)
+        # Only a CPU gains from the ids. Under torch.fx, `is_cpu` is a proxy.
+        x = embed(self.embedding, inputs, factored=self.bias.is_cpu is True)
+        weights = self.bilinear, self.dense, self._first_bias()
+        first = _first_layer(x, self.senet, *weights, self.kind, self.columns)
+        linear = self.linear(x.vectors if self._ready else inputs)
         return linear.flatten(1).sum(1) + self.head(first).squeeze(1)
 
     def ranker(self, request_fields: Iterable[str | int]) -> Ranker:
@@ -212,36 +210,3 @@ class FiBiNET(FieldModel):
 
 
 register("Ranker", lambda request_fields, **others: FiBiNET(**others).ranker(request_fields))
-
-
-def may_repeat(model: Any, inputs: Inputs) -> bool:
-    """Whether the batch is large, and nothing watches or changes a sample's own vectors."""
-    if not is_plain(model.embedding, FieldEmbedding) or len(model.dense) == 0:
-        return False
-    columns: list[Any] = [inputs]
-    if isinstance(inputs, Mapping):
-        columns = [inputs.get(p.name) for p in model.embedding.layout.places]
-    if not all(isinstance(t, Tensor) and t.dim() > 0 for t in columns):
-        return False
-    batch = columns[0].shape[0]
-    for column in columns[1:]:
-        batch = column.shape[0] if batch == 1 else batch
-    if not may_skip(batch, model.dense[0], model.bias.dtype) or private.has_hooks(model.bilinear):
-        return False
-    senet = model.senet
-    return (
-        is_plain(senet, SENet)
-        and is_plain(senet.reduce, nn.Linear)
-        and is_plain(senet.expand, nn.Linear)
-    )
-
-
-def first_layer_by_ids(model: Any, inputs: Inputs, bias: Tensor) -> Tensor:
-    x, ids, numbers = model.embedding._factors(inputs)
-    senet, bilinear, dense = model.senet, model.bilinear, model.dense
-    weights = senet.reduce.weight, senet.expand.weight, senet.reduce.bias, senet.expand.bias
-    scaled = x if numbers is None else x * numbers.unsqueeze(2)
-    scale = gates_formula(scaled, *weights, senet.squeeze, senet.activation)
-    scale = scale if numbers is None else scale * numbers
-    raw = bilinear_linear_by_ids(x, bilinear[0], dense[0], bias, ids, numbers, model.kind)
-    return raw + bilinear_linear_by_ids(x, bilinear[-1], dense[1], None, ids, scale, model.kind)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ..fields.kinds import Dense, Field, Numeric
 from ..fields.layout import FieldLayout, Inputs, standardised
-from ..fields.lookup import constants
 from ..io import warm_start
 from ..io.config import configured
 from ..nn.mlp import BatchNorm, Stack
@@ -20,15 +19,8 @@ from ..ops.bilinear_dot import bilinear_dot
 from ..ops.bilinear_interaction import count_pairs, weight_shape
 from ..runtime.checks import Device, Factory, check_positive, check_widths
 from ..runtime.tracing import leaf
-from .embedding import embedding_for
+from .embedding import embedding_for, reordered
 from .field_model import FieldModel
-
-
-@leaf
-def _reordered(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    if order == tuple(range(len(order))):
-        return x
-    return x.index_select(1, constants((order,), x.device)[0])
 
 
 @leaf
@@ -44,7 +36,7 @@ class _FieldNorm(nn.Module):
 
     def __init__(self, numeric: Sequence[bool], width: int, factory: Factory) -> None:
         super().__init__()
-        # Each kind's fields are brought together. Where they already are, that costs nothing.
+        # `order` brings each kind's fields together, and `inverse` puts them back.
         self.numeric_first, count = numeric[0], sum(numeric)
         self.order = tuple(sorted(range(len(numeric)), key=lambda i: numeric[i] != numeric[0]))
         self.inverse = tuple(sorted(range(len(numeric)), key=self.order.__getitem__))
@@ -76,9 +68,10 @@ class _FieldNorm(nn.Module):
         counts = [self.numeric, len(self.order) - self.numeric]
         norms: list[Any] = [of_numbers, self._of_ids]
         step = 1 if self.numeric_first else -1
-        parts = _reordered(x, self.order).split(counts[::step], 1)
-        normalised = [norm(parts[i]) for i, norm in enumerate(norms[::step])]
-        return _reordered(torch.cat(normalised, 1), self.inverse)
+        together = self.order == tuple(range(len(self.order)))
+        parts = (x if together else reordered(x, self.order)).split(counts[::step], 1)
+        x = torch.cat([norm(parts[i]) for i, norm in enumerate(norms[::step])], 1)
+        return x if together else reordered(x, self.inverse)
 
 
 @configured

@@ -1,7 +1,4 @@
-"""POSO (Dai et al., arXiv 2108.04690).
-
-The distinct codes in a batch, so that POSO's gates run once for each.
-"""
+"""POSO (Dai et al., arXiv 2108.04690): a model whose layers are gated by a code of a few fields."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,27 +8,71 @@ from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..fields.kinds import Dense, Field
 from ..fields.layout import Inputs
-from ..fields.lookup import constants
+from ..fields.places import Place
 from ..io import warm_start
 from ..io.config import configured
 from ..nn._edits import is_plain
+from ..nn.linear import Embedded, flat
 from ..nn.poso import POSOMLP
 from ..nn.poso_mmoe import POSOMMoE
 from ..runtime import tracing
 from ..runtime.checks import Device, Factory, check_positive
 from ..runtime.tracing import leaf
-from .embedding import FieldEmbedding, unshared
+from .embedding import FieldEmbedding, embed, reordered, unshared
 from .field_model import FieldModel
-from .requests import first_layer_for
 
-_BODIES = POSOMLP, POSOMMoE
+FEWEST_SAMPLES = 64  # In a smaller batch, finding the distinct codes costs more than it saves.
+MOST_LISTED = 256  # Where the host cannot see the batch, the gates run for up to so many codes.
+
+
+@leaf
+def _columns(inputs: Inputs, places: tuple[int, ...]) -> Any:
+    """The code's fields out of `[B, F]` ids. A mapping may keep its other fields."""
+    return reordered(inputs, places) if isinstance(inputs, Tensor) else inputs
+
+
+def _groups(x: Embedded, places: Sequence[Place]) -> tuple[Tensor, int] | None:
+    """A number for each sample's code, `[B]`, and how many codes there are. None if too many."""
+    kinds, batch = {p.kind for p in places}, x.vectors.shape[0]
+    if x.ids is None or (x.scales is not None and x.scales.requires_grad):
+        return None
+    group = torch.zeros_like(x.ids[:, 0], dtype=torch.int64)
+    if not (x.ids.is_cpu and tracing.mode() == "eager"):  # so number every possible code
+        count = math.prod([p.rows for p in places])
+        if kinds != {"Categorical"} or count > MOST_LISTED or batch == 1:
+            return None
+        for p, rows in zip(places, x.ids.unbind(1), strict=True):
+            group = group * p.rows + (rows - p.start)
+        return group, count
+    if not kinds <= {"Categorical", "Numeric"} or batch < FEWEST_SAMPLES:
+        return None
+    for key in (*x.ids.T, *([] if x.scales is None else x.scales.T)):
+        values = key.unique(return_inverse=True)[1]
+        distinct, group = (group * batch + values).unique(return_inverse=True)
+    return (group, len(distinct)) if 4 * len(distinct) <= 3 * batch else None
+
+
+def _codes(embedding: Any, inputs: Inputs, grouped: bool) -> tuple[Tensor, Tensor | None]:
+    """`code` and `group` for POSO's layers, so that the gates run once for each distinct code."""
+    x = embed(embedding, inputs, factored=grouped)
+    found = _groups(x, embedding.layout.places) if grouped and x.ids is not None else None
+    if found is None:
+        return flat(x), None
+    # The last sample of each code stands for it, and takes the gradient of them all. A code that no
+    # sample has reads a row of zeros, which comes first.
+    group, count = found
+    numbers = torch.arange(1, group.shape[0] + 1, device=group.device)
+    last = group.new_zeros(count).scatter_reduce(0, group, numbers, "amax")
+    return F.pad(flat(x), (0, 0, 1, 0))[last], group
 
 
 def _code_and_fields(code: int, width: int, fields: Sequence[Any]) -> list[Any]:
+    """Labels for the inputs of a gate with context: the code, and then each field's elements."""
     return [*range(code), *product(fields, range(width))]
 
 
@@ -122,86 +163,18 @@ class POSO(FieldModel):
         gates = [name for name, _ in self.named_modules() if name.endswith(".hidden")]
         of_fields = {k: axis for name in first for k, axis in warm_start.linear(name).items()}
         of_code = {k: axis for name in gates for k, axis in warm_start.linear(name).items()}
-        if self.context:  # they read the code, and then the fields
+        if self.context:  # the gates read the code, and then the fields
             of_code = {f"{name}.weight": None for name in gates}
             for name in gates:
                 of_fields |= warm_start.linear(name, partial(_code_and_fields, *self._sizes))
         return {"embedding.": of_fields, "codes.": of_code}
 
     def forward(self, inputs: Inputs) -> Tensor:
-        x = self.embedding(inputs)
-        code, group = codes_of(self.codes, inputs, self._code_places, not self.context)
-        first = (
-            first_layer_for(self.embedding, inputs, x) if is_plain(self.body, *_BODIES) else None
-        )
-        x = x.flatten(1)
-        given = x, code, group, x if self.context else None
-        h = self.body(*given) if first is None else self.body._run(*given, first)
+        x = embed(self.embedding, inputs)
+        code, group = _codes(self.codes, _columns(inputs, self._code_places), not self.context)
+        rows = flat(x)  # what a hook on the body expects
+        given = x if is_plain(self.body, POSOMLP, POSOMMoE) else rows
+        h = self.body(given, code, group, rows if self.context else None)
         if len(self.heads) == 1:
             return self.heads[0](h).squeeze(1)
         return torch.cat([head(h[:, t]) for t, head in enumerate(self.heads)], 1)
-
-
-FEWEST_SAMPLES = 64  # under this, finding the codes costs more than it saves
-MOST_LISTED = 256  # codes, where the host cannot see which ones came
-
-
-@leaf
-def _columns(inputs: Inputs, places: tuple[int, ...]) -> Any:
-    if isinstance(inputs, Tensor):
-        return inputs.index_select(1, constants((places,), inputs.device)[0])
-    return inputs
-
-
-def _found(keys: Sequence[Tensor]) -> tuple[Tensor, int]:
-    group = torch.zeros_like(keys[0], dtype=torch.int64)
-    for key in keys:
-        distinct, group = (group * len(key) + key.unique(return_inverse=True)[1]).unique(
-            return_inverse=True
-        )
-    return group, len(distinct)
-
-
-def _listed(rows: Tensor, places: Sequence[Any]) -> tuple[Tensor, int]:
-    group = torch.zeros_like(rows[:, 0])
-    for p, column in zip(places, rows.unbind(1), strict=True):
-        group = group * p.rows + (column - p.start)
-    return group, math.prod([p.rows for p in places])
-
-
-def codes_of(
-    embedding: Any, inputs: Inputs, places: tuple[int, ...], grouped: bool
-) -> tuple[Tensor, Tensor | None]:
-    """`code` and `group` for POSO's layers. `places` are the code's among `[B, F]` ids."""
-    inputs = _columns(inputs, places)
-    if not (
-        grouped and is_plain(embedding, FieldEmbedding) and isinstance(inputs, Mapping | Tensor)
-    ):
-        return embedding(inputs).flatten(1), None
-    own = embedding.layout.places
-    columns: list[Any] = [inputs] if isinstance(inputs, Tensor) else [inputs[p.name] for p in own]
-    kinds = {p.kind for p in own}
-    if not all(isinstance(t, Tensor) and not t.requires_grad for t in columns):
-        return embedding(inputs).flatten(1), None
-    visible = columns[0].is_cpu and tracing.mode() == "eager"
-    if visible:
-        possible = kinds <= {"Categorical", "Numeric"} and max(map(len, columns)) >= FEWEST_SAMPLES
-    else:
-        possible = kinds == {"Categorical"} and math.prod([p.rows for p in own]) <= MOST_LISTED
-        possible = possible and any([t.shape[0] != 1 for t in columns])
-    if not possible:
-        return embedding(inputs).flatten(1), None
-    x, rows, numbers = embedding._factors(inputs)
-    if numbers is not None:
-        x = (x * numbers.unsqueeze(2)).to(x.dtype)
-    if visible:
-        keys = [(numbers if p.kind == "Numeric" else rows)[:, i] for i, p in enumerate(own)]
-        group, count = _found(keys)
-        if 4 * count > 3 * len(group):
-            return x.flatten(1), None
-    else:
-        group, count = _listed(rows, own)
-    # One sample stands for each code, and takes the gradient of them all. An absent code is zeros.
-    order = torch.arange(1, group.shape[0] + 1, device=group.device)
-    chosen = group.new_zeros(count).scatter_reduce(0, group, order, "amax")
-    return torch.cat([x.new_zeros(1, *x.shape[1:]), x]).flatten(1)[chosen], group

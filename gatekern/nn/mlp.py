@@ -1,7 +1,4 @@
-"""A stack of stock layers whose products go through `dense_layer`.
-
-The dense stacks of every layer and model.
-"""
+"""The stacks of dense layers in every model: `MLP`, its BatchNorm, and how a stack is built."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -12,85 +9,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting  # type: ignore[attr-defined, unused-ignore]
 
 from ..distributed import tensors
-from ..ops import blas, dense_layer
-from ..ops.common import autocast_type, compute_type
-from ..ops.dense_layer import routes
-from ..runtime import checks, tracing
+from ..ops.common import compute_type
+from ..runtime import checks
 from ..runtime.checks import Factory
 from ..runtime.tracing import leaf
 from ._edits import is_plain
-
-
-def may_skip(rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
-    """For a product with rows of this dtype. Only a CPU's float32 products can leave anything out,
-    and only large ones gain by it."""
-    if is_dynamo_compiling():
-        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-        # A branch on the number of rows would recompile.
-        small = statically_known_true(rows * weight.numel() < routes.SMALLEST)
-        if small or weight.numel() < routes.SMALLEST >> 13 or tracing.mode() == "export":
-            return False
-    elif tracing.mode() != "eager" or not routes.is_large(rows, weight):
-        return False
-    cast = autocast_type(weight)
-    if not weight.is_cpu or dtype == torch.float64 or not (cast or dtype == weight.dtype):
-        return False
-    return not blas.multiplies_in(cast or dtype)
-
-
-def worth_fusing(x: Tensor, weight: Tensor) -> bool:
-    """What a Linear would refuse is left for it to."""
-    if not (isinstance(x, Tensor) and x.is_cpu and x.layout == torch.strided) or x.is_nested:
-        return False
-    if min(weight.shape) < routes.NARROWEST or x.dim() < 2 or x.shape[-1] != weight.shape[1]:
-        return False
-    return x.is_floating_point() and may_skip(x.numel() // weight.shape[1], weight, x.dtype)
-
-
-def fuses(linear: Any, x: Tensor) -> bool:
-    if type(linear) is not nn.Linear or not isinstance(x, Tensor) or tracing.mode() == "jit":
-        return False
-    return worth_fusing(x, linear.weight) and is_plain(linear, nn.Linear)
-
-
-def fused(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str = "identity",
-    rectified: bool = False,
-    gate: tuple[Tensor | None, Tensor | None, float] = (None, None, 2.0),
-) -> Tensor:
-    """`rectified` says that x is a ReLU's result, of whose gradient nothing else takes notice."""
-    call = dense_layer.DenseLayer(
-        x=x.flatten(0, -2),
-        weight=weight,
-        bias=bias,
-        z=gate[0],
-        group=gate[1],
-        scale=float(gate[2]),
-        activation=activation,
-        rectified=rectified,
-    )
-    return (
-        dense_layer.run(call) if x.dim() == 2 else dense_layer.run(call).unflatten(0, x.shape[:-1])
-    )
-
-
-def through(linear: Any, x: Tensor, relu: bool = False, rectified: bool = False) -> Tensor:
-    """`linear(x)` for any module, and then a ReLU if asked."""
-    if fuses(linear, x):
-        return fused(x, linear.weight, linear.bias, "relu" if relu else "identity", rectified)
-    return torch.relu(linear(x)) if relu else linear(x)
+from .linear import flat, fuses, is_request, through
+from .linear import may_skip as may_skip
 
 
 def leaves_rectified(module: Any, rectified: bool) -> bool:
-    """Whether the module's result is a ReLU's, given whether its input is."""
+    """Whether the module's result comes straight from a ReLU, given whether its input does."""
     if is_plain(module, nn.Sequential, MLP):
         for inner in module:
             rectified = leaves_rectified(inner, rectified)
@@ -98,18 +30,25 @@ def leaves_rectified(module: Any, rectified: bool) -> bool:
     return is_plain(module, nn.ReLU) or (rectified and is_plain(module, nn.Dropout, nn.Identity))
 
 
-def run_layers(modules: Sequence[Any], x: Tensor, rectified: bool = False) -> Tensor:
-    """A layer with no ReLU on either side has no zeros, and is left to PyTorch."""
-    absorbed = False
+def run_layers(modules: Sequence[Any], x: Any, rectified: bool = False) -> Tensor:
+    """Applies the modules in turn to a tensor or an `Embedded`.
+
+    A Linear with a ReLU on either side becomes a `dense_layer`, which also does a ReLU that follows
+    it directly. Any other Linear meets no zeros, and is left to PyTorch.
+    """
+    done = False  # whether the Linear before this module has done its work
     for i, module in enumerate(modules):
         following = modules[i + 1 : i + 3]
-        if absorbed:
-            absorbed = False
-        elif fuses(module, x) and (rectified or any(leaves_rectified(m, False) for m in following)):
-            rectified, before = bool(following) and is_plain(following[0], nn.ReLU), rectified
-            x, absorbed = through(module, x, rectified, before), rectified
+        if done:
+            done = False
+        elif is_request(x) or (
+            fuses(module, flat(x))
+            and (rectified or any(leaves_rectified(m, False) for m in following))
+        ):
+            done = bool(following) and is_plain(following[0], nn.ReLU)
+            x, rectified = through(module, x, done, rectified), done
         else:
-            x, rectified = module(x), leaves_rectified(module, rectified)
+            x, rectified = module(flat(x)), leaves_rectified(module, rectified)
     return x
 
 
@@ -147,7 +86,11 @@ ACTIVATIONS = *WITHOUT_WEIGHTS, "prelu"
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """For `[B, H]`. With under two rows it uses its running statistics, and leaves them alone."""
+    """BatchNorm of `[B, H]` that also trains on a batch of one row or none.
+
+    Such a batch has no variance, so it is normalised by the running statistics, which stay as they
+    are. A rare scenario of MultiFS often has one.
+    """
 
     joins_ranks = False  # whether the batch is that of all processes together
 
@@ -155,6 +98,7 @@ class BatchNorm(nn.BatchNorm1d):
         return _normalise(self, input)
 
     def among(self, x: Tensor, counted: Tensor) -> Tensor:
+        """As `forward`, where only the rows that `counted [B, 1]` marks are in the batch."""
         return _normalise_any_rows(self, x, counted)
 
 
@@ -170,16 +114,13 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
             return _normalise_any_rows(norm, x)
     if enough or not norm.training:
         return nn.BatchNorm1d.forward(norm, x)
-    # Backward reads these, and another batch may have updated them by then.
+    # They are copied because backward reads them, and another batch may update them before that.
     mean, variance = norm.running_mean.clone(), norm.running_var.clone()
     return F.batch_norm(x, mean, variance, norm.weight, norm.bias, eps=norm.eps)
 
 
 def _normalise_any_rows(norm: Any, x: Tensor, counted: Tensor | None = None) -> Tensor:
-    """The same with no branch on the number of rows, which under MultiFS depends on the data.
-
-    Only the rows that `counted [B, 1]` marks are part of the batch.
-    """
+    """BatchNorm with no branch on the number of rows, which a graph or a GPU cannot tell us."""
     wide = x.to(compute_type(x))
     mean, variance = norm.running_mean.to(wide.dtype), norm.running_var.to(wide.dtype)
 
@@ -218,7 +159,8 @@ class Stack:
         checks.option("activation", self.activation, ACTIVATIONS)
 
     def nonlinearity(self, width: int, factory: Factory) -> nn.Module:
-        """One module with or without BatchNorm, so that no option renames a Linear's keys."""
+        """The activation, after BatchNorm if there is one. They count as one module, so that the
+        Linears have the same keys under any options."""
         prelu = self.activation == "prelu"
         activation = nn.PReLU(width, **factory) if prelu else WITHOUT_WEIGHTS[self.activation]()
         if not self.batch_norm:
@@ -226,11 +168,11 @@ class Stack:
         return nn.Sequential(OrderedDict(norm=BatchNorm(width, **factory), activation=activation))
 
     def after_linear(self, width: int, factory: Factory) -> list[nn.Module]:
-        """For a first layer whose product the caller computes."""
+        """A hidden layer without its Linear, for a caller that computes the product itself."""
         return [self.nonlinearity(width, factory), nn.Dropout(self.dropout)]
 
     def layers(self, widths: Sequence[int], factory: Factory) -> MLP:
-        """From each width to the next."""
+        """One hidden layer from each of `widths` to the next."""
         stack = MLP()
         for a, b in pairwise(widths):
             stack.extend([nn.Linear(a, b, **factory), *self.after_linear(b, factory)])

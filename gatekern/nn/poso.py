@@ -1,6 +1,6 @@
 """POSO: layers multiplied by a gate that a small personalisation code drives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,13 +13,13 @@ from ..runtime import checks
 from ..runtime.checks import Device, Factory, check_not_negative, check_positive, check_widths
 from ..runtime.tracing import leaf
 from ._edits import is_plain
-from .mlp import Stack, fused, fuses, leaves_rectified, through
-
-First = Callable[[nn.Module], Tensor] | None  # a faster way to apply a first layer to x
+from .linear import Embedded, flat, fused, fuses, is_request, through
+from .mlp import Stack, leaves_rectified
 
 
 @leaf
 def _per_sample(batch: int, rows: Tensor, group: Tensor | None) -> Tensor:
+    """`[batch, n]`: each sample's row, chosen by `group`, or broadcast if there is none."""
     if group is None:
         return rows.expand(batch, -1)
     checks.tensor("group", group, checks.INTEGERS, rows)
@@ -145,7 +145,8 @@ def for_mixture(
     """`gated_mixture`'s `experts [B, E, H]` and `z [B, E]`, under a POSOGate of scale 2."""
     if is_plain(gate, POSOGate):
         return experts, gate.sample_logits(experts.shape[0], code, group, context)
-    # The gate is called on ones, and the mixture's own sigmoid(0) undoes its scale.
+    # An edited gate must be called. On ones it gives 2 * sigmoid(z), and the mixture then
+    # multiplies by sigmoid(0) = 1/2 in place of sigmoid(z).
     gates = gate(torch.ones_like(experts[..., 0]), code, group, context=context)
     return experts * gates.unsqueeze(2), torch.zeros_like(gates)
 
@@ -200,32 +201,37 @@ class POSOMLP(nn.Module):
             for width in hidden_dims
         )
         self.dropout = nn.Dropout(dropout)
-        self.unfused = nn.ModuleList()  # for each layer, what its gate's kernel does not do
+        self.unfused = nn.ModuleList()  # each layer's BatchNorm and PReLU, which no gate kernel has
         if rest != Stack("identity"):
             self.unfused.extend(rest.nonlinearity(width, factory) for width in hidden_dims)
 
     def forward(
-        self, x: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
+        self,
+        x: Tensor | Embedded,
+        code: Tensor,
+        group: Tensor | None = None,
+        context: Tensor | None = None,
     ) -> Tensor:
-        return self._run(x, code, group, context, None)
-
-    def _run(
-        self, x: Tensor, code: Tensor, group: Tensor | None, context: Tensor | None, first: First
-    ) -> Tensor:
-        rectified = False
+        rectified = False  # whether x comes straight from a gated ReLU
         layer: Any
+        gate: Any
         for i, (layer, gate) in enumerate(zip(self.layers, self.gates, strict=True)):
-            plain: Any = gate if is_plain(gate, POSOGate) else None
-            relu = plain is not None and plain.activation == "relu"
-            known = first(layer) if first is not None and i == 0 else None
-            if known is None and relu and not self.unfused and fuses(layer, x) and x.dim() == 2:
-                logits = *plain._logits(x.shape[0], code, group, context), plain.scale
-                x = fused(x, layer.weight, layer.bias, "relu", rectified, logits)
+            relu, rows = is_plain(gate, POSOGate) and gate.activation == "relu", flat(x)
+            if (
+                relu
+                and not (self.unfused or is_request(x))
+                and fuses(layer, rows)
+                and rows.dim() == 2
+            ):
+                z, rows_of_z = gate._logits(rows.shape[0], code, group, context)
+                gating = {"z": z, "group": rows_of_z, "scale": float(gate.scale)}
+                h = fused(
+                    x, layer.weight, layer.bias, activation="relu", rectified=rectified, **gating
+                )
             else:
-                if (h := known) is None:
-                    h = through(layer, x, rectified=rectified) if relu else layer(x)
+                h = through(layer, x, rectified=rectified) if relu or is_request(x) else layer(rows)
                 if self.unfused:
                     h = self.unfused[i](h.flatten(0, -2)).reshape_as(h)
-                x = gate(h, code, group, context=context)
-            x, rectified = self.dropout(x), leaves_rectified(self.dropout, relu)
-        return x
+                h = gate(h, code, group, context=context)
+            x, rectified = self.dropout(h), leaves_rectified(self.dropout, relu)
+        return flat(x)

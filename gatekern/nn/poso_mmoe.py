@@ -1,7 +1,7 @@
 """POSO's multi-gate mixture of experts."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,9 @@ from ..runtime import checks
 from ..runtime.checks import Device, Factory, check_positive, check_widths
 from ..runtime.tracing import leaf
 from ._edits import in_features, is_plain
-from .mlp import MLP, Stack, fused, run_layers, worth_fusing
-from .poso import First, POSOGate, for_mixture
+from .linear import Embedded, flat, fused, is_request, worth_fusing
+from .mlp import MLP, Stack, run_layers
+from .poso import POSOGate, for_mixture
 
 
 @leaf
@@ -24,7 +25,7 @@ def _checked(x: Tensor, tasks: nn.Module) -> Tensor:
 
 
 def _start_alike(experts: Sequence[Any]) -> bool:
-    """Whether each starts with a stock Linear and ReLU, of one size, that nothing watches."""
+    """Whether each starts with a stock Linear and ReLU, all plain and of one size."""
     if not all(is_plain(e, nn.Sequential, MLP) and len(e) > 1 for e in experts):
         return False
     if not all(is_plain(e[0], nn.Linear) and is_plain(e[1], nn.ReLU) for e in experts):
@@ -34,15 +35,14 @@ def _start_alike(experts: Sequence[Any]) -> bool:
     )
 
 
-def _at_once(experts: Sequence[Any], x: Tensor) -> Tensor:
-    """The first layers are one wide product. In eval mode, joining their weights would cost a
-    small batch more than it saves."""
-    weight, bias = (
-        torch.cat([e[0].weight for e in experts]),
-        torch.cat([e[0].bias for e in experts]),
-    )
-    fuse = worth_fusing(x, weight)
-    first = fused(x, weight, bias, "relu") if fuse else F.linear(x, weight, bias).relu_()
+def _at_once(experts: Sequence[Any], x: Tensor | Embedded) -> Tensor:
+    """The experts' results, `[B, E, H]`, with their first layers joined into one wide product."""
+    weight = torch.cat([e[0].weight for e in experts])
+    bias = torch.cat([e[0].bias for e in experts])
+    if worth_fusing(flat(x), weight):
+        first = fused(x, weight, bias, activation="relu")
+    else:
+        first = F.linear(flat(x), weight, bias).relu_()
     first = first.unflatten(1, (len(experts), -1))
     rests = [list(e)[2:] for e in experts]
     if all(is_plain(m, nn.Dropout) and m.p == 0 for rest in rests for m in rest):
@@ -96,22 +96,21 @@ class POSOMMoE(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
+        self,
+        x: Tensor | Embedded,
+        code: Tensor,
+        group: Tensor | None = None,
+        context: Tensor | None = None,
     ) -> Tensor:
-        return self._run(x, code, group, context, None)
-
-    def _run(
-        self, x: Tensor, code: Tensor, group: Tensor | None, context: Tensor | None, first: First
-    ) -> Tensor:
-        x, count = _checked(x, self.tasks), len(self.experts)
-        if first is not None and all(is_plain(e, MLP) for e in self.experts):
-            stacks: list[Any] = [list(cast(MLP, e)) for e in self.experts]
-            experts = torch.stack([run_layers(s[1:], first(s[0])) for s in stacks], 1)
-        elif self.training and _start_alike(list(self.experts)):
-            experts = _at_once(list(self.experts), x)
+        rows, count = _checked(flat(x), self.tasks), len(self.experts)
+        every: list[Any] = list(self.experts)
+        if is_request(x) and all(is_plain(e, MLP) for e in every):
+            experts = torch.stack([run_layers(list(e), x) for e in every], 1)
+        elif self.training and _start_alike(every):  # in eval mode, batches are too small to gain
+            experts = _at_once(every, x)
         else:
-            experts = torch.stack([expert(x) for expert in self.experts], 1)
+            experts = torch.stack([expert(rows) for expert in every], 1)
         gated = for_mixture(experts, self.gate, code, group, context)
-        logits = self.tasks(x)
+        logits = self.tasks(rows)
         logits = logits.reshape(logits.shape[0], logits.shape[1] // count, count)
         return gated_mixture(gated[0], gated[1], logits, scale=self.scale)

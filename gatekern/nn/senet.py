@@ -1,7 +1,4 @@
-"""Field reweighting: FiBiNET's SENet, and the one-layer form.
-
-FiBiNET++'s SENet.
-"""
+"""Field reweighting: FiBiNET's SENet, its one-layer form, and FiBiNET++'s SENet."""
 
 from typing import Any
 
@@ -11,7 +8,7 @@ from torch import Tensor, nn
 
 from ..ops.common import ACTIVATION_FORMULAS
 from ..ops.gate_multiply import gate_multiply
-from ..ops.squeeze_excite import ACTIVATIONS, SQUEEZES, squeeze_excite
+from ..ops.squeeze_excite import ACTIVATIONS, SQUEEZES, Excitation
 from ..ops.squeeze_excite_plus import check_groups, squeeze_excite_plus, squeezed
 from ..runtime import checks
 from ..runtime.checks import Device, Factory, check_not_negative, check_positive, warn_of_default
@@ -21,20 +18,24 @@ from ._edits import as_input_of, is_plain
 _STORED = "relu", "sigmoid", "identity"  # a checkpoint holds the place of one
 
 
+def _excitation(reduce: Any, expand: Any, squeeze: str, activation: str) -> Excitation | None:
+    if not (is_plain(reduce, nn.Linear) and is_plain(expand, nn.Linear)):
+        return None
+    return Excitation(reduce.weight, expand.weight, reduce.bias, expand.bias, squeeze, activation)
+
+
 @leaf
 def _reweight(
     x: Tensor, reduce: Any, expand: Any, squeeze: str, activation: str, return_gates: bool
 ) -> Any:
+    """The fused op, or its formula through the two layers if they have hooks or were replaced."""
     fields = getattr(reduce, "in_features", None)
     if x.dim() != 3 or (fields and x.shape[1] != fields):
         raise checks.wrong_shape("x", x, f"[B, {fields or 'F'}, D]")
-    if is_plain(reduce, nn.Linear) and is_plain(expand, nn.Linear):
-        weights = reduce.weight, expand.weight, reduce.bias, expand.bias
-        return squeeze_excite(
-            x, *weights, squeeze=squeeze, activation=activation, return_gates=return_gates
-        )
-    z = x.amax(2) if squeeze == "max" else x.mean(2) if squeeze == "mean" else x.sum(2)
-    gates = ACTIVATION_FORMULAS[activation](expand(torch.relu(reduce(as_input_of(reduce, z)))))
+    if (excitation := _excitation(reduce, expand, squeeze, activation)) is not None:
+        return excitation.reweight(x, return_gates)
+    z = as_input_of(reduce, SQUEEZES[squeeze](x, 2))
+    gates = ACTIVATION_FORMULAS[activation](expand(torch.relu(reduce(z))))
     out = (gates.unsqueeze(2) * x).to(x.dtype)
     return (out, gates.to(x.dtype)) if return_gates else out
 
@@ -74,7 +75,7 @@ class SENet(nn.Module):
     ) -> None:
         super().__init__()
         check_positive(num_fields=num_fields, reduction_ratio=reduction_ratio)
-        checks.option("squeeze", squeeze, SQUEEZES)
+        checks.option("squeeze", squeeze, list(SQUEEZES))
         self._named, activation = activation is not None, activation or "sigmoid"
         checks.option("activation", activation, ACTIVATIONS)
         self.squeeze, self.activation = squeeze, activation
@@ -85,6 +86,10 @@ class SENet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _reweight(x, self.reduce, self.expand, self.squeeze, self.activation, False)
+
+    def _excitation(self) -> Excitation | None:
+        """The weights for a caller that applies the gates itself, if the inner layers are plain."""
+        return _excitation(self.reduce, self.expand, self.squeeze, self.activation)
 
     @torch.no_grad()
     def importances(self, x: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
-"""csrc/params/distinct_pairs.h says what each field holds.
+"""bilinear_linear for fields that were looked up by id: a CPU multiplies each distinct pair once.
 
-bilinear_linear for fields that were looked up by id. A CPU multiplies each distinct pair once.
+A batch is numbered once, by `number_ids`, and every product of the step reads that numbering.
+csrc/params/distinct_pairs.h describes the fields of the kernels' records.
 
-It is not public, because it trusts that x is the same wherever the id is, and its gradient of x is
-right only once it is summed over each id's samples, as a lookup's backward does.
+These ops are not public. They trust that x is the same wherever the id is, and the gradient of x
+is right only once it is summed over each id's samples, as a lookup's backward does.
 """
 
 from collections.abc import Iterator
@@ -13,15 +14,14 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.dispatch import OPS, Dispatcher
 from ..runtime.layout import cast
 from ..runtime.op import Op
-from ..runtime.records import Allocator, Backend, kernel
+from ..runtime.records import Allocator, Backend, Pass, Record, empty, kernel
 from . import blas
 from .bilinear_interaction import count_pairs, pair_indices
-from .bilinear_linear import check_linear, linear_formula
-from .bilinear_linear.records import Backward, BilinearLinear, Forward
-from .common import autocast_type
+from .bilinear_linear import BilinearLinear, check_linear, linear_formula
+from .bilinear_linear import op as linear_op
+from .common import autocast
 from .dense_layer import census
 from .dense_layer.census import Numbering
 
@@ -59,10 +59,67 @@ class DistinctPairsBackward(NamedTuple):
     ddense: Tensor | None
 
 
-ROWS = 8192  # at a time, so that their gradients stay in the cache
-MOST_DISTINCT = 0.6  # of a pair's samples. Past this, finding the repeats costs more than it saves.
-MOST_WORK = 0.75  # of the work without repeats. Past this, the library's products are faster.
-_LINEAR = OPS["bilinear_linear"].op
+MOST_DISTINCT = 0.6  # A pair of fields with a larger share of distinct ids is made for each sample.
+MOST_WORK = 0.75  # Past this share of the work without repeats, BLAS is faster.
+
+
+class NumberIds(NamedTuple):
+    ids: Tensor
+    width: int  # D
+    units: int  # H of the pairs' layer, or 0 to number the fields alone
+
+
+def _pays(c: NumberIds, first: Numbering) -> bool:
+    """Whether multiplying each distinct pair once is cheaper than the dense route.
+
+    The unit of cost is one `[D] @ [D, H]` product, of which the dense route has one for each sample
+    and pair of fields. Adding a distinct pair's product to a sample costs 2/D of that.
+    """
+    fields, rows = c.ids.shape[1], first.codes.shape[1]
+    of_fields, of_pairs = first.counts[:fields], first.counts[fields:]
+    work = torch.where(of_pairs > MOST_DISTINCT * rows, rows, of_pairs + 2 * rows / c.width).sum()
+    # Field i is the left one of F - 1 - i pairs, whose matrices each meet its distinct vectors.
+    left_ids = (of_fields * torch.arange(fields - 1, -1, -1, device="cpu")).sum()
+    laying_out = len(of_pairs) * (32 + 8 * rows / c.units)
+    return bool(work + left_ids * c.width / c.units + laying_out < MOST_WORK * rows * len(of_pairs))
+
+
+class _Number(Op[NumberIds]):
+    outputs, constants = ("codes", "counts"), ("ids",)
+
+    def check(self, c: NumberIds) -> None:
+        checks.tensor("ids", c.ids, checks.INTEGERS)
+        if c.ids.dim() != 2:
+            raise checks.wrong_shape("ids", c.ids, "[B, F]")
+
+    def formula(self, c: NumberIds) -> tuple[Tensor, ...]:
+        return tuple([t.zero_() for t in self.allocate(c, empty, False)[1:]])
+
+    def allocate(self, c: NumberIds, empty: Allocator, training: bool) -> Record:
+        keys = c.ids.shape[1] + (count_pairs(c.ids.shape[1]) if c.units else 0)
+        codes, counts = census.empty_numbering(empty, c.ids, keys)
+        return self.Forward(call=c, codes=codes, counts=counts)
+
+    def forward(self, backend: Backend, p: Pass[NumberIds]) -> None:
+        for rows, part in census.parts_of(Numbering(codes=p.codes, counts=p.counts)):
+            backend.launch(NumberPairs(ids=p.call.ids[rows], into=part))
+            if p.call.units and rows.start == 0 and not _pays(p.call, part):
+                p.counts.zero_()
+                p.codes[:, rows.stop :].zero_()
+                return
+
+
+_number = _Number("number_ids", NumberIds)
+
+
+def number_ids(ids: Tensor, width: int = 0, units: int = 0) -> Numbering:
+    """Numbers the distinct ids of each field of `ids [B, F]`, in which -1 is unlike any other.
+
+    Given D and H of the pairs' layer, it also numbers the distinct pairs of ids. If too few of
+    those repeat, every count is 0, and that sends the layer's products to the dense route.
+    """
+    codes, counts = _number.run(NumberIds(ids=ids, width=width, units=units))
+    return Numbering(codes=codes, counts=counts)
 
 
 class ByIds(NamedTuple):
@@ -70,137 +127,86 @@ class ByIds(NamedTuple):
     weight: Tensor
     dense: Tensor
     bias: Tensor | None
-    ids: Tensor
+    codes: Tensor
+    counts: Tensor
     scale: Tensor | None
     kind: str
 
 
-class _Forward(NamedTuple):
-    call: ByIds
-    out: Tensor
-
-
-class _Backward(NamedTuple):
-    call: ByIds
-    grad: Tensor
-    dx: Tensor | None
-    dweight: Tensor | None
-    ddense: Tensor | None
-    dbias: Tensor | None
-    dscale: Tensor | None
-
-
-def _numbered(backend: Backend, ids: Tensor) -> Numbering:
-    numbering = census.numbering_for(backend, ids, ids.shape[1] + count_pairs(ids.shape[1]))
-    backend.launch(NumberPairs(ids=ids, into=numbering))
-    return numbering
-
-
-def _pays(c: ByIds, counts: Tensor, rows: int) -> bool:
-    """In rows that meet `dense`. Adding one up costs as much as two of its D terms."""
-    (_, fields, width), hidden = c.x.shape, len(c.dense)
-    distinct = counts[fields:]
-    work = torch.where(distinct > MOST_DISTINCT * rows, rows, distinct + 2 * rows / width).sum()
-    left_ids = (counts[:fields] * torch.arange(fields - 1, -1, -1, device="cpu")).sum()
-    # Each pair's matrix meets each left id, and each pair is laid out.
-    work += left_ids * width / hidden + len(distinct) * (32 + 8 * rows / hidden)
-    return bool(work < MOST_WORK * rows * len(distinct))
-
-
-def _parts(backend: Backend, c: ByIds) -> Iterator[tuple[slice, DistinctPairs]] | None:
-    """The batch in parts, unless the first has too few repeats."""
-    batch, fields, width = c.x.shape
-    if backend.on_gpu or fields == 1 or blas.product_type(c.x, c.dense) != torch.float32:
-        return None
-    size = -(-batch // -(-batch // ROWS))
-    first = _numbered(backend, c.ids[:size])
-    if not _pays(c, first.counts, size):
-        return None
-    weight, dense = c.weight.float(), c.dense.float()
+def _parts(c: ByIds) -> Iterator[tuple[slice, DistinctPairs]]:
+    """The batch's parts as the kernels take them: in float32, with a matrix for each pair."""
+    weight, dense, width = c.weight.float(), c.dense.float(), c.x.shape[2]
     if c.kind != "interaction":
         weight = weight.reshape(-1, width, width)[_matrix_of_each_pair(c)]
-
-    def part(start: int) -> tuple[slice, DistinctPairs]:
-        rows = slice(start, start + size)
-        return rows, DistinctPairs(
+    for rows, numbering in census.parts_of(Numbering(codes=c.codes, counts=c.counts)):
+        part = DistinctPairs(
             x=c.x[rows].float(),
             scale=None if c.scale is None else c.scale[rows].float(),
             weight=weight,
             dense=dense,
-            numbering=_numbered(backend, c.ids[rows]) if start else first,
-            most=int(MOST_DISTINCT * size),
+            numbering=numbering,
+            most=int(MOST_DISTINCT * numbering.codes.shape[1]),
         )
-
-    return map(part, range(0, batch, size))
+        yield rows, part
 
 
 def _matrix_of_each_pair(c: ByIds) -> Tensor:
     return pair_indices(c.x.shape[1], c.x.device)[0] * (c.kind == "each")
 
 
-def _write_scaled(out: Tensor, x: Tensor, scale: Tensor) -> None:
-    torch.mul(x, scale.unsqueeze(2), out=out)
-
-
-def _write_dots(out: Tensor, a: Tensor, b: Tensor) -> None:
-    out.copy_((a.float() * b).sum(2))
-
-
-def _without_ids(backend: Backend, c: ByIds) -> BilinearLinear:
-    x = c.x
-    if c.scale is not None:
-        backend.call(_write_scaled, x := backend.empty(x), c.x, c.scale)
+def _without_ids(c: ByIds) -> BilinearLinear:
+    x = c.x if c.scale is None else (c.x * c.scale.unsqueeze(2)).to(c.x.dtype).contiguous()
     return BilinearLinear(x=x, weight=c.weight, dense=c.dense, bias=c.bias, kind=c.kind)
 
 
-def _backward_without_ids(backend: Backend, p: _Backward) -> None:
+def _backward_without_ids(backend: Backend, p: Pass[ByIds]) -> None:
+    """bilinear_linear's backward, and then the chain rule through `x * scale`."""
     c = p.call
     dx = backend.empty(c.x) if p.dx is None and p.dscale is not None else p.dx
-    call = _without_ids(backend, c)
-    _LINEAR.backward(
-        backend,
-        Backward(call=call, grad=p.grad, dx=dx, dweight=p.dweight, ddense=p.ddense, dbias=p.dbias),
-    )
-    if p.dscale is not None:
-        backend.call(_write_dots, p.dscale, dx, c.x)
+    gradients = {"dx": dx, "dweight": p.dweight, "ddense": p.ddense, "dbias": p.dbias}
+    linear_op.backward(backend, linear_op.Backward(call=_without_ids(c), grad=p.grad, **gradients))
+    if dx is not None and p.dscale is not None:
+        p.dscale.copy_((dx.float() * c.x).sum(2))
     if p.dx is not None and c.scale is not None:
-        backend.call(_write_scaled, p.dx, p.dx, c.scale)
+        p.dx.mul_(c.scale.unsqueeze(2))
 
 
 def _zeros_for(gradient: Tensor | None) -> Tensor | None:
+    """Where the kernel adds a gradient up: in float32, and in the gradient itself if it is."""
     if gradient is None or gradient.dtype == torch.float32:
         return gradient if gradient is None else gradient.zero_()
     return torch.zeros_like(gradient, dtype=torch.float32)
 
 
-class _Op(Op[ByIds, _Forward, _Backward]):
+class _Op(Op[ByIds]):
+    constants = "codes", "counts"
+
     def check(self, c: ByIds) -> None:
         check_linear(c.x, c.weight, c.dense, c.bias, c.kind)
-        for name, t, dtypes in (("ids", c.ids, checks.INTEGERS), ("scale", c.scale, checks.FLOATS)):
-            if t is not None:
-                checks.tensor(name, t, dtypes, c.x)
-                checks.shape(name, t, "[B, F]", *c.x.shape[:2])
+        census.check_numbering(c.codes, c.counts, c.x, c.x.shape[1] + count_pairs(c.x.shape[1]))
+        if c.scale is not None:
+            checks.tensor("scale", c.scale, checks.FLOATS, c.x)
+            checks.shape("scale", c.scale, "[B, F]", *c.x.shape[:2])
 
     def formula(self, c: ByIds) -> tuple[Tensor]:
         x = c.x if c.scale is None else c.x * c.scale.unsqueeze(2)
         return (linear_formula(x, c.weight, c.dense, c.bias, c.kind)[0].to(c.x.dtype),)
 
-    def allocate(self, c: ByIds, empty: Allocator, training: bool) -> _Forward:
-        return _Forward(call=c, out=empty(c.x, (c.x.shape[0], c.dense.shape[0])))
+    def allocate(self, c: ByIds, empty: Allocator, training: bool) -> Record:
+        return self.Forward(call=c, out=empty(c.x, (c.x.shape[0], c.dense.shape[0])))
 
-    def forward(self, backend: Backend, p: _Forward) -> None:
+    def forward(self, backend: Backend, p: Pass[ByIds]) -> None:
         c = p.call
-        if (parts := _parts(backend, c)) is None:
-            return _LINEAR.forward(backend, Forward(call=_without_ids(backend, c), out=p.out))
+        if not c.counts[0, 0]:
+            return linear_op.forward(backend, linear_op.Forward(call=_without_ids(c), out=p.out))
         bias, out = None if c.bias is None else c.bias.float().contiguous(), p.out.float()
-        for rows, call in parts:
+        for rows, call in _parts(c):
             backend.launch(DistinctPairsForward(call=call, bias=bias, out=out[rows]))
         p.out.copy_(out)
 
-    def backward(self, backend: Backend, p: _Backward) -> None:
+    def backward(self, backend: Backend, p: Pass[ByIds]) -> None:
         c = p.call
-        parts = _parts(backend, c)
-        if parts is None or not census.all_finite(c.x, c.weight, c.dense, c.scale):
+        if not c.counts[0, 0] or not census.all_finite(c.x, c.weight, c.dense, c.scale):
             return _backward_without_ids(backend, p)
         grad = cast(backend, p.grad, torch.float32)
         gradients = p.dx, p.dscale, p.dweight, p.ddense
@@ -208,7 +214,7 @@ class _Op(Op[ByIds, _Forward, _Backward]):
         by_pair, width = dweight, c.x.shape[2]
         if dweight is not None and c.kind != "interaction":
             by_pair = dweight.new_zeros(count_pairs(c.x.shape[1]), width, width)
-        for rows, call in parts:
+        for rows, call in _parts(c):
             record = DistinctPairsBackward(
                 call=call,
                 grad=grad[rows],
@@ -223,12 +229,36 @@ class _Op(Op[ByIds, _Forward, _Backward]):
             dweight.view(-1, width, width).index_add_(0, _matrix_of_each_pair(c), by_pair)
         for gradient, total in zip(gradients, totals, strict=True):
             if gradient is not None and total is not None:
-                gradient.copy_(total)  # which returns at once if they are one
+                gradient.copy_(total)  # this does nothing if they are one tensor
         if p.dbias is not None:
             blas.sum_samples(p.dbias, p.grad)
 
 
-_op = Dispatcher(_Op("distinct_pairs", ByIds, _Forward, _Backward))
+op = _Op("distinct_pairs", ByIds)
+
+
+def pairs_by_ids(
+    x: Tensor,
+    weight: Tensor,
+    dense: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    numbering: Numbering,
+    kind: str,
+) -> Tensor:
+    """`bilinear_linear(x * scale[..., None], ...)`, given `number_ids` of x's ids, D and H."""
+    codes, counts = numbering
+    call = ByIds(
+        x=x,
+        weight=weight,
+        dense=dense,
+        bias=bias,
+        codes=codes,
+        counts=counts,
+        scale=scale,
+        kind=kind,
+    )
+    return op.run(autocast(op, call, "x", "dense"))[0]
 
 
 def bilinear_linear_by_ids(
@@ -240,9 +270,6 @@ def bilinear_linear_by_ids(
     scale: Tensor | None,
     kind: str,
 ) -> Tensor:
-    """`bilinear_linear(x * scale[..., None], ...)`. `ids [B, F]` is negative where x has no id."""
-    dtype = autocast_type(x)
-    if dtype is not None and x.dtype != torch.float64:
-        x, dense = x.to(dtype), dense.to(dtype)
-    call = ByIds(x=x, weight=weight, dense=dense, bias=bias, ids=ids, scale=scale, kind=kind)
-    return _op.run(call)[0]
+    return pairs_by_ids(
+        x, weight, dense, bias, scale, number_ids(ids, x.shape[2], len(dense)), kind
+    )

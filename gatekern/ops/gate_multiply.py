@@ -193,7 +193,6 @@ class _Op(Op[GateMultiply]):
 
 
 op = _Op("gate_multiply", GateMultiply)
-GateMultiplyForward, GateMultiplyBackward = op.Forward, op.Backward
 
 
 @tracing.leaf

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import checks, tracing
-from ..runtime.dispatch import Dispatcher
 from ..runtime.op import Op
-from ..runtime.records import Allocator, Backend, kernel
+from ..runtime.records import Allocator, Backend, Pass, Record, kernel
 from . import sums
 from .common import ACTIVATION_FORMULAS, compute_type, without_autocast
 from .sums import AddUp
@@ -24,28 +23,6 @@ class SqueezeExcite(NamedTuple):
     squeeze: str
     activation: str
     return_gates: bool
-
-
-@kernel("cpu", "gpu")
-class SqueezeExciteForward(NamedTuple):
-    call: SqueezeExcite
-    out: Tensor
-    gates: Tensor | None
-    # float32 [B, R+2F]: the hidden layer, the gates' logits and the squeezed fields. Backward reads
-    # them and does not recompute them, so both passes take the same side of each ReLU.
-    state: Tensor | None
-
-
-@kernel("cpu")
-class SqueezeExciteBackward(NamedTuple):
-    call: SqueezeExcite
-    grad: Tensor
-    state: Tensor
-    dx: Tensor | None
-    dw1: Tensor | None
-    dw2: Tensor | None
-    db1: Tensor | None
-    db2: Tensor | None
 
 
 @kernel("gpu")
@@ -72,38 +49,35 @@ def gates_formula(
     squeeze: str,
     activation: str,
 ) -> Tensor:
-    """`[B, F]`, in at least float32."""
+    """`activation(w2 relu(w1 squeeze(x) + b1) + b2)`: `[B, F]`, in at least float32."""
     dtype = compute_type(x, w1, w2, b1, b2)
 
     def linear(v: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(v, weight.to(dtype), None if bias is None else bias.to(dtype))
 
     with without_autocast(x):
-        x = x.to(dtype)
-        z = x.amax(2) if squeeze == "max" else x.mean(2) if squeeze == "mean" else x.sum(2)
+        z = SQUEEZES[squeeze](x.to(dtype), 2)
         return ACTIVATION_FORMULAS[activation](linear(torch.relu(linear(z, w1, b1)), w2, b2))
 
 
-def formula(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    squeeze: str,
-    activation: str,
-    return_gates: bool,
-) -> tuple[Tensor, Tensor | None]:
-    fields = x.to(compute_type(x, w1, w2, b1, b2))
-    a = gates_formula(fields, w1, w2, b1, b2, squeeze, activation)
-    return (a.unsqueeze(2) * fields).to(x.dtype), a.detach().to(x.dtype) if return_gates else None
-
-
-SQUEEZES = ("mean", "sum", "max")
+SQUEEZES: dict[str, Any] = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax}
 ACTIVATIONS = ("relu", "sigmoid", "identity")
 
 
-class _Op(Op[SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward]):
+def _state(c: SqueezeExcite, empty: Allocator) -> Tensor:
+    """Room for the hidden layer, the gates' logits and the squeezed fields, `[B, R + 2F]`.
+
+    Backward reads them and does not recompute them, so both passes take one side of each ReLU.
+    """
+    return empty(c.x, (c.x.shape[0], c.w1.shape[0] + 2 * c.x.shape[1]), torch.float32)
+
+
+class _Op(Op[SqueezeExcite]):
+    outputs: tuple[str, ...] = "out", "gates", "state"
+    detached = ("gates",)
+    forward_kernels: tuple[str, ...] = "cpu", "gpu"
+    backward_kernels = ("cpu",)
+
     def check(self, c: SqueezeExcite) -> None:
         x, w1 = c.x, c.w1
         checks.fields("x", x)
@@ -120,7 +94,7 @@ class _Op(Op[SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward]):
         if c.b2 is not None:
             checks.tensor("b2", c.b2, checks.FLOATS, x)
             checks.shape("b2", c.b2, "[F]", fields)
-        checks.option("squeeze", c.squeeze, SQUEEZES)
+        checks.option("squeeze", c.squeeze, list(SQUEEZES))
         checks.option("activation", c.activation, ACTIVATIONS)
 
     def past_gpu_limits(self, c: SqueezeExcite) -> str | None:
@@ -128,16 +102,19 @@ class _Op(Op[SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward]):
             return "the GPU kernels take F and R up to 512 and D up to 1024"
         return None
 
-    def formula(self, c: SqueezeExcite) -> tuple[Tensor, Tensor | None]:
-        return formula(c.x, c.w1, c.w2, c.b1, c.b2, c.squeeze, c.activation, c.return_gates)
+    def formula(self, c: SqueezeExcite) -> tuple[Tensor | None, ...]:
+        fields = c.x.to(compute_type(*c[:5]))
+        gates = gates_formula(fields, *c[1:-1])
+        out = (gates.unsqueeze(2) * fields).to(c.x.dtype)
+        return out, gates.detach().to(c.x.dtype) if c.return_gates else None
 
-    def allocate(self, c: SqueezeExcite, empty: Allocator, training: bool) -> SqueezeExciteForward:
+    def allocate(self, c: SqueezeExcite, empty: Allocator, training: bool) -> Record:
         batch, fields, _ = c.x.shape
         gates = empty(c.x, (batch, fields)) if c.return_gates else None
-        state = empty(c.x, (batch, c.w1.shape[0] + 2 * fields), torch.float32) if training else None
-        return SqueezeExciteForward(call=c, out=empty(c.x), gates=gates, state=state)
+        state = _state(c, empty) if training else None
+        return self.Forward(call=c, out=empty(c.x), gates=gates, state=state)
 
-    def backward(self, backend: Backend, p: SqueezeExciteBackward) -> None:
+    def backward(self, backend: Backend, p: Pass[SqueezeExcite]) -> None:
         if not backend.on_gpu:
             return backend.launch(p)
         c = p.call
@@ -163,7 +140,46 @@ class _Op(Op[SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward]):
             )
 
 
-_op = Dispatcher(_Op("squeeze_excite", SqueezeExcite, SqueezeExciteForward, SqueezeExciteBackward))
+op = _Op("squeeze_excite", SqueezeExcite)
+
+
+class FieldGates(SqueezeExcite):
+    """The same arguments, for the op that gives the gates alone."""
+
+
+class _Gates(_Op):
+    outputs, forward_kernels = ("out", "state"), ("cpu",)
+
+    def formula(self, c: SqueezeExcite) -> tuple[Tensor]:
+        return (gates_formula(*c[:-1]),)
+
+    def allocate(self, c: SqueezeExcite, empty: Allocator, training: bool) -> Record:
+        state = _state(c, empty) if training else None
+        return self.Forward(call=c, out=empty(c.x, c.x.shape[:2]), state=state)
+
+
+_gates = _Gates("field_gates", FieldGates)
+
+
+class Excitation(NamedTuple):
+    """A SENet layer's arguments for `squeeze_excite`, whichever library's layer holds them."""
+
+    w1: Tensor
+    w2: Tensor
+    b1: Tensor | None
+    b2: Tensor | None
+    squeeze: str
+    activation: str
+
+    def reweight(self, x: Tensor, return_gates: bool = False) -> Any:
+        options: dict[str, Any] = self._asdict()
+        return squeeze_excite(x, **options, return_gates=return_gates)
+
+    def gates(self, x: Tensor) -> Tensor:
+        """The gates alone, as float32 `[B, F]` with a gradient. Only a CPU has this kernel."""
+        return _gates.run(
+            FieldGates(x=x.to(compute_type(x)), **self._asdict(), return_gates=False)
+        )[0]
 
 
 @overload
@@ -231,5 +247,5 @@ def squeeze_excite(
         activation=activation,
         return_gates=bool(return_gates),
     )
-    results = _op.run(call)
+    results = op.run(call)
     return (results[0], results[1]) if return_gates else results[0]

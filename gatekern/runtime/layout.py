@@ -53,10 +53,6 @@ def extent(t: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
 
 
-def has_storage(t: Tensor) -> bool:
-    return in_memory([t])
-
-
 def in_memory(tensors: Sequence[Tensor | None]) -> bool:
     """Whether each tensor's data_ptr() leads to its values, so that kernels may take it.
 

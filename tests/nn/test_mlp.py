@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import gatekern
-from gatekern.models import Categorical, FiBiNET, FiBiNETPlus, MultiFS, TwoTower
+from gatekern.models import POSO, Categorical, FiBiNET, FiBiNETPlus, MultiFS, TwoTower
 from gatekern.nn import MLP, POSOMLP, POSOMMoE
-from gatekern.nn import mlp as module
-from gatekern.ops import dense_layer
+from gatekern.ops import blas, dense_layer
 from gatekern.ops.dense_layer import routes
 
 B, FIELDS, HIDDEN = 512, [Categorical(name, 5) for name in "abcdef"], [192, 128, 64]
@@ -132,6 +131,29 @@ def test_a_compiled_stack_keeps_its_routes_at_any_batch_size(name):
         assert_like_float64(model, lambda: draw(7), compiled)
 
 
+@pytest.mark.parametrize("width", [16, 32])
+@pytest.mark.parametrize("kind", ["POSO", "POSO with tasks", "MultiFS"])
+def test_a_first_layer_finds_its_repeats_from_the_ids_and_hashes_no_vector(
+    monkeypatch, kind, width
+):
+    monkeypatch.setattr(routes.Repeating, "cost", lambda *_: -1)
+    monkeypatch.setattr(routes, "_FEWEST_ROWS", 1)
+    if kind == "MultiFS":
+        model, draw = (
+            MultiFS(FIELDS, width, 2, hidden_dims=HIDDEN, batch_norm=True),
+            STACKS[kind][1],
+        )
+        nn.init.normal_(model.embedding.gates)  # so that an id's vector differs between scenarios
+    else:
+        model = POSO(FIELDS, width, ["a"], [192], num_tasks=1 + kind.endswith("tasks"))
+        draw = STACKS["FiBiNET"][1]
+    assert "RepeatsSum" in assert_like_float64(as_trained(model), draw)
+    with launched() as kernels:
+        outcome(model, draw())
+    assert kernels.count("NumberPairs") == kernels.count("RepeatsProduct") > 0
+    assert "NumberBlocks" not in kernels
+
+
 def stock():
     return nn.Sequential(
         *(nn.Linear(96, 128), nn.ReLU(True), nn.Dropout(0.2)),
@@ -213,7 +235,7 @@ def test_bad_input_fails_as_in_a_linear(x, message):
 
 def test_what_has_nothing_to_gain_is_left_to_pytorch(monkeypatch):
     monkeypatch.setattr(dense_layer, "run", None)
-    monkeypatch.setattr(module.gemm, "_HAS_BFLOAT16", True)
+    monkeypatch.setattr(blas, "_HAS_BFLOAT16", True)
     assert MLP(*stock()).to("meta")(torch.ones(B, 96, device="meta")).shape == (B, 1)
     with torch.autocast("cpu", torch.bfloat16):
         assert MLP(*stock())(torch.ones(B, 96)).dtype == torch.bfloat16

@@ -13,7 +13,7 @@ from tables import TYPES, layer
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate, random_gradients
 from gatekern.ops import blas
-from gatekern.ops.dense_layer import routes
+from gatekern.ops.dense_layer import census, routes
 
 KERNELS = {
     "zeros": {"SkippingProduct", "SkippingSum"},
@@ -26,7 +26,7 @@ ALL = KERNELS["zeros"] | KERNELS["repeats"]
 def route(request, monkeypatch):
     """Takes the route at any size. Gives its kernels."""
     monkeypatch.setattr(routes, "is_large", lambda *_: True)
-    monkeypatch.setattr(routes, "_library_cost", lambda *_: math.inf)
+    monkeypatch.setattr(routes, "_blas_cost", lambda *_: math.inf)
     monkeypatch.setattr(routes, "_PER_HASHED_VALUE", 0)
     cost = -1 if request.param == "repeats" else math.inf
     monkeypatch.setattr(routes.Repeating, "cost", lambda *_: cost)
@@ -94,7 +94,7 @@ def test_equal_terms_do_not_drift(route):
 
 
 def test_a_batch_in_parts(route, monkeypatch):
-    monkeypatch.setattr(routes, "ROWS", 50)
+    monkeypatch.setattr(census, "ROWS", 50)
     assert_accurate(embedded(layer(131, 70, 45)()).learning())
 
 

@@ -8,6 +8,7 @@ from itertools import product
 import pytest
 import torch
 from layouts import scattered, sliced
+from op_cases import squeeze_excite_case
 from routes import launched, on_cpu_backends
 from support import assert_accurate, assert_identical, opcheck_calls
 from tables import TYPES, pairs
@@ -18,7 +19,8 @@ from gatekern._diagnostics.accuracy import evaluate, random_gradients
 from gatekern.models import Categorical, Dense, FiBiNET, MultiValued, Numeric
 from gatekern.ops import blas, distinct_pairs
 from gatekern.ops.bilinear_linear import cpu
-from gatekern.ops.dense_layer import routes
+from gatekern.ops.dense_layer import census, routes
+from gatekern.ops.squeeze_excite import Excitation
 
 KERNELS = {"DistinctPairsForward", "DistinctPairsBackward"}
 
@@ -35,7 +37,8 @@ def looked_up(x, weight, dense, ids, kind, bias=None, scale=None):
     """x is a table. A field without ids reads each sample's own row."""
     rows = torch.where(ids < 0, torch.arange(len(ids), device=ids.device)[:, None], ids)
     vectors = x.gather(0, rows[..., None].expand_as(x))
-    return distinct_pairs.bilinear_linear_by_ids(vectors, weight, dense, bias, ids, scale, kind)
+    numbering = distinct_pairs.number_ids(ids, x.shape[2], dense.shape[0])
+    return distinct_pairs.pairs_by_ids(vectors, weight, dense, bias, scale, numbering, kind)
 
 
 def by_ids(batch, values, width, hidden, scaled=True, **options):
@@ -84,7 +87,7 @@ def test_the_formula(fused_device, name, scaled):
 )
 @pytest.mark.usefixtures("_poisoned")
 def test_kinds_types_and_layouts_in_parts(monkeypatch, types, options, layout):
-    monkeypatch.setattr(distinct_pairs, "ROWS", 30)
+    monkeypatch.setattr(census, "ROWS", 30)
     monkeypatch.setattr(blas, "_HAS_BFLOAT16", False)
     case = by_ids(*SHAPES["width 10"], types=TYPES[types], **options).map(layout).learning()
     with launched() as kernels:
@@ -103,7 +106,7 @@ def test_one_gradient_alone(monkeypatch, name, pays):
 
 @always
 def test_equal_terms_do_not_drift():
-    case = by_ids(3 * distinct_pairs.ROWS, [1, 0, 1, 0, 1], 2, 2)
+    case = by_ids(3 * census.ROWS, [1, 0, 1, 0, 1], 2, 2)
     case = case.map(lambda t: t.fill_(0.3) if t.is_floating_point() else t).learning()
     assert_accurate(case, *evaluate(case, lambda rs: [torch.full_like(rs[0], 0.7)]))
 
@@ -122,15 +125,25 @@ def test_the_batch_chooses_the_route(values, expected):
     assert {*kernels} & KERNELS == expected
 
 
-def test_every_backend_gives_the_formula(device):
-    assert_accurate(by_ids(9, [2, 0, 3], 10, 7).to(device).learning())
+def gates_alone(x, w1, w2, b1, b2, squeeze, activation):
+    return Excitation(w1, w2, b1, b2, squeeze, activation).gates(x)
+
+
+@on_cpu_backends
+@pytest.mark.parametrize("sizes", [(70, 35, 16, 11), (9, 5, 10, 7), (3, 70, 3, 40)])
+@pytest.mark.parametrize(("squeeze", "activation"), [("mean", "sigmoid"), ("max", "relu")])
+def test_senets_gates_alone(fused_device, sizes, squeeze, activation):
+    case = squeeze_excite_case(*sizes, bias=True, squeeze=squeeze, activation=activation)
+    with launched() as kernels:
+        assert_accurate(replace(case, op=gates_alone).learning())
+    assert kernels == ["FieldGatesForward", "FieldGatesBackward"]
 
 
 @always
 @pytest.mark.usefixtures("_fresh_compiler")
 def test_opcheck():
     case = by_ids(9, [0, 0, 0], 4, 7).learning()
-    assert opcheck_calls(case.op, **case.tensors, **case.options) == 1
+    assert opcheck_calls(case.op, **case.tensors, **case.options) == 2
 
 
 @pytest.fixture
@@ -226,6 +239,24 @@ def assert_like_float64(model, inputs, call):
 def test_fibinet_takes_the_route(monkeypatch, fields, users, options):
     model = fibinet(monkeypatch, fields, **options)
     assert assert_like_float64(model, batch(users), model) >= KERNELS
+
+
+@always
+def test_a_step_numbers_its_ids_once_and_takes_its_gates_from_the_kernel(monkeypatch):
+    model = fibinet(monkeypatch)
+    with launched() as kernels:
+        model(batch()).sum().backward()
+    counts = [kernels.count(k) for k in ("NumberPairs", "FieldGatesBackward", *sorted(KERNELS))]
+    assert counts == [1, 1, 2, 2]
+
+
+@always
+def test_a_forced_backend_gives_the_same_logits(monkeypatch, device):
+    model, inputs = fibinet(monkeypatch, EVERY_KIND[::5]).to(device), batch()
+    inputs = {name: inputs[name].to(device) for name in ("user", "seller")}
+    with torch.no_grad(), gatekern.use_backend("reference"):
+        expected = model(inputs)
+    torch.testing.assert_close(torch.no_grad()(model)(inputs), expected, rtol=1e-4, atol=1e-4)
 
 
 @always

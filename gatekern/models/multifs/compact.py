@@ -1,7 +1,4 @@
-"""A compact table. If its rows take fewer bytes, `scale` has the dtype in which they are used.
-
-A selected MultiFS model with only the rows that it uses.
-"""
+"""A selected MultiFS model with only the rows that it uses, which may be stored in fewer bytes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -14,11 +11,11 @@ from ...fields.kinds import Field
 from ...fields.layout import FieldLayout, Inputs
 from ...io.config import configured, copied
 from ...io.held import Held
+from ...nn.linear import Embedded
 from ...nn.mlp import Stack
 from ...runtime import checks, tracing
 from ...runtime.checks import Device, Factory
 from ..field_model import FieldModel, Ids
-from ..requests import item_places
 from .routing import is_request, pads, route_batch, run_towers, serve, with_scenario
 from .towers import TowerFactory, answers, build_towers, run_tower
 
@@ -28,10 +25,14 @@ _CHUNK = 1 << 16  # ids in one lookup
 
 @torch.no_grad()
 def kept_rows(table: nn.Module, kept: Tensor, scenarios: Sequence[int], fields: int) -> Tensor:
-    """Zeros, then the rows that `kept [V, len(scenarios)]` names, as the table's forward gives."""
+    """A row of zeros, and then the rows that `kept [V, len(scenarios)]` names.
+
+    They come from the table's forward, so that its hooks and parametrisations count. A hook that
+    makes a row depend on the scenario or the field cannot be kept, and raises.
+    """
     table, rows = copied(table, {id(p): p for p in table.parameters()}).eval(), []
     for ids in torch.arange(len(kept), device=kept.device).split(_CHUNK):
-        # In the shape of a real batch, and once more moved by a field, to show a per-field hook.
+        # The ids are looked up in each scenario, and once more with each in the next field.
         batch = F.pad(ids, (0, -len(ids) % fields)).view(-1, fields)
         found = [
             table(each, torch.full_like(each[:, 0], k), return_shared=False, return_penalties=False)
@@ -54,7 +55,7 @@ def kept_rows(table: nn.Module, kept: Tensor, scenarios: Sequence[int], fields: 
 
 
 def pack(weight: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
-    """The rows and their scale."""
+    """The rows in `dtype`, and a scale if that is narrower. The scale keeps the model's dtype."""
     if dtype in (None, weight.dtype):
         return weight, None
     if dtype not in (torch.float16, torch.int8):
@@ -63,7 +64,7 @@ def pack(weight: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor | No
         raise ValueError(f"{dtype} cannot hold these rows, which reach {float(weight.abs().max())}")
     if dtype == torch.float16:
         return weight.half(), weight.new_ones(1)
-    # The largest magnitude itself: a 127th of it would lose its digits in a float16 model.
+    # The scale is the row's largest magnitude. A 127th of that could underflow in a float16 model.
     scale = weight.abs().amax(1, keepdim=True)
     precise = weight.to(torch.promote_types(weight.dtype, torch.float32))
     return (precise / scale).nan_to_num_(0).mul_(_LEVELS).round_().to(torch.int8), scale
@@ -89,7 +90,8 @@ def _embed_one(
     row_of: Tensor,
     weight: Tensor,
     scale: Tensor | None,
-) -> Tensor:
+) -> Embedded:
+    """The fields for a model of the one scenario `own`, which any `scenario` must hold."""
     lookup = layout.locate(inputs, weight)
     if scenario is not None:
         lookup, scenario = with_scenario(lookup, scenario)
@@ -102,11 +104,13 @@ def _embed_one(
                 f"and this model holds only scenario {own}"
             )
         rows = rows.masked_fill(foreign.unsqueeze(1), weight.shape[0])  # fails the lookup
-    return lookup.pool(look_up_packed(rows, weight, scale))
+    vectors = lookup.pool(look_up_packed(rows, weight, scale))
+    return Embedded(vectors, lookup.ids(), None, lookup.one_row)
 
 
 @tracing.leaf
 def _rows(ids: Tensor, scenario: Tensor, row_of: Tensor, kept: Tensor) -> Tensor:
+    """Each id's row of the compact table, or row 0 where its sample's scenario dropped it."""
     rows = row_of[ids].long()
     return rows * kept[rows, scenario.unsqueeze(1)]
 
@@ -178,21 +182,15 @@ class CompactMultiFS(FieldModel):
         table = self.weight, self.scale
         if self.scenario is not None:
             x = _embed_one(self.layout, inputs, scenario, self.scenario, self.row_of, *table)
-            if isinstance(x, Tensor) and (places := self._item_places(inputs)):
-                return serve(self.towers, x, [x.shape[0]], places)
             return run_tower(self.towers[0], x)
-        request = is_request(self.towers, scenario)
+        request, count = is_request(self.towers, scenario), len(self.towers)
         padded = not request and pads(self.towers, scenario)
-        route = route_batch(self.layout, inputs, scenario, len(self.towers), padded, self.weight)
+        route = route_batch(self.layout, inputs, scenario, count, padded, True, self.weight)
         rows = _rows(route.rows, route.scenario, self.row_of, self.kept)
-        vectors = look_up_packed(rows, *table)
+        parts = route.split(look_up_packed(rows, *table))
         if request:
-            return serve(self.towers, route.pool(vectors), route.counts, self._item_places(inputs))
-        parts = route.split(vectors)
+            return serve(self.towers, parts)
         return route.restore(run_towers(self.towers, parts, route if padded else None))
-
-    def _item_places(self, inputs: Inputs) -> tuple[int, ...]:
-        return () if self.layout.training else item_places(self.layout, inputs)
 
     def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
         yield self.layout, self

@@ -1,4 +1,7 @@
-"""MultiFS's loss. Each function is one node under torch.fx, which cannot tell if labels come."""
+"""MultiFS's loss.
+
+torch.fx cannot tell whether labels will be given, so each step that asks is one node of its graph.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -8,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 
+from ...nn.linear import Embedded
 from ...runtime import checks, tracing
 from .routing import Route
 
@@ -41,7 +45,7 @@ class _Held(nn.Module):
 
 
 def traceable(criterion: Criterion, beside: object) -> Criterion:
-    """An fx graph can refer to a module but not to a function, so that joins its constants."""
+    """Under torch.fx, wraps a function in a module, as a graph can refer only to modules."""
     if not isinstance(beside, Proxy) or isinstance(criterion, nn.Module):
         return criterion
     tracer = cast(Tracer, beside.tracer)
@@ -67,12 +71,8 @@ def either(with_loss: bool, normalises: bool) -> bool:
 
 
 @tracing.leaf
-def tower_inputs(route: Route, embedded: Any, with_shared: bool) -> Sequence[Tensor]:
-    if not with_shared:
-        return route.split(embedded)
-    # One call per tower, so that BatchNorm has one set of statistics, over B rows or more.
-    shared = route.pool(embedded[1])
-    return [torch.cat([shared, own]) for own in route.split(embedded[0])]
+def tower_inputs(route: Route, embedded: Any, with_shared: bool) -> Sequence[Embedded]:
+    return route.with_shared(embedded[0], embedded[1]) if with_shared else route.split(embedded)
 
 
 def _mean_loss(criterion: Criterion, logits: Tensor, labels: Tensor, weight: Any) -> Tensor:
@@ -83,7 +83,7 @@ def _mean_loss(criterion: Criterion, logits: Tensor, labels: Tensor, weight: Any
     losses = criterion(logits, labels)
     if weight is None:
         return losses.mean() if losses.dim() else losses
-    if not losses.dim():  # a sample's loss is that of a batch of one
+    if not losses.dim():  # the criterion reduces, so give it each sample as a batch of one
         losses = torch.vmap(criterion)(logits.unsqueeze(1), labels.unsqueeze(1))
     if losses.shape != logits.shape:
         raise ValueError(

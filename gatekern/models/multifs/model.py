@@ -22,7 +22,6 @@ from ...nn.mlp import Stack
 from ...runtime import checks, private
 from ...runtime.checks import Device, Factory, check_not_negative, check_positive
 from ..field_model import FieldModel
-from ..requests import item_places
 from . import loss
 from .compact import CompactMultiFS, kept_rows, pack
 from .gates import Ids, SelectableEmbedding
@@ -141,7 +140,8 @@ class MultiFS(FieldModel):
     ) -> Any:
         request = labels is None and is_request(self.towers, scenario)
         padded = not request and pads(self.towers, scenario)
-        route = route_batch(self.layout, inputs, scenario, len(self.towers), padded)
+        plain = is_plain(self.embedding, SelectableEmbedding)
+        route = route_batch(self.layout, inputs, scenario, len(self.towers), padded, plain)
         with_loss = loss.wanted(route.scenario, labels, sample_weight)
         rows = self._table._noted(route.rows, route.lookup.present)
         penalties = self.phase == "search" and with_loss
@@ -150,11 +150,9 @@ class MultiFS(FieldModel):
         embedded = self.embedding(
             rows, route.scenario, return_shared=with_shared, return_penalties=penalties
         )
-        if request and not with_shared:
-            shared = is_plain(self.embedding, SelectableEmbedding) and not self.layout.training
-            places = item_places(self.layout, inputs) if shared else ()
-            return serve(self.towers, route.pool(embedded), route.counts, places)
         parts = loss.tower_inputs(route, embedded, with_shared)
+        if request and not with_shared:
+            return serve(self.towers, parts)
         outputs = run_towers(self.towers, parts, route if padded else None)
         criterion = loss.traceable(self.criterion, route)
         weights = self.shared_loss, self.shared_l1, self.own_l1, self.orthogonality

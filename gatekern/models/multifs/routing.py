@@ -1,4 +1,8 @@
-"""The two ways from a mixed batch to the towers and back."""
+"""How a batch of mixed scenarios reaches the towers, and how their logits get back into its order.
+
+A CPU sorts the batch by scenario. A GPU would have to wait for the counts, so it gives each tower
+the whole batch, with zeros in place of the other scenarios' samples.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +14,13 @@ from ...distributed.tensors import is_distributed
 from ...fields.layout import FieldLayout, Inputs
 from ...fields.lookup import Lookup
 from ...nn._edits import is_plain
-from ...nn.mlp import MLP, BatchNorm, run_layers
+from ...nn.linear import Embedded
+from ...nn.mlp import MLP, BatchNorm
 from ...ops.common import without_wrapping
 from ...runtime import checks, tracing
-from .. import requests
 from .towers import DCN, DNN, DeepFM, run_among, run_tower
 
-# Layers in which no row of a batch changes another, and the BatchNorm that can leave rows out.
+# Layers in which no row of a batch changes another. Our BatchNorm can be told to leave rows out.
 _ROW_WISE = (
     *(DNN, DeepFM, DCN, BatchNorm, MLP, nn.Sequential, nn.ModuleList, nn.Flatten, nn.Linear),
     *(nn.LayerNorm, nn.Dropout, nn.Identity, nn.ReLU, nn.PReLU, nn.LeakyReLU, nn.GELU, nn.SiLU),
@@ -25,7 +29,7 @@ _ROW_WISE = (
 
 
 def with_scenario(lookup: Lookup, scenario: Tensor) -> tuple[Lookup, Tensor]:
-    """Both with B rows, of which either may have come with one."""
+    """The lookup and the scenario with B rows each. Either may have come with one row for all."""
     rows = lookup.rows
     checks.tensor("scenario", scenario, checks.INTEGERS, rows)
     if scenario.dim() == 1 and scenario.shape[0] != rows.shape[0]:
@@ -38,25 +42,37 @@ def with_scenario(lookup: Lookup, scenario: Tensor) -> tuple[Lookup, Tensor]:
 
 
 class Route:
-    """Each tower gets the whole batch, with zeros for the other scenarios' samples.
+    """Gives each tower the whole batch, with zeros for the other scenarios' samples.
 
     That is more work, but no shape depends on the data, so the host reads nothing.
     """
 
+    ids: Tensor | None = None  # of the samples in the order of `rows`, as in `Embedded`
+
     def __init__(self, lookup: Lookup, scenario: Tensor, every: Tensor) -> None:
         self.lookup, self.rows, self.scenario = lookup, lookup.rows, scenario
-        self.own = scenario.unsqueeze(1) == every  # [B, K]
+        self.own = scenario.unsqueeze(1) == every  # [B, K]: whether a sample is in a scenario
         self.counts: list[Any] = [scenario.shape[0]] * every.shape[0]
 
-    def pool(self, vectors: Tensor) -> Tensor:
-        return self.lookup.pool(vectors)
+    def split(self, vectors: Tensor) -> list[Embedded]:
+        """Each tower's input, from the masked vectors of `rows`."""
+        parts = torch.where(self.own.T[:, :, None, None], self.lookup.pool(vectors), 0)
+        return [Embedded(part) for part in parts.unbind()]
 
-    def split(self, vectors: Tensor) -> Sequence[Tensor]:
-        """Each tower's `[B, F, D]`, from the vectors of `rows`."""
-        return torch.where(self.own.T[:, :, None, None], self.pool(vectors), 0).unbind()
+    def with_shared(self, vectors: Tensor, shared: Tensor) -> list[Embedded]:
+        """Each tower's input for the loss: the whole shared-masked batch, and then its own part.
+
+        They go through the tower in one call, so that BatchNorm has one set of statistics.
+        """
+        whole, parts = self.lookup.pool(shared), self.split(vectors)
+        ids: list[Any] = [None] * len(parts)
+        if self.ids is not None:  # an id has a second vector where its scenario's own gate masks it
+            own_ids = 2 * self.ids + (vectors != shared).any(2)
+            ids = [torch.cat([2 * self.ids, own]) for own in own_ids.split(self.counts)]
+        return [Embedded(torch.cat([whole, x.vectors]), ids[k]) for k, x in enumerate(parts)]
 
     def in_order(self, t: Tensor) -> Tensor:
-        """From the order of `rows` to the batch's own."""
+        """Puts results for the samples of `rows` into the batch's order."""
         return t
 
     def restore(self, parts: Sequence[Tensor]) -> Tensor:
@@ -65,9 +81,13 @@ class Route:
 
 
 class SortedRoute(Route):
-    """Each tower gets its own samples alone. Reading their counts waits for the device, once."""
+    """Gives each tower its own samples alone. Reading their counts waits for the device, once.
 
-    def __init__(self, lookup: Lookup, scenario: Tensor, every: Tensor) -> None:
+    `plain` says that the table gives one vector for each id and scenario, with no hook to change
+    it. What the lookup learnt then holds for the towers' inputs too.
+    """
+
+    def __init__(self, lookup: Lookup, scenario: Tensor, every: Tensor, plain: bool) -> None:
         batch = scenario.shape[0]
         # Distinct keys make the order repeatable. ONNX has no stable sort.
         order = (scenario * batch + torch.arange(batch, device=scenario.device)).argsort()
@@ -75,9 +95,14 @@ class SortedRoute(Route):
         self.inverse, counts = order.argsort(), self.own.sum(0)
         # jit.trace would keep Python numbers as constants.
         self.counts = list(counts.unbind()) if tracing.mode() == "jit" else counts.tolist()
+        self.one_row = lookup.one_row if plain else ()
+        if plain and scenario.is_cpu and tracing.mode() in ("eager", "compile"):
+            self.ids = self.lookup.ids()
 
-    def split(self, vectors: Tensor) -> Sequence[Tensor]:
-        return self.pool(vectors).split(self.counts)
+    def split(self, vectors: Tensor) -> list[Embedded]:
+        parts = self.lookup.pool(vectors).split(self.counts)
+        ids: Any = [None] * len(parts) if self.ids is None else self.ids.split(self.counts)
+        return [Embedded(x, ids[k], None, self.one_row) for k, x in enumerate(parts)]
 
     def in_order(self, t: Tensor) -> Tensor:
         return t[self.inverse]
@@ -90,8 +115,24 @@ def _must_wait(scenario: object) -> bool:
     return isinstance(scenario, Tensor) and not scenario.is_cpu
 
 
+def is_request(towers: nn.ModuleList, scenario: object) -> bool:
+    """Whether an eval-mode call has one scenario for all samples, so only one tower need run.
+
+    On a GPU, finding that tower waits for the device, which a graph cannot.
+    """
+    if towers.training or not isinstance(scenario, Tensor) or tracing.mode() == "jit":
+        return False
+    if scenario.dim() != 1 or scenario.shape[0] != 1:
+        return False
+    if not _must_wait(scenario):
+        return True
+    eager = tracing.mode() == "eager"
+    return scenario.is_cuda and eager and not torch.cuda.is_current_stream_capturing()
+
+
 def pads(towers: nn.ModuleList, scenario: object) -> bool:
-    """Whether to spare the host its wait. Towers of unknown code might mix their rows."""
+    """Whether to take `Route` and spare the host its wait. That needs towers that treat each row
+    alone, as the rows of zeros would otherwise change the others."""
     return _must_wait(scenario) and all(is_plain(m, *_ROW_WISE) for m in towers.modules())
 
 
@@ -102,64 +143,34 @@ def route_batch(
     scenario: Tensor | None,
     count: int,
     padded: bool,
+    plain: bool,
     table: Tensor | None = None,
 ) -> Route:
+    """Checks a batch for `count` scenarios, and finds its rows and its way to the towers."""
     if scenario is None:
         raise TypeError("scenario must be given, as this model holds every scenario")
     lookup, scenario = with_scenario(layout.locate(inputs, table), scenario)
     checks.in_range("scenario", scenario, count)
     every = torch.arange(count, device=scenario.device)
-    scenario = every[without_wrapping(scenario, count)]  # fails if out of range
-    return (Route if padded else SortedRoute)(lookup, scenario, every)
+    scenario = every[without_wrapping(scenario, count)]  # this fails where in_range cannot read
+    return Route(lookup, scenario, every) if padded else SortedRoute(lookup, scenario, every, plain)
 
 
 def run_towers(
-    towers: nn.ModuleList, parts: Sequence[Tensor], padded: Route | None
+    towers: nn.ModuleList, parts: Sequence[Embedded], padded: Route | None
 ) -> list[Tensor]:
-    """Every tower runs, on no rows if need be, so that sharded ranks stay in step."""
+    """Each tower's logits. All run, on no rows if need be, to keep sharded ranks in step."""
     if padded is None:
         return [run_tower(tower, parts[k]) for k, tower in enumerate(towers)]
-    # For the loss, the shared-masked batch comes first.
-    shared = padded.own.new_ones(parts[0].shape[0] - padded.own.shape[0], len(towers))
+    # BatchNorm counts a tower's own samples, and for the loss the shared-masked batch before them.
+    shared = padded.own.new_ones(parts[0].vectors.shape[0] - padded.own.shape[0], len(towers))
     counted = torch.cat([shared, padded.own]).split(1, 1)
-    return [run_among(tower, parts[k], counted[k]) for k, tower in enumerate(towers)]
+    return [run_among(tower, parts[k].vectors, counted[k]) for k, tower in enumerate(towers)]
 
 
-def is_request(towers: nn.ModuleList, scenario: object) -> bool:
-    """Whether the call is for one scenario, in eval mode."""
-    if towers.training or not isinstance(scenario, Tensor) or tracing.mode() == "jit":
-        return False
-    if scenario.dim() != 1 or scenario.shape[0] != 1:
-        return False
-    if not _must_wait(scenario):
-        return True
-    return scenario.is_cuda and not (
-        tracing.mode() != "eager" or torch.cuda.is_current_stream_capturing()
-    )
-
-
-def serve(towers: Any, x: Tensor, counts: Any, places: Sequence[int]) -> Tensor:
-    """A request's logits. `counts` gives all of x to one tower, and `places` are the items' fields.
-
-    An idle tower is left out, unless a graph or another rank may need the call.
-    """
-    eager, outputs = not (tracing.mode() != "eager" or is_distributed()), []
-    busy = [not eager or n > 0 or x.shape[0] == 0 for n in counts]
-    request, items = requests.split(x, places) if places else (x, x)
-    for tower, whole, own, needed in zip(
-        towers, x.split(counts), items.split(counts), busy, strict=True
-    ):
-        if not needed:
-            continue
-        if places and _starts_plainly(tower):
-            first = requests.first_layer(request, own, places, tower.hidden[0])
-            hidden = run_layers(list(tower.hidden)[1:], first)
-            outputs.append(tower.beside(whole, tower.output(hidden)).squeeze(1))
-        else:
-            outputs.append(run_tower(tower, whole))
-    return torch.cat(outputs)
-
-
-def _starts_plainly(tower: Any) -> bool:
-    plain = is_plain(tower, DNN, DeepFM, DCN) and is_plain(tower.hidden, MLP)
-    return plain and is_plain(tower.hidden[0], nn.Linear)
+def serve(towers: nn.ModuleList, parts: Sequence[Embedded]) -> Tensor:
+    """A request's logits. The idle towers run only if a graph or another rank may need the call."""
+    every = list(range(len(towers)))
+    if tracing.mode() == "eager" and not is_distributed():
+        every = [k for k in every if len(parts[k].vectors)] or every
+    return torch.cat([run_tower(towers[k], parts[k]) for k in every])

@@ -1,13 +1,16 @@
-"""One tower per scenario."""
+"""MultiFS's towers, one for each scenario, which each take `[B, F, D]` to `[B]` logits."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...io import warm_start
 from ...io.config import frozen
-from ...nn.mlp import BatchNorm, Stack
+from ...nn._edits import is_plain
+from ...nn.linear import Embedded
+from ...nn.mlp import MLP, BatchNorm, Stack, run_layers
 from ...ops.common import without_autocast
 from ...runtime import checks, tracing
 from ...runtime.checks import Factory, check_widths
@@ -26,7 +29,7 @@ class DNN(nn.Module):
         return self.beside(x, self.output(self.hidden(x.flatten(1))))
 
     def beside(self, x: Tensor, logits: Tensor) -> Tensor:
-        """Adds the terms that go round the MLP."""
+        """Adds to the MLP's logits the terms that read x directly. A plain DNN has none."""
         return logits
 
 
@@ -103,17 +106,21 @@ def tower_axes(towers: nn.ModuleList) -> warm_start.Axes:
 
 @torch.no_grad()
 def answers(towers: nn.ModuleList, fields: int, like: Tensor) -> Tensor | None:
-    """Their logits for four fixed samples, or None if they answer at random even in eval mode."""
+    """The towers' logits for four fixed samples, or None if those are random even in eval mode.
+
+    A file stores them, to check that the user's own towers are built again as they were saved.
+    """
     x = torch.arange(4 * fields * like.shape[1], dtype=torch.float64, device="cpu")
     x = x.square().sin().view(4, fields, -1) * x.new_tensor([0.03, 0.1, 0.3, 1]).view(4, 1, 1)
     x = x.to(next((p for p in towers.parameters() if p.is_floating_point()), like))
     with torch.random.fork_rng([x.device] if x.is_cuda else []), without_autocast(x):
-        twice = [run_tower(t, x.clone()).float().cpu() for t in [*frozen(towers)] * 2]
+        twice = [_flat(t(x.clone())).float().cpu() for t in [*frozen(towers)] * 2]
     first, second = torch.stack(twice).chunk(2)
     return first if torch.equal(first, second) and first.isfinite().all() else None
 
 
 def normalises(towers: nn.Module) -> bool:
+    """Whether they hold a BatchNorm that is using its batch's statistics."""
     return any(
         m.training and isinstance(m, (nn.BatchNorm1d, nn.SyncBatchNorm)) for m in towers.modules()
     )
@@ -128,16 +135,23 @@ def _among(layer: nn.Module, x: Tensor, counted: Tensor) -> Tensor:
 
 
 def run_among(tower: nn.Module, x: Tensor, counted: Tensor) -> Tensor:
-    """As `run_tower`, where only the rows that `counted [B, 1]` marks are in the tower's batch."""
+    """A tower's logits, where BatchNorm counts only the rows that `counted [B, 1]` marks."""
     if not normalises(tower):
-        return run_tower(tower, x)
+        return _flat(tower(x))
     if not isinstance(tower, DNN):
         return _flat(_among(tower, x, counted))
     return _flat(tower.beside(x, tower.output(_among(tower.hidden, x.flatten(1), counted))))
 
 
-def run_tower(tower: nn.Module, x: Tensor) -> Tensor:
-    return _flat(tower(x))
+def run_tower(tower: Any, x: Embedded) -> Tensor:
+    """A tower's logits, `[B]`. A built-in one's first layer uses what the lookup learnt."""
+    if (
+        isinstance(x, Embedded)
+        and is_plain(tower, DNN, DeepFM, DCN)
+        and is_plain(tower.hidden, MLP)
+    ):
+        return _flat(tower.beside(x.vectors, tower.output(run_layers(list(tower.hidden), x))))
+    return _flat(tower(x.vectors))  # under torch.fx, x is a proxy
 
 
 @tracing.leaf

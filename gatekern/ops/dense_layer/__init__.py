@@ -1,75 +1,38 @@
-"""A dense layer: the products, around gate_multiply's kernels for the activation and the gate."""
+"""dense_layer: a product, a bias, an activation and a gate.
 
-from typing import NamedTuple
+The activation and the gate are gate_multiply's kernels. The products are those of routes.py for
+float32 on a CPU, and otherwise those of BLAS.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ...runtime import checks, tracing
-from ...runtime.dispatch import OPS, Dispatcher
-from ...runtime.layout import cast, in_memory
+from ...runtime.layout import cast
 from ...runtime.op import Op
-from ...runtime.records import Allocator, Backend
+from ...runtime.records import Allocator, Backend, Pass, Record
 from .. import blas
-from ..common import ACTIVATION_FORMULAS, autocast_type, compute_type, without_autocast
-from ..gate_multiply import (
-    ACTIVATIONS,
-    GateMultiply,
-    GateMultiplyBackward,
-    GateMultiplyForward,
-    gate_formula,
-)
-from . import routes
+from ..common import ACTIVATION_FORMULAS, autocast, compute_type, without_autocast
+from ..gate_multiply import ACTIVATIONS, GateMultiply, gate_formula
+from ..gate_multiply import op as gate_op
+from . import census, routes
 from .census import Epilogue
-
-
-def layer_formula(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    z: Tensor | None,
-    group: Tensor | None,
-    scale: float,
-    activation: str,
-) -> tuple[Tensor]:
-    dtype = compute_type(x, weight, bias, z)
-    with without_autocast(x):
-        h = F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    if z is None:
-        return (ACTIVATION_FORMULAS[activation](h).to(x.dtype),)
-    return (gate_formula(h, z, group, scale, activation)[0].to(x.dtype),)
-
-
-_GATE = OPS["gate_multiply"].op
 
 
 class DenseLayer(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    z: Tensor | None
-    group: Tensor | None
-    scale: float
-    activation: str
-    rectified: bool  # x comes from a ReLU, so nothing reads its gradient where it is zero
-
-
-class _Forward(NamedTuple):
-    call: DenseLayer
-    out: Tensor
-    state: Tensor | None  # the values before the activation, or a bit for each that fired
-
-
-class _Backward(NamedTuple):
-    call: DenseLayer
-    grad: Tensor
-    state: Tensor | None
-    dx: Tensor | None
-    dweight: Tensor | None
-    dbias: Tensor | None
-    dz: Tensor | None
+    z: Tensor | None = None
+    group: Tensor | None = None
+    codes: Tensor | None = None  # with `counts`, the `Numbering` of x's blocks, if it is known
+    counts: Tensor | None = None
+    scale: float = 2.0
+    activation: str = "identity"
+    rectified: bool = False  # x comes from a ReLU, so nothing reads its gradient where it is zero
 
 
 def _product_type(c: DenseLayer) -> torch.dtype:
@@ -85,11 +48,17 @@ def _needs_gate_kernels(c: DenseLayer) -> bool:
     return c.z is not None or c.activation not in in_product
 
 
+def _known(c: DenseLayer) -> routes.Known:
+    if c.codes is None or c.counts is None:
+        return routes.Known(c.rectified, None)
+    return routes.Known(c.rectified, census.Numbering(codes=c.codes, counts=c.counts))
+
+
 def _gate(backend: Backend, c: DenseLayer, h: Tensor) -> GateMultiply:
     if c.z is not None:
         return GateMultiply(h=h, z=c.z, group=c.group, scale=c.scale, activation=c.activation)
     z = backend.empty(h, (1, h.shape[1]))
-    backend.call(Tensor.zero_, z)  # twice its sigmoid is 1
+    backend.call(Tensor.zero_, z)  # With no gate, `2 * sigmoid(0)` multiplies by 1.
     return GateMultiply(h=h, z=z, group=None, scale=2.0, activation=c.activation)
 
 
@@ -104,7 +73,10 @@ def _finish(backend: Backend, *pairs: tuple[Tensor | None, Tensor | None]) -> No
             backend.call(Tensor.copy_, result, computed)
 
 
-class _Op(Op[DenseLayer, _Forward, _Backward]):
+class _Op(Op[DenseLayer]):
+    outputs = "out", "state"  # the values before the activation, or a bit for each slope of a ReLU
+    constants = "group", "codes", "counts"
+
     def check(self, c: DenseLayer) -> None:
         checks.tensor("x", c.x, checks.FLOATS)
         checks.tensor("weight", c.weight, checks.FLOATS, c.x)
@@ -117,6 +89,8 @@ class _Op(Op[DenseLayer, _Forward, _Backward]):
         if c.bias is not None:
             checks.tensor("bias", c.bias, checks.FLOATS, c.x)
             checks.shape("bias", c.bias, "[H]", width)
+        if c.codes is not None:
+            census.check_numbering(c.codes, c.counts, c.x, -(-c.x.shape[1] // routes.BLOCK))
         if c.group is not None:
             if c.z is None:
                 raise ValueError("group must choose rows of z, so z must be given too")
@@ -133,42 +107,47 @@ class _Op(Op[DenseLayer, _Forward, _Backward]):
         return [] if c.group is None or c.z is None else [("group", c.group, c.z.shape[0])]
 
     def formula(self, c: DenseLayer) -> tuple[Tensor]:
-        return layer_formula(c.x, c.weight, c.bias, c.z, c.group, c.scale, c.activation)
+        dtype = compute_type(c.x, c.weight, c.bias, c.z)
+        bias = None if c.bias is None else c.bias.to(dtype)
+        with without_autocast(c.x):
+            h = F.linear(c.x.to(dtype), c.weight.to(dtype), bias)
+        if c.z is None:
+            return (ACTIVATION_FORMULAS[c.activation](h).to(c.x.dtype),)
+        return (gate_formula(h, c.z, c.group, c.scale, c.activation)[0].to(c.x.dtype),)
 
-    def allocate(self, c: DenseLayer, empty: Allocator, training: bool) -> _Forward:
+    def allocate(self, c: DenseLayer, empty: Allocator, training: bool) -> Record:
         batch, width, state = c.x.shape[0], c.weight.shape[0], None
         if _needs_gate_kernels(c):
             state = empty(c.x, (batch, width), _product_type(c))
         elif c.activation == "relu":
             state = empty(c.x, (batch, (width + 31) // 32), torch.int32)
-        return _Forward(call=c, out=empty(c.x, (batch, width)), state=state)
+        return self.Forward(call=c, out=empty(c.x, (batch, width)), state=state)
 
-    def forward(self, backend: Backend, p: _Forward) -> None:
+    def forward(self, backend: Backend, p: Pass[DenseLayer]) -> None:
         c, dtype, gated = p.call, _product_type(p.call), _needs_gate_kernels(p.call)
         x, weight = cast(backend, c.x, dtype), cast(backend, c.weight, dtype)
         bias = None if c.bias is None else cast(backend, c.bias, dtype)
         out = _as(backend, p.out, dtype)
         h = p.state if gated else out
         assert h is not None
-        assert out is not None
         if _skips(c):
             bias = bias if bias is None else bias.contiguous()
             then = Epilogue(bias=bias, out=h, fired=None if gated else p.state)
-            routes.forward(backend, x, weight, then, c.rectified)
+            routes.forward(backend, x, weight, then, _known(c))
         else:
             backend.call(blas.linear, h, x, weight, bias)
         if gated:
-            _GATE.forward(backend, GateMultiplyForward(call=_gate(backend, c, h), out=out))
+            gate_op.forward(backend, gate_op.Forward(call=_gate(backend, c, h), out=out))
         _finish(backend, (p.out, out))
 
-    def backward(self, backend: Backend, p: _Backward) -> None:
+    def backward(self, backend: Backend, p: Pass[DenseLayer]) -> None:
         c, dtype, fired = p.call, _product_type(p.call), p.state
         grad = cast(backend, p.grad, dtype)
         wants_product = p.dx is not None or p.dweight is not None or p.dbias is not None
         if p.state is not None and _needs_gate_kernels(c):
             dh, fired = backend.empty(p.state) if wants_product else None, None
             gate = _gate(backend, c, p.state)
-            _GATE.backward(backend, GateMultiplyBackward(call=gate, grad=grad, dh=dh, dz=p.dz))
+            gate_op.backward(backend, gate_op.Backward(call=gate, grad=grad, dh=dh, dz=p.dz))
             if dh is None:
                 return
             grad = dh
@@ -177,9 +156,7 @@ class _Op(Op[DenseLayer, _Forward, _Backward]):
         dbias = _as(backend, p.dbias, torch.float32)
         if _skips(c):
             gradients = {"dx": dx, "dweight": dweight, "dbias": dbias}
-            routes.backward(
-                backend, x, weight, grad, fired=fired, rectified=c.rectified, **gradients
-            )
+            routes.backward(backend, x, weight, grad, fired=fired, known=_known(c), **gradients)
         else:
             if dx is not None:
                 blas.multiply(backend, dx, grad, weight)
@@ -190,17 +167,12 @@ class _Op(Op[DenseLayer, _Forward, _Backward]):
         _finish(backend, (p.dx, dx), (p.dweight, dweight), (p.dbias, dbias))
 
 
-_op = Dispatcher(_Op("dense_layer", DenseLayer, _Forward, _Backward))
+op = _Op("dense_layer", DenseLayer)
 
 
 def run(call: DenseLayer) -> Tensor:
-    dtype = autocast_type(call.x) if isinstance(call.x, Tensor) else None
-    if dtype is not None and call.x.dtype != torch.float64:
-        _op.op.check(call)
-        if not is_dynamo_compiling():
-            in_memory([call.x, call.weight])
-        call = call._replace(x=call.x.to(dtype), weight=call.weight.to(dtype))
-    return _op.run(call)[0]
+    """`dense_layer` for our own layers, which also set the call's private fields."""
+    return op.run(autocast(op, call, "x", "weight"))[0]
 
 
 @tracing.leaf
@@ -231,15 +203,5 @@ def dense_layer(
         torch.Size([32, 64])
     """
     scale = checks.number("scale", scale)
-    return run(
-        DenseLayer(
-            x=x,
-            weight=weight,
-            bias=bias,
-            z=z,
-            group=group,
-            scale=scale,
-            activation=activation,
-            rectified=False,
-        )
-    )
+    gate: dict[str, Any] = {"z": z, "group": group, "scale": scale}
+    return run(DenseLayer(x=x, weight=weight, bias=bias, activation=activation, **gate))

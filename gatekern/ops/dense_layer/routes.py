@@ -1,10 +1,11 @@
-"""A layer on embeddings: a block of x's columns often has few distinct rows, and a CPU multiplies
-each once. Costs are counted as in skipping.py.
+"""A dense layer's float32 products on a CPU. Each takes the cheapest of three routes.
 
-A layer's float32 products on a CPU. Each takes the cheapest of three routes: the library's,
-one that leaves out zeros, and one that multiplies repeated rows once.
+- BLAS multiplies everything.
+- The skipping kernels leave out the zeros that a ReLU made, in x or in the gradient.
+- The repeats' kernels serve a layer on embeddings, where a block of x's columns has few distinct
+  rows in a batch. They multiply each distinct row once, and a sample adds up its products.
 
-Costs are counted in the library's multiply-adds, and were fitted on AVX2.
+The unit of cost is one multiply-add of BLAS. The constants were fitted on AVX2.
 """
 
 import math
@@ -22,82 +23,94 @@ from .census import (
     Epilogue,
     FinishProduct,
     NumberBlocks,
+    Numbering,
     Operand,
     Repeats,
     RepeatsProduct,
     RepeatsSum,
     SkippingProduct,
     SkippingSum,
-    numbering_for,
 )
 
-BLOCK, SLICE = 16, 64  # as in dense_repeats.cpp
-ROWS = 8192  # at a time. A table's row is a running sum over them.
-_HASHED_SAMPLE = 128  # rows that tell whether the others are worth numbering
-_MOST_DISTINCT = 0.5  # of a block's rows
-_PER_TERM = 4  # adding a row of the table
-_PER_DISTINCT = 2 * BLOCK
-_PER_HASHED_VALUE = 40  # of x, numbering it
+SMALLEST = 10**8  # multiply-adds. In a smaller product, looking for zeros costs more than it saves.
+_FEWEST_ROWS, NARROWEST = 256, 96
+
+_SAMPLE = 32  # The zeros of so many rows show whether counting all of them is worthwhile.
+_PER_NONZERO = 1.1  # multiplying one non-zero value into one column of the result
+_PER_LIVE = 0.15  # passing over one value of a column that is not all zeros
+_PER_WEIGHT = 48  # laying out one weight for the kernel
+_PER_VALUE = 16  # gathering one value of an operand
+
+BLOCK, SLICE = 16, 64  # columns of x and units of the layer, as in dense_repeats.cpp
+_HASHED_SAMPLE = 128  # The repeats of so many rows show whether numbering all is worthwhile.
+_MOST_DISTINCT = 0.5  # A block with a larger share of distinct rows is multiplied for each sample.
+_PER_TERM = 4  # adding a distinct row's product to a sample
+_PER_DISTINCT = 2 * BLOCK  # making that product
+_PER_HASHED_VALUE = 40  # hashing one value of x
 
 
-def _numbered(backend: Backend, x: Tensor) -> Repeats:
-    numbering = numbering_for(backend, x, -(-x.shape[1] // BLOCK))
-    backend.launch(NumberBlocks(x=x, into=numbering))
-    return Repeats(x=x, numbering=numbering, most=int(_MOST_DISTINCT * len(x)))
+def _hashed(backend: Backend, x: Tensor) -> Numbering:
+    """Numbers each block's distinct rows by their values."""
+    numbering = census.empty_numbering(backend.empty, x, -(-x.shape[1] // BLOCK))
+    for rows, part in census.parts_of(numbering):
+        backend.launch(NumberBlocks(x=x[rows], into=part))
+    return numbering
 
 
 class Repeating(NamedTuple):
+    """x, with the distinct rows of each of its blocks numbered."""
+
     x: Tensor
-    first: Repeats  # of its parts
+    numbering: Numbering
+
+    def _parts(self) -> Iterator[tuple[slice, Repeats]]:
+        for rows, part in census.parts_of(self.numbering):
+            most = int(_MOST_DISTINCT * part.codes.shape[1])
+            yield rows, Repeats(x=self.x[rows], numbering=part, most=most)
 
     def cost(self, units: int) -> float:
-        rows, threads = len(self.first.x), torch.get_num_threads()
+        """Of a product with so many units, judged by the batch's first part."""
+        first, threads = next(self._parts())[1], torch.get_num_threads()
+        rows = len(first.x)
         each = sum(
-            1.3 * BLOCK * rows if n > self.first.most else _PER_TERM * rows + _PER_DISTINCT * n
-            for n in self.first.numbering.counts.tolist()
+            1.3 * BLOCK * rows if n > first.most else _PER_TERM * rows + _PER_DISTINCT * n
+            for n in first.numbering.counts.tolist()
         )
-        padded = -(-units // (SLICE * threads)) * SLICE * threads  # as if no thread were idle
+        padded = -(-units // (SLICE * threads)) * SLICE * threads  # an idle thread counts as busy
         return each * padded * len(self.x) / rows + _PER_HASHED_VALUE * self.x.numel()
 
-    def _parts(self, backend: Backend) -> Iterator[tuple[slice, Repeats]]:
-        size = len(self.first.x)
-        for start in range(0, len(self.x), size):
-            rows = slice(start, start + size)
-            yield rows, _numbered(backend, self.x[rows]) if start else self.first
-
     def multiply(self, backend: Backend, weight: Tensor, then: Epilogue) -> None:
-        for rows, part in self._parts(backend):
+        for rows, part in self._parts():
             fired = None if then.fired is None else then.fired[rows]
             own = Epilogue(bias=then.bias, out=then.out[rows], fired=fired)
             backend.launch(RepeatsProduct(of=part, weight=weight, then=own))
 
     def sum_over_batch(self, backend: Backend, grad: Operand, out: Tensor) -> None:
         out.zero_()
-        for rows, part in self._parts(backend):
+        for rows, part in self._parts():
             fired = None if grad.fired is None else grad.fired[rows]
             own = Operand(values=grad.values[rows], fired=fired, counts=grad.counts)
             backend.launch(RepeatsSum(of=part, grad=own, out=out))
 
 
-def find_repeats(backend: Backend, x: Tensor, units: int) -> Repeating | None:
+class Known(NamedTuple):
+    """What the caller knows of x."""
+
+    rectified: bool  # It comes from a ReLU, so no rows repeat, and dx is not read where it is zero.
+    numbering: Numbering | None  # of its blocks, from the ids that it was looked up by
+
+
+def _repeats(backend: Backend, x: Tensor, units: int, known: Known) -> Repeating | None:
     """None if few rows repeat, or if the layer is too narrow to repay finding them."""
-    if units < 2 * _PER_HASHED_VALUE:
+    if known.rectified or units < 2 * _PER_HASHED_VALUE:
         return None
-    size = -(-len(x) // -(-len(x) // ROWS))
-    if size >= 2 * _HASHED_SAMPLE:
-        counts = _numbered(backend, x[:_HASHED_SAMPLE]).numbering.counts.tolist()
+    if known.numbering is not None:
+        return Repeating(x, known.numbering)
+    if len(x) >= 2 * _HASHED_SAMPLE:
+        counts = _hashed(backend, x[:_HASHED_SAMPLE]).counts.flatten().tolist()
         if sum(counts) > 0.97 * _HASHED_SAMPLE * len(counts):
             return None
-    return Repeating(x, _numbered(backend, x[:size]))
-
-
-SMALLEST = 10**8  # multiply-adds. Under this, looking for zeros costs more than it can save.
-_FEWEST_ROWS, NARROWEST = 256, 96
-_SAMPLE = 32  # rows that tell whether the others are worth counting
-_PER_NONZERO = 1.1
-_PER_LIVE = 0.15  # any value in a column that is not all zeros
-_PER_WEIGHT = 48  # laying it out
-_PER_VALUE = 16  # of an operand, gathering it
+    return Repeating(x, _hashed(backend, x))
 
 
 def is_large(rows: int, weight: Tensor) -> bool:
@@ -105,25 +118,25 @@ def is_large(rows: int, weight: Tensor) -> bool:
 
 
 def _cost(a: Counted, columns: int, rows: int) -> float:
-    """Of leaving out the zeros of so many rows like a's, with so many columns on the other side."""
+    """The skipping kernels' cost, for `rows` rows as sparse as a's and a result of `columns`."""
     counted, width = a.operand.values.shape
     each = _PER_NONZERO * a.nonzeros / counted + _PER_LIVE * a.live
     return (each * rows + _PER_WEIGHT * a.live) * columns + _PER_VALUE * rows * (width + columns)
 
 
-def _library_cost(x: Tensor, weight: Tensor, *operands: Counted) -> float:
-    """The library would take its time over subnormal results, which our kernels flush."""
+def _blas_cost(x: Tensor, weight: Tensor, *operands: Counted) -> float:
+    """BLAS is ruled out if results may be subnormal: those are slow, and our kernels flush them."""
     return math.inf if any(operand.tiny for operand in operands) else len(x) * weight.numel()
 
 
-def forward(backend: Backend, x: Tensor, weight: Tensor, then: Epilogue, rectified: bool) -> None:
+def forward(backend: Backend, x: Tensor, weight: Tensor, then: Epilogue, known: Known) -> None:
     if is_large(len(x), weight):
         sample = census.count(backend, x[:: max(1, len(x) // _SAMPLE)])
-        by_zeros, library = _cost(sample, len(weight), len(x)), _library_cost(x, weight, sample)
-        repeating = None if rectified else find_repeats(backend, x, len(weight))
-        if repeating and repeating.cost(len(weight)) < min(by_zeros, library):
+        by_zeros, by_blas = _cost(sample, len(weight), len(x)), _blas_cost(x, weight, sample)
+        repeating = _repeats(backend, x, len(weight), known)
+        if repeating and repeating.cost(len(weight)) < min(by_zeros, by_blas):
             return repeating.multiply(backend, weight, then)
-        if by_zeros < library and census.all_finite(weight):
+        if by_zeros < by_blas and census.all_finite(weight):
             a = census.count(backend, x).operand
             record = SkippingProduct(a=a, b=weight, transposed=True, wanted=None, then=then)
             return backend.launch(record)
@@ -135,11 +148,9 @@ def forward(backend: Backend, x: Tensor, weight: Tensor, then: Epilogue, rectifi
 def _write_dx(
     backend: Backend, x: Counted, weight: Tensor, dh: Counted, dx: Tensor, rectified: bool
 ) -> bool:
-    """Unless the library is faster."""
+    """Writes dx with the zeros of dh left out. Returns False if BLAS would be faster."""
     wanted, columns = (x.operand.counts, x.live) if rectified else (None, dx.shape[1])
-    if _cost(dh, columns, len(dx)) >= _library_cost(dx, weight, dh) or not census.all_finite(
-        weight
-    ):
+    if _cost(dh, columns, len(dx)) >= _blas_cost(dx, weight, dh) or not census.all_finite(weight):
         return False
     then = Epilogue(bias=None, out=dx, fired=None)
     backend.launch(
@@ -149,13 +160,13 @@ def _write_dx(
 
 
 def _write_dweight(
-    backend: Backend, x: Counted, dh: Counted, dweight: Tensor, rectified: bool
+    backend: Backend, x: Counted, dh: Counted, dweight: Tensor, known: Known
 ) -> bool:
-    """Likewise."""
+    """Writes dweight by the cheapest route that skips work. Returns False if BLAS is faster."""
     values = x.operand.values
     by_dh, by_x = _cost(dh, x.live, len(values)), _cost(x, dh.live, len(values))
-    best = min(by_dh, by_x, _library_cost(values, dweight, x, dh))
-    repeating = None if rectified else find_repeats(backend, values, dh.live)
+    best = min(by_dh, by_x, _blas_cost(values, dweight, x, dh))
+    repeating = _repeats(backend, values, dh.live, known)
     if repeating and repeating.cost(dh.live) < best:
         repeating.sum_over_batch(backend, dh.operand, dweight)
     elif by_dh == best:
@@ -176,19 +187,19 @@ def backward(
     grad: Tensor,
     *,
     fired: Tensor | None,
-    rectified: bool,
+    known: Known,
     dx: Tensor | None,
     dweight: Tensor | None,
     dbias: Tensor | None,
 ) -> None:
-    """With `rectified`, nothing reads dx where x is zero."""
+    """Writes the gradients that are not None. `fired` has the slopes of the layer's own ReLU."""
     dh = census.count(backend, grad, fired, sums=dbias)
     if is_large(len(x), weight) and dh.finite:
         inputs = census.count(backend, x)
-        if dx is not None and _write_dx(backend, inputs, weight, dh, dx, rectified):
+        if dx is not None and _write_dx(backend, inputs, weight, dh, dx, known.rectified):
             dx = None
         if dweight is not None and inputs.finite:
-            dweight = None if _write_dweight(backend, inputs, dh, dweight, rectified) else dweight
+            dweight = None if _write_dweight(backend, inputs, dh, dweight, known) else dweight
     if fired is not None and (dx is not None or dweight is not None):
         census.count(backend, grad, fired, masked=(grad := backend.empty(grad)))
     if dx is not None:
