@@ -30,6 +30,8 @@ from .config import (
     fill,
     outline,
     plain,
+    set_training_settings,
+    training_settings,
     unknown_prefixes,
 )
 from .file import File, write
@@ -144,7 +146,8 @@ class Model(nn.Module):
         for key, t in state.items():
             whole = tensors.whole(t)  # gathering gives new memory, except for a replicated tensor
             state[key] = whole.clone() if whole.data_ptr() == tensors.local(t).data_ptr() else whole
-        return fill(model, state).to(next(self.parameters()).device)
+        set_training_settings(fill(model, state), training_settings(self))
+        return model.to(next(self.parameters()).device)
 
     def _answers(self) -> Tensor | None:
         """The outputs of the user's own towers for fixed inputs, which `load` compares."""
@@ -184,6 +187,8 @@ class Model(nn.Module):
             # that are written. So the user's modules are copied, and the rest is shared.
             rest = [m for name, m in model.named_children() if name not in own]
             model = copied(model, {id(each): each for each in (*rest, *model.parameters(False))})
+        usual = training_settings(expected)
+        training = {k: v for k, v in training_settings(model).items() if usual.get(k, ()) != v}
         state = {key: tensors.whole(t) for key, t in tensors_for(expected, model).items()}
         for name, module in expected.named_modules():  # int16 holds JSON in half the bytes
             if (
@@ -191,7 +196,7 @@ class Model(nn.Module):
                 and (key := f"{name}.{KEY}".lstrip(".")) in state
             ):
                 state[key] = state[key].short()
-        write(file, Contents(config, state, dtype, model._answers()), code)
+        write(file, Contents(config, state, dtype, model._answers(), training), code)
 
 
 def _are_fields(value: Any) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import wraps
 from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
@@ -83,6 +84,7 @@ class Contents(NamedTuple):
     state: dict[str, Any]
     dtype: torch.dtype
     probe_outputs: Tensor | None  # what the user's own towers give for fixed inputs
+    training: Mapping[str, Any] = {}  # from `training_settings`
 
 
 class Code(dict[str, Any]):
@@ -212,6 +214,26 @@ def fill(model: Module, state: Mapping[str, Tensor]) -> Module:
     """Gives the model these very tensors, which it must need all of. Pruned ones become plain."""
     model.load_state_dict(_edits.masked(state, model.state_dict()), assign=True)
     return model
+
+
+def training_settings(model: nn.Module) -> dict[str, Any]:
+    """What a user may set on single layers, and neither a config nor a `state_dict` holds.
+
+    For example, `{"head.0.norm.momentum": 0.3, "head.1.p": 0.2, "bias.requires_grad": False}`.
+    """
+    found = {f"{name}.requires_grad": p.requires_grad for name, p in model.named_parameters()}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout):
+            found[f"{name}.p"] = plain(module.p)
+        elif isinstance(module, nn.BatchNorm1d):
+            found[f"{name}.momentum"] = plain(module.momentum)
+    return found
+
+
+def set_training_settings(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    for key in settings.keys() & training_settings(model).keys():
+        path, _, name = key.rpartition(".")
+        setattr(attrgetter(path)(model), name, settings[key])
 
 
 def checked_outline(contents: Contents, code: Mapping[str, Any]) -> Any:

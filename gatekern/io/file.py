@@ -21,7 +21,16 @@ from torch import Tensor, nn
 
 from ..runtime.checks import Device
 from . import older
-from .config import FORMAT, Config, Contents, built, check_fit, checked_outline, fill
+from .config import (
+    FORMAT,
+    Config,
+    Contents,
+    built,
+    check_fit,
+    checked_outline,
+    fill,
+    set_training_settings,
+)
 
 File = str | os.PathLike[str] | IO[bytes]
 _CHUNK = 1 << 24  # the bytes that are copied and written at a time
@@ -72,6 +81,7 @@ def _serialise(contents: Contents, stream: IO[bytes]) -> None:
     about = asdict(contents.config) | {
         "dtype": str(contents.dtype).removeprefix("torch."),
         "answers": None if contents.probe_outputs is None else contents.probe_outputs.tolist(),
+        "training": dict(contents.training),
         "same": same,
         "crc32": crcs,
     }
@@ -160,7 +170,9 @@ def _parsed(data: bytes) -> Contents | nn.Module:
     state |= {key: state[other] for key, other in about["same"].items()}
     config = Config(about["model"], about["arguments"], about["named"])
     outputs = about["answers"] and torch.tensor(about["answers"])
-    return Contents(config, state, getattr(torch, about["dtype"]), outputs)
+    return Contents(
+        config, state, getattr(torch, about["dtype"]), outputs, about.get("training", {})
+    )
 
 
 def _filled(name: Any, model: Any, contents: Contents, code: dict[str, Any]) -> Any:
@@ -183,6 +195,7 @@ def _filled(name: Any, model: Any, contents: Contents, code: dict[str, Any]) -> 
         fill(model, state)
     except RuntimeError as error:
         raise ValueError(f"{name} does not fit the model built for it: {error}") from error
+    set_training_settings(model, contents.training)
     model._built_from = replace(model._built_from, named=config.named)
     return model
 

@@ -314,8 +314,8 @@ def _compact_model(old: Any) -> Any:
     found = {name: getattr(old, name, None) for name in ("weight", "scale", "row_of", "kept")}
     found |= {name: held.value for name, held in getattr(old, "held", {}).items()}
     state = {name: t for name, t in found.items() if t is not None}
-    config, _, dtype, _ = _compact_contents(state, _fields_of(old.layout), old.scenario, None)
-    model = _with_state(outline(config, {}, dtype), state, old.layout)
+    contents = _compact_contents(state, _fields_of(old.layout), old.scenario, None)
+    model = _with_state(outline(contents.config, {}, contents.dtype), state, old.layout)
     model.towers = _rebuilt(old.towers)
     return model
 

@@ -74,6 +74,19 @@ def test_the_whole_of_a_sharded_model_is_a_copy(one_rank):
     assert torch.equal(whole(batch), expected)
 
 
+def test_settings_of_single_layers_come_back():
+    model = FiBiNET(FIELDS, 2, [3], batch_norm=True, dropout=0.5)
+    model.embedding.weight.requires_grad = False
+    model.head[0].norm.momentum = None
+    next(m for m in model.modules() if isinstance(m, nn.Dropout)).p = 0.25
+    for other in (load(io.BytesIO(saved(model))), model._rebuilt()):
+        assert [k for k, p in other.named_parameters() if not p.requires_grad] == [
+            "embedding.weight"
+        ]
+        assert other.head[0].norm.momentum is None
+        assert [m.p for m in other.modules() if isinstance(m, nn.Dropout)] == [0.25]
+
+
 def test_your_own_modules_are_copied_and_not_filled():
     criterion = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(3.0))
     model = MultiFS(FIELDS, 3, 2, own_tower, criterion=criterion)
