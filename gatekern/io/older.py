@@ -268,7 +268,7 @@ def _compact_contents(state: State, fields: list[Any], scenario: Any, tower: Any
         "row_dtype": str(weight.dtype).removeprefix("torch.") if "scale" in state else None,
     }
     config = Config("CompactMultiFS", arguments, list(arguments))
-    return Contents(config, state, state.get("scale", weight).dtype, None)
+    return Contents(config, state, state["scale" if "scale" in state else "weight"].dtype, None)
 
 
 def _rebuilt(old: Any) -> nn.Module:
