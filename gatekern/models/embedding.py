@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..distributed.replicas import Tables, for_sparse_lookup
+from ..distributed.replicas import find_wrapper, for_sparse_lookup, table_holder
 from ..distributed.tensors import assign, is_sharded, nearby, whole
 from ..fields.kinds import Dense, Field, Numeric
 from ..fields.layout import FieldLayout, Inputs, read
@@ -30,7 +30,8 @@ from .field_model import FieldModel
 
 
 @configured
-class FieldEmbedding(FieldModel, Tables):
+@table_holder
+class FieldEmbedding(FieldModel):
     """Embeds every field and returns `[B, F, D]`, with one lookup for all fields of one width.
 
     It takes a mapping from field names to tensors, in which other keys are ignored. A field with
@@ -109,6 +110,7 @@ class FieldEmbedding(FieldModel, Tables):
         self, inputs: Inputs, only: Sequence[str] | None = None, factored: bool = False
     ) -> Embedded:
         """`forward`, with what the lookup learnt. `embed` explains `factored`."""
+        find_wrapper()
         if isinstance(inputs, Mapping):  # torch.fx could not record the values of other keys
             inputs = {p.name: inputs[p.name] for p in self.layout.places if p.name in inputs}
         names = *self._tables, *self._projections

@@ -18,15 +18,15 @@ from ...io.config import Config, Unknown, configured, frozen
 from ...io.held import Snapshot
 from ...nn import _edits
 from ...nn._edits import is_plain
+from ...nn.masked_embedding import MaskedEmbedding
 from ...nn.mlp import Stack
 from ...runtime import checks, private
 from ...runtime.checks import Device, Factory, check_not_negative, check_positive
 from ..field_model import FieldModel
-from . import loss
+from . import loss, selection
 from .compact import CompactMultiFS, kept_rows, pack
-from .gates import Ids, SelectableEmbedding
 from .routing import is_request, pads, route_batch, run_towers, serve
-from .selection import Selection
+from .selection import Ids, Selection
 from .towers import TowerFactory, answers, build_towers, normalises, tower_axes
 
 _WEIGHTS = "shared_loss", "shared_l1", "own_l1", "orthogonality"
@@ -105,7 +105,7 @@ class MultiFS(FieldModel):
                     f"MultiFS gates rows that all have the same width, {embedding_dim}, so it "
                     f"cannot gate field {p.name!r}, which {why}"
                 )
-        self.embedding = SelectableEmbedding(
+        self.embedding = MaskedEmbedding(
             self.layout.table_rows[0],
             embedding_dim,
             num_scenarios,
@@ -115,6 +115,7 @@ class MultiFS(FieldModel):
             sparse=sparse,
             **factory,
         )
+        selection.attach(self.embedding, self.layout)
         # A gate stays open if its id saves more loss than its weight. What an id can save follows
         # the share of the samples that have it.
         share, others = len(fields) / self.layout.table_rows[0], max(num_scenarios - 1, 1)
@@ -140,10 +141,10 @@ class MultiFS(FieldModel):
     ) -> Any:
         request = labels is None and is_request(self.towers, scenario)
         padded = not request and pads(self.towers, scenario)
-        plain = is_plain(self.embedding, SelectableEmbedding)
+        plain = is_plain(self.embedding, MaskedEmbedding)
         route = route_batch(self.layout, inputs, scenario, len(self.towers), padded, plain)
         with_loss = loss.wanted(route.scenario, labels, sample_weight)
-        rows = self._table._noted(route.rows, route.lookup.present)
+        rows = self._table._mark_seen(route.rows, route.lookup.present)
         penalties = self.phase == "search" and with_loss
         # BatchNorm must see the same rows with labels and without.
         with_shared = loss.either(with_loss, with_loss is not True and normalises(self.towers))
@@ -159,11 +160,11 @@ class MultiFS(FieldModel):
         return loss.result(route, outputs, embedded, labels, sample_weight, criterion, weights)
 
     @property
-    def _table(self) -> SelectableEmbedding:
+    def _table(self) -> MaskedEmbedding:
         """`embedding`, inside any wrapper, which would swallow what is set on it."""
-        if isinstance(self.embedding, SelectableEmbedding):
+        if isinstance(self.embedding, MaskedEmbedding):
             return self.embedding
-        return next(m for m in self.embedding.modules() if isinstance(m, SelectableEmbedding))
+        return next(m for m in self.embedding.modules() if isinstance(m, MaskedEmbedding))
 
     def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
         yield self.layout, self._table
@@ -262,7 +263,7 @@ class MultiFS(FieldModel):
     def selection(self) -> Selection:
         """What is kept. During the search, what `select()` would keep."""
         reshard(self)
-        return self._table._selection(self._field_rows)
+        return selection.current(self._table, self._field_rows)
 
     def select(self, protect: Mapping[str, Ids] = {}, *, keep: float | None = None) -> Selection:
         """Ends the search: each gate becomes 0 or 1, and is frozen. It may be called again.
@@ -276,7 +277,7 @@ class MultiFS(FieldModel):
         """
         self._require("select", "search", "selected")
         self._snapshot.rewound = False
-        return self._table._select(self._field_rows, protect, keep)
+        return selection.select(self._table, self._field_rows, protect, keep)
 
     def rewind(self) -> None:
         """Puts the snapshot's table and towers back, in place. Retrain with a new optimizer."""
@@ -298,7 +299,7 @@ class MultiFS(FieldModel):
                 "compact() would lose a hook on the model, or its own forward. Remove that first, "
                 "and apply it to the compact model."
             )
-        model = self if self._table._spread else self._whole()
+        model = self if tensors.is_sharded(self._table.seen.value) else self._whole()
         kept, towers, fields = model.selection().kept, model.towers, self.layout.fields
         scenarios: Sequence[int] = range(len(towers))
         if scenario is not None:
