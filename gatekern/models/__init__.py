@@ -2,7 +2,7 @@
 
 from ..fields.inferring import infer_fields
 from ..fields.kinds import Categorical, Dense, MultiValued, Numeric
-from ..io.loading import load
+from ..io.file import load
 from ..io.warm_start import WarmStart
 from ..serving.export import export
 from ..serving.ranker import Ranker

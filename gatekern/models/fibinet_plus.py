@@ -25,7 +25,8 @@ from .field_model import FieldModel
 
 @leaf
 def _sizes(*columns: Tensor) -> Tensor:
-    """`[B, fields, 1]`: the square root of each input's magnitude, which tames large counts."""
+    """`[B, fields, 1]`: the square root of each input's magnitude, or of a vector's root mean
+    square. The root keeps a large count from dominating the other fields."""
     squares = [c.float().square() for c in columns]
     squares = [t.mean(1) if t.dim() == 2 else t for t in squares]
     return (torch.stack(torch.broadcast_tensors(*squares), 1).unsqueeze(2) + 1e-30) ** 0.25
@@ -79,7 +80,7 @@ class FiBiNETPlus(FieldModel):
     """Gives one logit per sample, `[B]`: an MLP on `[Linear(bilinear_dot(x)), SENetPlus(x)]`.
 
     x is the normalised embeddings. Fields of ids share one BatchNorm over D. `Numeric` and `Dense`
-    fields each have a LayerNorm. But for `numeric_size`, the defaults are the authors'.
+    fields each have a LayerNorm. The defaults are the authors', except for `numeric_size`.
 
     Args:
         fields: the fields to embed, or the number of ready embeddings that the model will be given.

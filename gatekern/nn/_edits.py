@@ -1,6 +1,7 @@
-"""When a fused op may read an inner layer's weights in place of calling it.
+"""What users do to a layer: hooks, replaced classes, pruning and parametrisations.
 
-How PyTorch stores a tensor `name` that is pruned or parametrised.
+A fused op reads an inner layer's weights and never calls it, so it must know when that would skip
+such an edit. Saving, snapshots and rankers must also find the tensors behind an edited weight.
 """
 
 from collections.abc import Iterable, Mapping
@@ -49,25 +50,33 @@ def is_plain(module: nn.Module, *kinds: type[nn.Module]) -> bool:
 
 
 def has_plain_weight(linear: nn.Module) -> bool:
-    """A subclass, such as a quantised weight, may serve only F.linear. Export's are fake."""
+    """False for a tensor subclass, such as a quantised weight, which may support only F.linear.
+
+    The fake weights of torch.export are a subclass too, but stand for plain ones.
+    """
     return type(linear.weight) in (nn.Parameter, Tensor) or torch.compiler.is_compiling()
 
 
 def in_features(linear: nn.Module, t: Tensor) -> int:
-    """The width that `linear` takes. A wrapper need not say, and then t's last will do."""
+    """The width that `linear` takes, or that of its input t if a wrapper does not say."""
     return getattr(linear, "in_features", None) or (t.shape[-1] if t.dim() else 0)
 
 
 def as_input_of(linear: nn.Module, t: Tensor) -> Tensor:
-    """A fused op takes another dtype than the weights'. Quantised layers take float32."""
+    """t in the dtype that `linear` takes, which a fused op would not have needed.
+
+    A quantised layer has no floating parameters, and takes float32.
+    """
     dtypes = [p.dtype for p in linear.parameters() if p.is_floating_point()]
     return t.to(dtypes[0] if dtypes else torch.float32)
 
 
+# torch.nn.utils.prune replaces a tensor `name` by `name_orig` and `name_mask`.
 _VALUES, _MASK = "_orig", "_mask"
 
 
 def stored(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers, by name."""
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
@@ -84,7 +93,7 @@ def behind(module: nn.Module, *names: str) -> dict[str, Tensor]:
 
 
 def masked(state: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """`state`, in which those of `names` that are pruned have become plain."""
+    """A copy of `state` in which each pruned tensor of `names` is the product of its two parts."""
     state = dict(state)
     for name in set(names).intersection(_pruned(state)):
         state[name] = state.pop(name + _VALUES) * state.pop(name + _MASK)
@@ -92,13 +101,13 @@ def masked(state: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def current(module: nn.Module, name: str) -> Tensor:
-    """The attribute as forward would see it. A pruned one is stale until then."""
+    """The attribute as the next forward will see it. Until then, a pruned one may be stale."""
     plain = masked(behind(module, name), [name])
     return plain[name] if name in plain else getattr(module, name)
 
 
 def without_masks(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What lies under the masks, by the name that it had before pruning."""
+    """A copy of `state` with each pruned tensor's unmasked values, under its earlier name."""
     found = dict(state)
     for name in _pruned(found):
         found[name], _ = found.pop(name + _VALUES), found.pop(name + _MASK)
@@ -106,7 +115,7 @@ def without_masks(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def settle(root: nn.Module) -> None:
-    """Makes the masks part of the weights."""
+    """Makes all pruning in `root` permanent, so that its weights are plain again."""
     for module in root.modules():
         own = dict(chain(module.named_parameters("", False), module.named_buffers("", False)))
         for name in _pruned(own):

@@ -30,7 +30,7 @@ def _checked(
 
 
 def _by_head(t: Tensor, heads: int) -> Tensor:
-    """`unflatten` would fix the batch size in the legacy ONNX exporter."""
+    """`[..., heads * d]` to `[..., heads, d]`. With `unflatten`, legacy ONNX would fix B."""
     return t.reshape(*t.shape[:-1], heads, t.shape[-1] // heads)
 
 
@@ -52,8 +52,8 @@ def _attend(
         values = F.scaled_dot_product_attention(q.unsqueeze(2), k, v, allowed).squeeze(2)
         return values if empty is None else values.masked_fill(empty.unsqueeze(2), 0)
 
-    # The gate and K's projection move onto the query, and V's projections follow the attention.
-    # The history is then never projected, and the heads are the queries of one attention.
+    # As q . (W_k h) = (W_k^T q) . h and sum_l a_l W_v h_l = W_v sum_l a_l h_l, the history is never
+    # projected. All heads then attend to the same keys and values, as the queries of one call.
     d, width = key.out_features // heads, key.in_features
     q = torch.einsum("bhd,hdk->bhk", q, key.weight.reshape(heads, d, width))
     history = history.unsqueeze(1)

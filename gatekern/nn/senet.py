@@ -15,7 +15,7 @@ from ..runtime.checks import Device, Factory, check_not_negative, check_positive
 from ..runtime.tracing import leaf
 from ._edits import as_input_of, is_plain
 
-_STORED = "relu", "sigmoid", "identity"  # a checkpoint holds the place of one
+_STORED = "relu", "sigmoid", "identity"  # a checkpoint holds its activation's index in this
 
 
 def _excitation(reduce: Any, expand: Any, squeeze: str, activation: str) -> Excitation | None:
@@ -60,7 +60,8 @@ class SENet(nn.Module):
         torch.Size([32, 39])
     """
 
-    _version, _named = 2, True
+    _version = 2  # PyTorch stores this in a state_dict. Under 1, the default was ReLU.
+    _named = True  # whether the caller chose the activation, or left it to the default
 
     def __init__(
         self,
@@ -100,9 +101,10 @@ class SENet(nn.Module):
         return torch.tensor([float(_STORED.index(self.activation)), self._named], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """`_load_from_state_dict` has seen it."""
+        """Does nothing, as `_load_from_state_dict` has already read the activation from it."""
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+        """Takes the checkpoint's activation, unless either side named one and they differ."""
         if (saved := state.get(key := prefix + "_extra_state")) is not None:
             index, named = map(round, saved.tolist())
             if _STORED[index] != self.activation and (named or self._named):

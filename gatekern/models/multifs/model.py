@@ -1,4 +1,4 @@
-"""The model, its loss and its life cycle."""
+"""MultiFS: the model, and its life cycle of searching, selecting, rewinding and compacting."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...distributed.tensors import reshard
+from ...distributed.tensors import is_sharded, reshard
 from ...fields.kinds import Field
 from ...fields.layout import FieldLayout, Inputs
 from ...fields.places import KEY
@@ -20,7 +20,7 @@ from ...nn import _edits
 from ...nn._edits import is_plain
 from ...nn.masked_embedding import MaskedEmbedding
 from ...nn.mlp import Stack
-from ...runtime import checks, private
+from ...runtime import checks
 from ...runtime.checks import Device, Factory, check_not_negative, check_positive
 from ..field_model import FieldModel
 from . import loss, selection
@@ -116,8 +116,8 @@ class MultiFS(FieldModel):
             **factory,
         )
         selection.attach(self.embedding, self.layout)
-        # A gate stays open if its id saves more loss than its weight. What an id can save follows
-        # the share of the samples that have it.
+        # A gate stays open if its id saves more loss than the penalty costs. What an id can save is
+        # proportional to the share of samples that have it, which on average is fields / ids.
         share, others = len(fields) / self.layout.table_rows[0], max(num_scenarios - 1, 1)
         self.shared_loss, self.criterion = shared_loss, criterion
         self.shared_l1 = 3e-3 * share if shared_l1 is None else shared_l1
@@ -161,7 +161,7 @@ class MultiFS(FieldModel):
 
     @property
     def _table(self) -> MaskedEmbedding:
-        """`embedding`, inside any wrapper, which would swallow what is set on it."""
+        """`embedding` itself. A user's wrapper around it would keep what is set on it."""
         if isinstance(self.embedding, MaskedEmbedding):
             return self.embedding
         return next(m for m in self.embedding.modules() if isinstance(m, MaskedEmbedding))
@@ -175,7 +175,7 @@ class MultiFS(FieldModel):
         return {"": {**rows, "embedding.threshold": warm_start.SAME, **tower_axes(self.towers)}}
 
     def _warmed(self, state: dict[str, Any]) -> dict[str, Tensor]:
-        """The temperature, the phase and the snapshot belong to this model's own search."""
+        """A warm start takes the gates, but not the temperature, the phase or the snapshot."""
         if self.phase != "search":
             raise RuntimeError("warm_start() cannot run after select(): the selection is fixed")
         older.add_selection(state, "embedding.", self._table)
@@ -186,7 +186,7 @@ class MultiFS(FieldModel):
     def _config(self) -> Config:
         if "tower" not in (config := super()._config()).code:
             return config
-        config.arguments["hidden_dims"] = []  # they are for built-in towers
+        config.arguments["hidden_dims"] = []  # the user's own towers do not read them
         return replace(config, named=[name for name in config.named if name != "hidden_dims"])
 
     def _answers(self) -> Tensor | None:
@@ -246,6 +246,7 @@ class MultiFS(FieldModel):
         self._table.set_temperature(final_temperature**progress)
 
     def _weights(self) -> dict[str, Tensor]:
+        """What a snapshot holds: the table and the towers, without gates or pruning masks."""
         reshard(self)
         own = _edits.behind(self._table, "gates", "threshold", "temperature", "_hardness")
         gating = set(own.values())
@@ -294,12 +295,12 @@ class MultiFS(FieldModel):
         each. The copy still computes in the model's dtype.
         """
         self._require("compact", "selected", "retrain")
-        if private.own_hooks(self) or type(self).forward is not MultiFS.forward:
+        if edit := _edits.why_not_plain(self, MultiFS, copying=True):
             raise RuntimeError(
-                "compact() would lose a hook on the model, or its own forward. Remove that first, "
-                "and apply it to the compact model."
+                f"compact() would lose a hook on the model, or its own forward: the model {edit}. "
+                "Remove that first, and apply it to the compact model."
             )
-        model = self if tensors.is_sharded(self._table.seen.value) else self._whole()
+        model = self if is_sharded(self._table.seen.value) else self._whole()
         kept, towers, fields = model.selection().kept, model.towers, self.layout.fields
         scenarios: Sequence[int] = range(len(towers))
         if scenario is not None:
@@ -317,6 +318,7 @@ class MultiFS(FieldModel):
             row_dtype=None if scale is None else str(weight.dtype).removeprefix("torch."),
             device="meta",
         )
+        # Row 0 is the zeros of every dropped id, so the n-th kept id gets row n.
         maps = {"row_of": used.cumsum(0) * used, "kept": F.pad(kept[used], (0, 0, 1, 0))}
         for name, held in compact.held.items():
             held.value = maps.get(name, weight).to(getattr(compact, name).dtype)

@@ -1,5 +1,0 @@
-"""`load` is in file.py."""
-
-from .file import load
-
-__all__ = ["load"]
