@@ -20,6 +20,7 @@ from gatekern.models import (
 
 WIDTH, HIDDEN = 16, (256, 128)
 VIEWS = Categorical("views", VIEW_BUCKETS)  # how much the user has watched so far
+NEW_USER = Categorical("new_user", 2)  # the paper's code
 Fields = list[Any]
 
 
@@ -70,12 +71,14 @@ MODELS: dict[str, Callable[[Fields], Any]] = {
     "fibinet-plus": lambda fields: FiBiNETPlus(fields, WIDTH, HIDDEN),
     "two-tower": two_tower,
     "poso-mlp": lambda fields: POSO([*fields, VIEWS], WIDTH, ["views"], HIDDEN),
+    "poso-new-user": lambda fields: POSO([*fields, NEW_USER], WIDTH, ["new_user"], HIDDEN),
     "poso-attention": POSOAttention,
     "poso-mmoe": lambda fields: POSO(
         [*fields, VIEWS], WIDTH, ["views"], (128, 64), num_tasks=len(LABELS)
     ),
     "multifs": multifs,
 }
+WITHOUT_SAVE = "mlp", "senet", "poso-attention"  # plain modules, built from gatekern's layers
 
 
 def run(model: nn.Module, rows: Rows) -> Any:

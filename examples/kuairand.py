@@ -48,8 +48,8 @@ class DataError(Exception):
 
 @dataclass(frozen=True)
 class Rows:
-    # By name: each of FIELDS; "views", a log bucket of the user's earlier impressions; and
-    # "history", [N, HISTORY], the videos of the latest of those, or -1.
+    # By name: each of FIELDS; "views", a log bucket of the user's earlier impressions; "new_user",
+    # 1 if those are fewer than 3; and "history", [N, HISTORY], the videos of the latest, or -1.
     inputs: dict[str, Tensor]
     scenario: Tensor  # the tab's place in TABS
     cold: Tensor
@@ -204,6 +204,7 @@ def load(folder: Path) -> Data:
     fields.sort(key=lambda field: FIELDS.index(field.name))
     inputs = FieldEmbedding(fields, 1).encode(log)
     views = torch.tensor(log.views.to_numpy()).add(1).log2().long().clamp(max=VIEW_BUCKETS - 1)
+    inputs["new_user"] = torch.tensor((log.views < 3).to_numpy()).long()
     training_rows = in_training.groupby(log.user_id).transform("sum")
     rows = Rows(
         inputs=inputs | {"views": views, "history": _history(log, inputs["video_id"])},

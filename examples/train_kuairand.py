@@ -14,10 +14,10 @@ import optimizers
 import torch
 import torch.distributed as dist
 import training
-from click_models import MODELS
+from click_models import MODELS, WITHOUT_SAVE
 from command_line import count, not_negative, output_file, picture_file
 
-from gatekern.models import MultiFS
+from gatekern.models import MultiFS, load
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,12 +25,13 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", choices=list(MODELS), default="senet")
     add("--json", type=output_file, metavar="FILE", help="save the figures here")
+    add("--save", type=output_file, metavar="FILE", help="save the last run's model here")
     add("--epochs", type=count, default=training.EPOCHS, help="validation AUC may stop it sooner")
     add("--batch-size", type=count, default=training.BATCH_SIZE, help="of all processes together")
     add("--lr", type=not_negative, help="default: 0.001, and for Adagrad 0.01")
     rule = parser.add_mutually_exclusive_group().add_argument
     rule("--optimizer", choices=optimizers.KINDS, default="adam", help="all but adam are sparse")
-    rule("--shard", action="store_true", help="under torchrun: rowwise-adagrad, on TorchRec")
+    rule("--shard", action="store_true", help="under torchrun: rowwise-adagrad on split tables")
     add("--runs", type=count, default=1, help="train from this many seeds in a row")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     multifs = parser.add_argument_group("with --model multifs")
@@ -43,6 +44,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if (arguments.plot or arguments.compact) and arguments.model != "multifs":
         parser.error("--plot and --compact need --model multifs")
+    if arguments.save and arguments.model in WITHOUT_SAVE:
+        parser.error(f"--save needs one of gatekern's models, and {arguments.model} is built here")
     if arguments.shard and not dist.is_torchelastic_launched():
         parser.error("--shard needs torchrun")
     arguments.optimizer = training.SHARDED if arguments.shard else arguments.optimizer
@@ -70,6 +73,18 @@ def report_selection(arguments: argparse.Namespace, model: MultiFS) -> dict[str,
         if training.place()[0] == 0:
             compact.save(arguments.compact)
     return {"kept_share": selection.share, "kept_by_field": selection.per_field()}
+
+
+def save(arguments: argparse.Namespace, model: Any, rows: kuairand.Rows) -> dict[str, Any]:
+    """Writes the model's file, and compares what it predicts with what the live model does."""
+    live, whole = training.predict(model, rows), training.whole(model)  # every rank takes part
+    if training.place()[0] != 0:
+        return {}
+    whole.save(arguments.save)
+    loaded = training.predict(load(arguments.save).to(arguments.device), rows)
+    difference = float((loaded - live).abs().max())
+    print(f"\nsaved {arguments.save}: loaded again, its test logits differ by {difference:.1e}")
+    return {"saved_test_auc": training.auc(rows.click, loaded[:, 0]), "saved_error": difference}
 
 
 def show(figures: dict[str, Any]) -> None:
@@ -105,6 +120,8 @@ def run(arguments: argparse.Namespace, data: kuairand.Data, seed: int) -> dict[s
     if isinstance(model, MultiFS):
         figures |= report_selection(arguments, model)
     show(figures)
+    if arguments.save:
+        figures |= save(arguments, model, data.test)
     return figures
 
 
@@ -134,6 +151,15 @@ def train(arguments: argparse.Namespace) -> None:
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
 
 
+def train_as_rank(arguments: argparse.Namespace) -> None:
+    """Under torchrun, only rank 0 prints and writes files."""
+    if dist.get_rank() == 0:
+        return train(arguments)
+    arguments.json = arguments.plot = None
+    with redirect_stdout(None):
+        train(arguments)
+
+
 def main() -> None:
     arguments = parse_arguments()
     if not dist.is_torchelastic_launched():
@@ -142,12 +168,7 @@ def main() -> None:
     if on_gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpus else "gloo")
-    if dist.get_rank() == 0:
-        train(arguments)
-    else:
-        arguments.json = arguments.plot = None
-        with redirect_stdout(None):
-            train(arguments)
+    train_as_rank(arguments)
     dist.destroy_process_group()
 
 

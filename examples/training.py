@@ -33,7 +33,7 @@ def prepared(
 ) -> tuple[nn.Module, Optimizer]:
     """What a step calls, and a new optimizer."""
     if kind == SHARDED:
-        from gatekern.integrations.torchrec import shard  # only this needs TorchRec
+        from gatekern.integrations.torchrec import shard  # an optional dependency
 
         _sharded[model], own = shard(_sharded.get(model, model), RowwiseAdagrad, lr=lr)
         if gate_lr is not None:
@@ -43,6 +43,15 @@ def prepared(
         return _sharded[model], own
     optimizer = build(model, lr, kind, gate_lr)
     return nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model, optimizer
+
+
+def whole(model: nn.Module) -> Any:
+    """The model, or a plain copy of it if `prepared` has sharded it. Call it on every rank."""
+    if model not in _sharded:
+        return model
+    from gatekern.integrations.torchrec import unshard
+
+    return unshard(_sharded[model])
 
 
 def loss_of(model: nn.Module, batch: Rows) -> Tensor:

@@ -1,35 +1,39 @@
-"""A whole model across processes: its tables by rows, and the rest replicated."""
+"""`shard` and `unshard`: a model's tables divided among the ranks by rows, the rest replicated."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any, cast
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, Self, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.fx import Proxy
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
+from torch.utils._pytree import tree_leaves
 
 from ..io.checkpoint import Model
-from ..models.multifs.gates import Selectable
 from ..models.multifs.model import MultiFS
 from ..nn.masked_embedding import MaskedEmbedding
 from ..nn.mlp import BatchNorm
-from . import fbgemm, private, tensors
-from .fbgemm import Table, collection_for, planned
-from .replicas import Tables
+from ..optim import RowwiseAdagrad
+from . import private, replicas, tensors
+from .sharded_table import UNSUPPORTED_OPTIONS, ShardedTable
+
+Attribute = tuple[Any, str]  # a module, and the name of one of its tensors
+
+_HOW_TO_SAVE = "Use torch.distributed.checkpoint on every rank, or unshard(model).save(file)"
 
 
 class Sharded(DistributedDataParallel):
-    """Has the model's own attributes too, such as `encode` and `select`."""
+    """What `shard` returns. It has the model's attributes too, such as `encode` and `select`."""
 
-    tables: list[Table]
-    rule: type
+    tables: list[ShardedTable]
+    rule: type  # the optimizer's class
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(traced := cast(object, args), Proxy):  # TorchRec's pipelines look inside
+        if isinstance(traced := cast(object, args), Proxy):  # TorchRec's pipelines trace with fx
             return self.module(traced[0])  # type: ignore[index]
         return super().forward(*args, **kwargs)
 
@@ -42,16 +46,22 @@ class Sharded(DistributedDataParallel):
             return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        ours = "rule" not in vars(self) or name in vars(self) or name.startswith("_")
-        if ours or name not in vars(self.module):
+        for_wrapper = "rule" not in vars(self) or name in vars(self) or name.startswith("_")
+        if for_wrapper or name not in vars(self.module):
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` rebuilds every DTensor, even if nothing changes, and would detach the tables."""
+        if fn(probe := self.tables[0].shard.new_empty(0)) is not probe:
+            raise RuntimeError("a sharded model cannot be moved or cast: do that before shard")
+        return self
 
-def _tables(model: nn.Module) -> Iterator[tuple[Any, str]]:
-    for path, holder in model.named_modules():
-        for name in holder._tables if isinstance(holder, Tables) else ():
+
+def _tables(model: nn.Module) -> Iterator[Attribute]:
+    for path, holder in replicas.holders(model):
+        for name in holder._tables:
             if type(table := getattr(holder, name)) is not nn.Parameter:
                 raise ValueError(f"{path}.{name} is pruned, parametrised or already sharded")
             if table.dtype != torch.float32:
@@ -59,116 +69,174 @@ def _tables(model: nn.Module) -> Iterator[tuple[Any, str]]:
             yield holder, name
 
 
-def _by_rows(model: nn.Module) -> Iterator[tuple[Any, str]]:
-    """What else has a row for each id."""
+def _per_id_state(model: nn.Module) -> Iterator[Attribute]:
+    """The other tensors that have a row for each id: gates, and what MultiFS notes about them."""
     for holder in model.modules():
         if isinstance(holder, MaskedEmbedding):
             yield holder, "gates"
-            if isinstance(holder, Selectable):
+            if holder._selects:
                 yield from ((holder.selected, "value"), (holder.seen, "value"))
 
 
-def _put(holder: Any, name: str, t: Tensor) -> None:
+def _replace(holder: Any, name: str, t: Tensor) -> None:
+    """Sets the attribute. A parameter stays one, and stays frozen if it was."""
     if isinstance(old := getattr(holder, name), nn.Parameter):
         t = t if isinstance(t, nn.Parameter) else nn.Parameter(t)
         t.requires_grad_(old.requires_grad)
     setattr(holder, name, t)
 
 
-def _materialise(model: nn.Module, large: list[tuple[Any, str]], device: torch.device) -> None:
-    for holder, name in large:
-        _put(holder, name, getattr(holder, name).detach()[:0])
-    for module in model.to_empty(device=device).modules():
-        getattr(module, "reset_parameters", lambda: None)()
+def _mesh_and_device(device: torch.device) -> tuple[DeviceMesh, torch.device]:
+    """Where a model on `device` will train. From "meta" it goes to a GPU if NCCL is in use."""
+    backends = dist.get_backend_config()  # such as "cpu:gloo,cuda:nccl", even if none was named
+    if device.type != "meta" and f"{device.type}:" not in backends:
+        raise ValueError(f"the model is on {device}, but the process group has only {backends}")
+    if (kind := device.type) == "meta":
+        kind = "cuda" if "cuda:nccl" in backends else "cpu"
+    # This comes first, because it selects the GPU of LOCAL_RANK if the program has chosen none.
+    mesh = init_device_mesh(kind, (dist.get_world_size(),))
+    if device.type == "meta":
+        device = torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
+    return mesh, device
 
 
-def _distribute(model: nn.Module, rule: Any, device: torch.device) -> list[Table]:
-    places, others = list(_tables(model)), list(_by_rows(model))
-    whole = [getattr(*place).detach() for place in (*places, *others)]
-    collections = {f"t{i}": collection_for(f"t{i}", *whole[i].shape) for i in range(len(places))}
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):  # for rows we overwrite
-        collections, tables = planned(collections, rule, device), []
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+def _distribute(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> list[ShardedTable]:
+    """Divides each tensor with a row per id. It takes rank 0's values, or new ones on "meta"."""
+    attributes = [*_tables(model), *_per_id_state(model)]
+    whole = [getattr(*attribute).detach() for attribute in attributes]
     if is_new := whole[0].is_meta:
-        _materialise(model, places + others, device)
-    seed = int(torch.randint(2**62, (), device="cpu")) + dist.get_rank() if is_new else 0
-    generator = torch.Generator(device).manual_seed(seed)
-    for (holder, name), old, (key, own) in zip(places, whole, collections.items(), strict=False):
-        tables.append(table := Table(key, own, len(old), old.shape[1], mesh))
-        if is_new:
-            table.weight.detach().to_local().normal_(0, holder.init_std, generator=generator)
-        else:
-            table.weight.detach().copy_(tensors.scattered(old, mesh))
-        holder.sparse = False
-        _put(holder, name, table.weight)
-    for (holder, name), old in zip(others, whole[len(places) :], strict=True):
+        for attribute, t in zip(attributes, whole, strict=True):
+            _replace(*attribute, t[:0])  # so that `to_empty` allocates no whole table
+        for module in model.to_empty(device=device).modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        seed = int(torch.randint(2**62, (), device="cpu")) + dist.get_rank()
+        generator = torch.Generator(device).manual_seed(seed)
+    tables = []
+    for (holder, name), old in zip(attributes, whole, strict=True):
         first = holder.init_logit if name == "gates" else 0
-        _put(
-            holder,
-            name,
-            tensors.filled(old, first, mesh) if is_new else tensors.scattered(old, mesh),
-        )
+        new = tensors.filled(old, first, mesh) if is_new else tensors.scattered(old, mesh)
+        if name in getattr(holder, "_tables", ()):
+            if is_new:
+                new.to_local().normal_(0, holder.init_std, generator=generator)
+            tables.append(ShardedTable(new))
+            new, holder.sparse = tables[-1].weight, False  # the fetched rows' gradient is dense
+        _replace(holder, name, new)
     return tables
 
 
+class _Unsavable:
+    """An attribute of each DTensor in a `state_dict`, which makes `torch.save` raise.
+
+    Otherwise the usual `if rank == 0: torch.save(...)` would drop the other ranks' rows. A deep
+    copy loses it, because `torch.distributed.checkpoint` may send its own copies to a process.
+    """
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(f"torch.save would keep only this rank's rows. {_HOW_TO_SAVE}")
+
+    def __deepcopy__(self, memo: Any) -> None:
+        return None
+
+
+def _mark_shards(_: object, state: dict[Any, Any], *others: Any) -> None:
+    """A hook after the model's or the optimizer's `state_dict`."""
+    for key, value in state.items():
+        if isinstance(value, dict):  # an optimizer's inner dictionaries are its live state
+            state[key] = copy.copy(value)
+            _mark_shards(_, state[key])
+        elif tensors.is_sharded(value) and not isinstance(value, nn.Parameter):
+            state[key] = value.detach()
+            state[key]._gatekern_unsavable = _Unsavable()
+
+
+def _refuse_foreign_shards(_: object, state: dict[str, Any], *others: Any) -> None:
+    """A hook before `load_state_dict`. A pickled DTensor remembers which rank saved it."""
+    own = dist.get_rank(), dist.get_world_size()
+    for mesh in (t.device_mesh for t in tree_leaves(state) if tensors.is_sharded(t)):
+        if (saved := (mesh.get_coordinate()[0], mesh.size())) != own:
+            found = "the state holds only the rows of rank {} of {}, and this is rank {} of {}"
+            raise RuntimeError(f"{found.format(*saved, *own)}. {_HOW_TO_SAVE}")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    for name in UNSUPPORTED_OPTIONS:
+        if options.get(name):
+            raise ValueError(f"shard cannot run {name} on a sharded table. Leave it out")
+
+
 def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
-    optimizer = model.rule(model.parameters(), **options)
+    """An ordinary optimizer of all parameters, whose hooks hand the tables to `ShardedTable`."""
+    optimizer: Optimizer = model.rule(model.parameters(), **options)
     if isinstance(model.module, MultiFS):
         optimizer = model.rule(model.module.parameter_groups(optimizer.defaults["lr"]), **options)
 
-    def group_of(table: Table) -> dict[str, Any]:
-        """Loading replaces the groups."""
-        return next(
-            g for g in optimizer.param_groups if any(p is table.weight for p in g["params"])
-        )
+    def tables() -> list[tuple[ShardedTable, int, dict[str, Any]]]:
+        """Each table with its key in the `state_dict` and its group, which loading replaces."""
+        listed = enumerate((p, group) for group in optimizer.param_groups for p in group["params"])
+        return [
+            (t, key, group) for key, (p, group) in listed for t in model.tables if t.weight is p
+        ]
 
-    def keyed() -> list[tuple[int, Table]]:
-        listed = enumerate(p for group in optimizer.param_groups for p in group["params"])
-        return [(key, table) for key, p in listed for table in model.tables if table.weight is p]
-
-    def before(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with torch.enable_grad():
+    def before_step(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch.enable_grad():  # the closure's gradients must exist before they are hidden
             loss = closure() if (closure := [*args[1:], *kwargs.values(), None][0]) else None
-        for table in model.tables:
-            fbgemm.check_rule(model.rule, group_of(table))
+        for table, _, group in tables():
+            _check_options(group)
             table.hide_gradient()
+        for group in optimizer.param_groups if model.rule is SGD else ():
+            # On a GPU, SGD would put sharded gates and plain tensors in one call, which fails.
+            if any(tensors.is_sharded(p.grad) for p in group["params"]):
+                group.update(foreach=False, fused=False)
         return args[:1], {"closure": lambda: loss}
 
-    def after(*_: object) -> None:
-        for table in model.tables:
-            table.step()
+    def after_step(*_: object) -> None:
+        for table, _key, group in tables():
+            table.step(group)
 
     def save(_: object, saved: dict[str, Any]) -> None:
-        for key, table in keyed():
-            saved["state"][key] = {} if table.state is None else {"row_sum": table.state}
+        for table, key, _ in tables():
+            optimizer.state.pop(table.weight, None)  # a placeholder as large as the shard
+            saved["state"][key] = {} if table.row_sum is None else {"row_sum": table.row_sum}
 
     def load(_: object, saved: dict[str, Any]) -> dict[str, Any]:
         state = dict(saved["state"])
-        for key, table in keyed():
-            if (own := state.pop(key, {})) and table.state is not None:
-                tensors.assign(table.state, own["row_sum"])
+        for table, key, _ in tables():
+            if (own := state.pop(key, {})) and table.row_sum is not None:
+                tensors.assign(table.row_sum, own["row_sum"])
         return saved | {"state": state}
 
-    for table in model.tables:
-        table.start(partial(group_of, table))
-    optimizer.register_step_pre_hook(before)
-    optimizer.register_step_post_hook(after)
+    for table, _, group in tables():
+        table.start(model.rule, group)
+    optimizer.register_step_pre_hook(before_step)
+    optimizer.register_step_post_hook(after_step)
     optimizer.register_state_dict_post_hook(save)
+    optimizer.register_state_dict_post_hook(_mark_shards)
+    optimizer.register_load_state_dict_pre_hook(_refuse_foreign_shards)
     optimizer.register_load_state_dict_pre_hook(load)
     return optimizer
 
 
 def shard(model: nn.Module, optimizer_class: type, **options: Any) -> tuple[Any, Optimizer]:
-    """Puts a model's tables on TorchRec, by rows, and gives the model and its one optimizer.
-
-    Call it on every rank. The model changes in place, and may be on the meta device. The result
-    wraps it as DDP does. Given that result, it makes only a new optimizer.
+    """Divides a model's tables among the ranks by rows. Call it on every rank.
 
     Args:
+        model: a module that holds gatekern's float32 tables. It changes in place, and may be on
+            the meta device. Given an earlier result of `shard`, only a new optimizer is made.
         optimizer_class: `RowwiseAdagrad` or `torch.optim.SGD`, which `options` go to.
+
+    Returns:
+        The model, wrapped as by DDP, and the one optimizer of all its parameters.
+
+    Raises:
+        ValueError: for another optimizer, an option such as `weight_decay`, or ranks whose fields
+            differ.
     """
-    fbgemm.check_rule(optimizer_class, options)
-    optimizer_class([nn.Parameter(torch.zeros(1, device="cpu"))], **options)  # it checks them
+    if optimizer_class not in (RowwiseAdagrad, SGD):
+        name = getattr(optimizer_class, "__name__", type(optimizer_class).__name__)
+        raise ValueError(f"shard cannot run {name} on a sharded table. Use RowwiseAdagrad or SGD")
+    _check_options(options)
+    # A trial optimizer refuses any other bad option before the model has changed.
+    optimizer_class([nn.Parameter(torch.zeros(1, device="cpu"))], **options)
     if isinstance(model, Sharded):
         if optimizer_class is not model.rule:
             raise ValueError(f"the model was sharded for {model.rule.__name__}: unshard it first")
@@ -177,15 +245,14 @@ def shard(model: nn.Module, optimizer_class: type, **options: Any) -> tuple[Any,
         raise RuntimeError("shard needs a process group: call init_process_group first")
     if not 0 < len(list(_tables(model))) < len(list(model.parameters())):
         raise ValueError("shard needs a model with tables of gatekern's, and other parameters")
-    if (device := next(model.parameters()).device).type == "meta":
-        on_gpu = "nccl" in dist.get_backend()
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
-    tables = _distribute(model, fbgemm.RULES[optimizer_class], device)
+    mesh, device = _mesh_and_device(next(model.parameters()).device)
+    replicas.require_same_fields(model, device)
+    tables = _distribute(model, mesh, device)
     for module in model.modules():
         if isinstance(module, BatchNorm):
             module.joins_ranks = True
+    model.register_state_dict_post_hook(_mark_shards)
+    model.register_load_state_dict_pre_hook(_refuse_foreign_shards)
     named = model.named_parameters(remove_duplicate=False)
     private.hide_from_ddp(model, [name for name, p in named if tensors.is_sharded(p)])
     sharded = Sharded(model)
@@ -194,7 +261,14 @@ def shard(model: nn.Module, optimizer_class: type, **options: Any) -> tuple[Any,
 
 
 def unshard(model: nn.Module) -> Any:
-    """A plain copy of what `shard` gave, with whole tables. Call it on every rank."""
+    """Gathers a sharded model. Call it on every rank.
+
+    Args:
+        model: what `shard` returned for one of gatekern's models.
+
+    Returns:
+        A plain model with whole tables, which shares no memory with `model`.
+    """
     if not (isinstance(model, Sharded) and isinstance(model.module, Model)):
         raise TypeError("unshard takes what shard gave for one of gatekern's models")
-    return model.module._whole().train(model.training)
+    return model.module._rebuilt().train(model.training)

@@ -1,4 +1,4 @@
-"""Tables that outgrow a device, on TorchRec."""
+"""Tables that outgrow a device: `shard` for our models, and masks for TorchRec's own tables."""
 
 from ..distributed.masked_collection import MaskedEmbeddingCollection
 from ..distributed.sharding import shard, unshard

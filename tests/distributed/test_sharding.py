@@ -1,7 +1,9 @@
 """Sharded models in two and three processes, against one process on the joined batch."""
 
 import copy
+import io
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -10,13 +12,14 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import two_processes
 from model_cases import GATED, LOSS_WEIGHTS, RICH, rich_columns, scrambled
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.streamable import Pipelineable
 
 from gatekern import models
+from gatekern.distributed import sharding, tensors
 from gatekern.integrations.torchrec import shard, unshard
 from gatekern.nn import MaskedEmbedding
 from gatekern.optim import RowwiseAdagrad, TableAdam
@@ -82,6 +85,9 @@ def every_model(folder):
             train(name, *each, range(3))
         assert_alike(sharded[0], single[0])
         weights, moments = get_state_dict(*sharded)
+        if name == "FiBiNET":  # checkpoints have always held a mean over 8 columns where D is 6
+            saved = moments["state"]["embedding.weight"]["row_sum"].full_tensor()
+            assert_close(saved, single[1].state[single[0].embedding.weight]["row_sum"] * 6 / 8)
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / name)
     single = alone("POSO", torch.optim.SGD, {"lr": 0.1})
     sharded = shard(copy.deepcopy(single[0]), torch.optim.SGD, lr=0.1)
@@ -134,6 +140,14 @@ def refusals():
     optimizer.param_groups[0]["weight_decay"] = 0.1
     with pytest.raises(ValueError, match="cannot run weight_decay"):
         optimizer.step()
+    with pytest.raises(RuntimeError, match="reads a sharded table directly"):
+        sharded.tables[0].weight.to_local().square().sum().backward()
+    with pytest.raises(RuntimeError, match="cannot be moved or cast"):
+        sharded.double()
+    assert sharded.to("cpu")(draw(0)[0]).isfinite().all()
+    fields = [models.Categorical("user", 2, values=["a", "bc"[dist.get_rank()]])]
+    with pytest.raises(ValueError, match="'user'"):
+        shard(models.FiBiNET([*fields, models.Numeric("price")], 4, [5]), RowwiseAdagrad)
     with pytest.raises(ValueError, match="needs float32 tables"):
         shard(model.bfloat16(), RowwiseAdagrad)
 
@@ -209,7 +223,104 @@ def a_frozen_table():
     assert torch.equal(sharded.table.weight.full_tensor(), before)
 
 
+def sgd_as_on_a_gpu():
+    """There SGD chooses its foreach step, which takes either DTensors or plain tensors."""
+    single, batch = Masked(), (torch.arange(8), torch.arange(8) % 3)
+    sharded, own = shard(copy.deepcopy(single), torch.optim.SGD, lr=0.1)
+    single(*batch).backward()
+    torch.optim.SGD(single.parameters(), 0.1).step()
+    sharded(*own_part(batch)).backward()
+    devices = "torch.optim.optimizer._get_foreach_kernels_supported_devices"
+    with mock.patch(devices, return_value=["cpu"]):
+        own.step()
+    assert_close(
+        {k: tensors.whole(t) for k, t in sharded.module.state_dict().items()}, single.state_dict()
+    )
+
+
+def one_ranks_file(folder):
+    """`torch.save` refuses a rank's shards. If a copy of them is saved, only that rank loads it."""
+    sharded = shard(BUILD["MultiFS"](), RowwiseAdagrad, **OPTIONS)
+    train("MultiFS", *sharded, range(1))
+    for i, part in enumerate([*sharded, sharded[0].module]):
+        with pytest.raises(RuntimeError, match="only this rank's rows"):
+            torch.save(part.state_dict(), io.BytesIO())
+        torch.save(copy.deepcopy(part.state_dict()), folder / f"{i}-{dist.get_rank()}")
+        dist.barrier()
+        with pytest.raises(RuntimeError, match=f"rows of rank {1 - dist.get_rank()} of 2"):
+            part.load_state_dict(torch.load(folder / f"{i}-{1 - dist.get_rank()}"))
+        part.load_state_dict(torch.load(folder / f"{i}-{dist.get_rank()}"))
+    torch.save(
+        get_state_dict(*sharded, options=StateDictOptions(full_state_dict=True)), io.BytesIO()
+    )
+    dcp.async_save(get_state_dict(*sharded)[0], checkpoint_id=folder / "async").result()
+
+
+def copies_stay_as_they_were():
+    for name in ("FiBiNET", "POSO", "MultiFS"):
+        model, optimizer = shard(scrambled(BUILD[name]()), RowwiseAdagrad, **OPTIONS)
+        train(name, model, optimizer, range(1))
+        kept, made = [model.rows("item")], [unshard(model)]
+        if name == "MultiFS":
+            model.snapshot()
+            kept += [model.selection().shared, (chosen := model.select(keep=9)).shared, chosen.own]
+            made.append(model.compact())
+        if name == "FiBiNET":
+            made.append(model.ranker(["user"]))
+        kept += [t for each in made for t in each.state_dict().values()]
+        live = [tensors.local(t) for t in model.state_dict().values()]
+        memory = [{t.untyped_storage().data_ptr() for t in ts if t.numel()} for ts in (kept, live)]
+        assert not set.intersection(*memory)
+        before = [t.clone() for t in kept]
+        train(name, model, optimizer, range(1, 3))
+        assert not torch.equal(model.rows("item"), before[0])
+        assert_close(kept, before, rtol=0, atol=0)
+
+
+def fewer_rows_than_ranks():
+    """The last of three ranks owns none of POSO's two codes, and none of MultiFS's two ids."""
+    fields = [models.Categorical("item", 7), two := models.Categorical("user", 2, unknown="hash")]
+    for name, build in {
+        "POSO": lambda **o: models.POSO(fields, 4, ["user"], [5], **o),
+        "MultiFS": lambda **o: models.MultiFS([two], 4, 3, "dnn", [5], **PENALTIES, **o),
+    }.items():
+        torch.manual_seed(0)
+        single = alone(name, model=scrambled(build(sparse=True)))
+        sharded = shard(copy.deepcopy(single[0]), RowwiseAdagrad, **OPTIONS)
+        assert min(len(table.weight) for table in sharded[0].tables) == 2
+        for each in (single, sharded):
+            train(name, *each, range(2))
+        assert_alike(sharded[0], single[0])
+        if name == "MultiFS":
+            assert_close(*(model.select(keep=2).kept for model, _ in (single, sharded)))
+        train(name, *shard(build(device="meta"), torch.optim.SGD), range(1))
+
+
+@pytest.mark.parametrize(
+    ("backends", "device"),
+    [("cuda:nccl", "cuda:1"), ("cpu:gloo,cuda:nccl", "cuda:1"), ("cpu:gloo,cuda:gloo", "cpu")],
+)
+def test_a_meta_model_goes_to_its_nodes_own_gpu(monkeypatch, backends, device):
+    """As rank 9 of 16 on two nodes, after `init_process_group()` with no backend named. As in
+    PyTorch, making the mesh is what selects the GPU."""
+    current = [0]
+    monkeypatch.setattr(dist, "get_backend", lambda: "undefined")
+    monkeypatch.setattr(dist, "get_backend_config", lambda: backends)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 16)
+    monkeypatch.setattr(dist, "get_rank", lambda: 9)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(sharding, "init_device_mesh", lambda *given: current.append(1) or given)
+    device = torch.device(device)
+    assert sharding._mesh_and_device(torch.device("meta")) == ((device.type, (16,)), device)
+    if "cpu" not in backends:
+        with pytest.raises(ValueError, match="on cpu, but the process group has only cuda:nccl"):
+            sharding._mesh_and_device(torch.device("cpu"))
+
+
 def in_two(_, folder):
+    sgd_as_on_a_gpu()
+    one_ranks_file(folder)
+    copies_stay_as_they_were()
     a_frozen_table()
     a_masked_layer()
     every_model(folder)
@@ -219,6 +330,7 @@ def in_two(_, folder):
 
 
 def in_three(_, folder):
+    fewer_rows_than_ranks()
     for name, build in BUILD.items():
         sharded = shard(build(device="meta", sparse=True), RowwiseAdagrad, **OPTIONS)
         fresh = unshard(sharded[0]).state_dict()

@@ -10,7 +10,7 @@ import two_processes
 from torch import nn
 from torch.testing import assert_close
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import DistributedModelParallel, embedding, embeddingbag, utils
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise, table_wise
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
@@ -44,12 +44,12 @@ def batch(samples):
     return features, torch.tensor([scenario for _, scenario in samples])
 
 
-def masked_collection():
+def masked_collection(device=None):
     tables = [
         EmbeddingConfig(name=name, embedding_dim=4, num_embeddings=rows, feature_names=features)
         for name, (rows, features) in TABLES.items()
     ]
-    masked = MaskedEmbeddingCollection(EmbeddingCollection(tables), 3)
+    masked = MaskedEmbeddingCollection(EmbeddingCollection(tables, device), 3, device=device)
     nn.init.normal_(masked.gates)
     masked.set_temperature(2)
     return masked
@@ -99,9 +99,9 @@ def test_bad_input():
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, device=None):
         super().__init__()
-        self.masked, self.head = masked_collection(), nn.Linear(4, 2)
+        self.masked, self.head = masked_collection(device), nn.Linear(4, 2, device=device)
 
     def forward(self, features, scenario):
         own, shared, l1, products = self.masked(features, scenario, True, return_penalties=True)
@@ -194,15 +194,16 @@ def pipelined_against_whole(rank):
 
 
 def rules(rank):
+    torch.manual_seed(0)
     single, own = Model(), batch(SAMPLES[2 * rank : 2 * rank + 2])
     model, parallel = sharded(single, False, None)
     with pytest.raises(RuntimeError, match="'users' by its own default"):
         parallel(*own)
     with pytest.raises(ValueError, match="steps a sharded table inside backward"):
         TableAdam(parallel.parameters(), lr=0)
-    with pytest.raises(ValueError, match="cannot run TableAdam"):
+    with pytest.raises(ValueError, match=r"Cannot cast .*TableAdam"):
         sharded(single, False, TableAdam)
-    with pytest.raises(ValueError, match="cannot run weight_decay"):
+    with pytest.raises(ValueError, match="weight_decay, which FBGEMM cannot run"):
         sharded(single, False, RowwiseAdagrad, weight_decay=0.1)
     model, parallel = sharded(single, False, RowwiseAdagrad, eps=0.1)
     parallel(*own)[0].backward()
@@ -214,7 +215,38 @@ def rules(rank):
     assert_close(*({k: v.values() for k, v in d.items()} for d in (got, expected)))
 
 
+def from_the_meta_device(rank):
+    """With TorchRec's own planner, which also reads the tables' rule."""
+    model = Model(torch.device("meta"))
+    apply_optimizer_in_backward(RowwiseAdagrad, model.masked.collection.parameters(), {"lr": 0.5})
+    parallel, masked = DistributedModelParallel(model), model.masked
+    assert (masked.gates == 0.5).all()
+    assert not masked.selected.value.any()
+    parallel(*batch(SAMPLES[2 * rank : 2 * rank + 2]))[0].backward()
+    seen = [0, 3, 8, 10, *(11 + i for i in (0, 1, 2, 3, 7, 8))]
+    assert masked.selection().shared.nonzero().flatten().tolist() == seen
+
+
+def test_other_torchrec_models_are_as_they_were():
+    assert embedding.merge_fused_params is utils.merge_fused_params
+    assert embeddingbag.merge_fused_params is utils.merge_fused_params
+    assert utils.merge_fused_params.__module__ == utils.__name__
+    for rule in (RowwiseAdagrad, TableAdam):
+        with pytest.raises(ValueError, match="Cannot cast"):
+            utils.optimizer_type_to_emb_opt_type(rule)
+
+
+def test_an_unsharded_collection_keeps_a_rule_that_fbgemm_lacks():
+    masked = masked_collection()
+    tables = list(masked.collection.parameters())
+    apply_optimizer_in_backward(RowwiseAdagrad, tables, {"lr": 0.5, "weight_decay": 0.1})
+    before = masked.state_dict()["collection.embeddings.users.weight"].clone()
+    masked(*batch(SAMPLES))["user"].values().sum().backward()
+    assert_close(tables[0][1], 0.95 * before[1])
+
+
 def plain_and_pipelined(rank, folder):
+    from_the_meta_device(rank)
     rules(rank)
     sharded_against_whole(rank, folder)
     pipelined_against_whole(rank)

@@ -146,26 +146,62 @@ def test_several_runs_report_their_mean_and_spread(command, tmp_path):
 
 @pytest.fixture
 def under_torchrun(tmp_path, monkeypatch):
-    """Here and in this process no ids are drawn as unknown, which each rank would do for itself."""
+    """Runs `main` in a script under torchrun. There and in this process no ids are drawn as
+    unknown, which each rank would do for itself."""
     monkeypatch.setattr(inferring, "UNKNOWN_RATE", 0)
-    (script := tmp_path / "script.py").write_text(
-        f"import sys; sys.path.append({str(SCRIPT.parent)!r}); import gatekern, train_kuairand\n"
-        "gatekern.fields.inferring.UNKNOWN_RATE = 0; train_kuairand.main()"
-    )
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
-    launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", script]
-    return lambda *arguments: output_of(python(*launch, *arguments, GLOO_SOCKET_IFNAME="lo"))
+
+    def run(*arguments, ranks=2, main="train_kuairand.main()"):
+        (script := tmp_path / "script.py").write_text(
+            f"import sys; sys.path[:0] = {[str(ROOT), str(SCRIPT.parent)]}\n"
+            "import gatekern, train_kuairand\n"
+            f"gatekern.fields.inferring.UNKNOWN_RATE = 0\n{main}"
+        )
+        launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        launch += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+        return output_of(python(*launch, script, *arguments, GLOO_SOCKET_IFNAME="lo"))
+
+    return run
+
+
+SEVERAL_COMMAND_LINES = """
+train_kuairand.dist.init_process_group("gloo")
+for sys.argv[1:] in {}:
+    train_kuairand.train_as_rank(train_kuairand.parse_arguments())
+train_kuairand.dist.destroy_process_group()
+"""
 
 
 @pytest.mark.integration
-def test_sharded_multifs_matches_one_process(command, tmp_path, under_torchrun):
-    given = "--data", generate(tmp_path), "--model=multifs", "--batch-size=128", "--epochs=1"
-    command(train_kuairand, *given, "--optimizer=rowwise-adagrad", "--json", tmp_path / "one")
-    files = "--json", tmp_path / "two", "--compact", tmp_path / "file"
-    under_torchrun(*given, "--shard", *files)
-    one, two = (json.loads((tmp_path / name).read_text()) for name in ("one", "two"))
-    assert two["test_auc"] == pytest.approx(one["test_auc"], abs=0.002)
-    assert isinstance(gatekern.models.load(tmp_path / "file"), gatekern.models.CompactMultiFS)
+def test_three_ranks_train_and_save_what_one_process_does(command, tmp_path, under_torchrun):
+    data = kuairand.load(generate(tmp_path))
+    adagrad, compact = "--optimizer=rowwise-adagrad", f"--compact={tmp_path / 'compact'}"
+    runs = {
+        "multifs": ["--model=multifs", adagrad],
+        "poso": ["--model=poso-new-user", adagrad],
+        "multifs-sharded": ["--model=multifs", "--shard", compact],
+        "poso-sharded": ["--model=poso-new-user", "--shard"],
+        "poso-replicated": ["--model=poso-new-user", adagrad],
+    }
+    for name, line in runs.items():
+        line += [f"--data={tmp_path}", "--batch-size=129", "--epochs=1"]
+        line += [f"--json={tmp_path / name}.json", f"--save={tmp_path / name}"]
+    command(train_kuairand, *runs["multifs"])
+    command(train_kuairand, *runs["poso"])
+    under_torchrun(ranks=3, main=SEVERAL_COMMAND_LINES.format(list(runs.values())[2:]))
+    figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in runs}
+    for name, own in figures.items():
+        assert own["saved_error"] <= 1e-5
+        logits = training.predict(gatekern.models.load(tmp_path / name), data.test)[:, 0]
+        assert training.auc(data.test.click, logits) == pytest.approx(own["test_auc"], abs=1e-5)
+        alone = figures[name.partition("-")[0]]
+        assert own["test_auc"] == pytest.approx(alone["test_auc"], abs=0.002)
+    assert isinstance(gatekern.models.load(tmp_path / "compact"), gatekern.models.CompactMultiFS)
+
+
+def test_a_model_without_a_file_is_refused_before_training(command, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        command(train_kuairand, "--data", tmp_path, "--model=mlp", "--save", tmp_path / "file")
+    assert "--save needs one of gatekern's models" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ ORDER = [
     ["_diagnostics", "__init__"],
     ["integrations"],
     ["distributed.sharding", "distributed.masked_collection"],
-    ["distributed.fbgemm"],
+    ["distributed.sharded_table"],
     ["models"],
     ["serving"],
     ["models.embedding"],
