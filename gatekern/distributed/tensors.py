@@ -52,7 +52,7 @@ def whole(t: Any) -> Tensor:
     if (mesh := mesh_of(t)) is None:
         return t
     # With CPU offloading, FSDP2 keeps its shards where NCCL cannot reach them.
-    return t.detach().to(mesh.device_type if t.is_cpu else t.device).full_tensor()
+    return t.detach().to(mesh.device_type if t.is_cpu else t.device).full_tensor().to(t.device)
 
 
 @torch.no_grad()

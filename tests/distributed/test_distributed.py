@@ -31,7 +31,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from gatekern.distributed import replicas
+from gatekern.distributed import replicas, tensors
 from gatekern.models import Categorical, FiBiNET, MultiFS, MultiValued, Numeric, load
 from gatekern.optim import RowwiseAdagrad, TableAdam
 
@@ -49,8 +49,8 @@ def sharded(model, *parts):
     return model
 
 
-def whole(tensors):
-    return [t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors]
+def whole(parts):
+    return [t.full_tensor() if hasattr(t, "full_tensor") else t for t in parts]
 
 
 def every_module(rank, _):
@@ -218,9 +218,11 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if "c10d" in func.namespace:
-            tensors = [t for t in tree_leaves(args) if torch.is_tensor(t)]
-            assert not any(t.is_sparse for t in tensors)
-            self.elements += sum(t.numel() for t in tensors)
+            for t in filter(torch.is_tensor, tree_leaves(args)):
+                assert not t.is_sparse
+                assert t.dtype != torch.int16
+                assert t.is_contiguous()
+                self.elements += t.numel()
         return func(*args, **kwargs or {})
 
 
@@ -310,7 +312,7 @@ def wrappers_are_found(rank, _):
         same_gradients(twin, single)
         assert not model.embedding.hard
 
-    for sparse, options in ((True, {}), (False, {}), (False, {"static_graph": True})):
+    for sparse, options in product((True, False), ({}, {"static_graph": True})):
         model, single = build(sparse)
         parallel = DistributedDataParallel(model, **options)
         for each in (model, single):  # as loading a later checkpoint would
@@ -375,11 +377,13 @@ def different_fields(rank, _):
 
     # Where a rank may skip a forward, each rank compares itself with the first to arrive.
     model = MultiFS([Categorical("ab"[rank], 3)], 2, 2, hidden_dims=[2]).eval()
-    parallel = DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
+    parallel = DistributedDataParallel(model, find_unused_parameters=True)
+    with torch.no_grad():  # DDP then skips its next broadcast of buffers, so rank 1 can wait
+        parallel(*(batch := (torch.zeros(2, 1).long(), torch.arange(2))))
     if rank:
         torch.distributed.barrier()
     with pytest.raises(ValueError, match="'a' is on only one") if rank else nullcontext():
-        parallel(torch.zeros(2, 1).long(), torch.arange(2))
+        parallel(*batch)
     if not rank:
         torch.distributed.barrier()
 
@@ -421,6 +425,25 @@ def batch_norm(rank, _):
 )
 def test_two_processes(check, tmp_path, monkeypatch):
     two_processes.run(check, tmp_path, monkeypatch)
+
+
+def test_an_offloaded_shard_is_gathered_on_its_mesh_and_comes_back():
+    class DTensor(SimpleNamespace):
+        """Stands in for a shard on the CPU, in a mesh of GPUs."""
+
+        device_mesh = SimpleNamespace(device_type="cuda")
+        is_cpu = property(lambda self: self.device == "cpu")
+
+        def detach(self):
+            return self
+
+        def to(self, device):
+            return DTensor(**vars(self) | {"device": device})
+
+        def full_tensor(self):
+            return DTensor(device=self.device, gathered_on=self.device)
+
+    assert vars(tensors.whole(DTensor(device="cpu"))) == {"device": "cpu", "gathered_on": "cuda"}
 
 
 UNCHANGED = """

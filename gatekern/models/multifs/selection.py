@@ -240,7 +240,7 @@ def _gates_on(
     largest = logits.amax(1)[seen := steps > 0].nan_to_num(0, 0, 0).double()
     mean = total(largest.sum()) / (size := total(seen.sum()))
     std = float((total((largest - mean).square().sum()) / size).sqrt())
-    use = steps.clamp(min=1).log().unsqueeze(1) + F.logsigmoid(temperature * logits)
+    use = steps.clamp(min=1).log().unsqueeze(1) + F.logsigmoid(temperature.to(logits) * logits)
     scores = (logits + use * (std / 4 or 1)).float()
     best, tier = _ordinal(scores.amax(1)), (2 * protected + seen).to(torch.uint8)
     chosen = _best([tier, best, _ordinal(logits[:, 0]), -rows], count, total) & ~protected
