@@ -2,10 +2,9 @@
 
 import sys
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without its slow import of the compiler."""
-    return torch._disable_dynamo(function)
+    return cast(Function, torch._compile._disable_dynamo(function))
 
 
 def run_while_tracing(function: Function) -> Function:
@@ -54,6 +53,7 @@ def rebuild_reducer(ddp: Any, sparse: Collection[torch.Tensor], hook: Callable[.
         hook: the communication hook to use if there are such tables. DDP takes only one, so its
             state is the process group, the user's hook and that hook's state.
     """
+    from torch._C._distributed_c10d import _register_comm_hook
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
     ddp._remove_autograd_hooks()
@@ -69,9 +69,9 @@ def rebuild_reducer(ddp: Any, sparse: Collection[torch.Tensor], hook: Callable[.
     # Ours stays out of `_comm_hooks`, which deepcopy copies: a process group cannot be copied.
     inner, state = ddp._comm_hooks[0] if ddp._comm_hooks else (allreduce_hook, ddp.process_group)
     if sparse:
-        dist._register_comm_hook(ddp.reducer, (ddp.process_group, inner, state), hook)
+        _register_comm_hook(ddp.reducer, (ddp.process_group, inner, state), hook)
     elif ddp._comm_hooks:
-        dist._register_comm_hook(ddp.reducer, state, inner)
+        _register_comm_hook(ddp.reducer, state, inner)
 
 
 def after_this_forward(ddp: Any, call: Callable[[Any], None]) -> None:

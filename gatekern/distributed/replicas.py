@@ -278,7 +278,6 @@ def _prepare(table: Tensor) -> None:
     if table.grad is None and table.grad_dtype != wide:
         table.grad_dtype = wide
     if is_distributed():
-        find_wrapper()  # SHIM
         _reduce_under_fsdp(table)
 
 
@@ -295,9 +294,3 @@ def for_sparse_lookup(table: Tensor) -> Tensor:
         elif table.dtype != torch.float32 or is_distributed():
             torch.compiler.disable(_prepare)(table)
     return table
-
-
-@table_holder
-class Tables(nn.Module):  # SHIM
-    sparse = False
-    _tables: tuple[str, ...] = ()

@@ -62,7 +62,7 @@ def _only_seen(gates: Tensor, seen: Tensor) -> Tensor:
 
 
 @replicas.table_holder
-class Gated(replicas.Tables):
+class Gated(nn.Module):
     """The gates of a table of V rows, for K scenarios. A subclass has the table and the forward.
 
     Plain gates harden by the signs of their logits. MultiFS's end in a selection, for which
@@ -187,7 +187,7 @@ class Gated(replicas.Tables):
     def _with_penalties(self, results: Any, return_penalties: bool) -> Any:
         if return_penalties is False:  # a parametrisation runs on each reading of the gates
             return results
-        gates = self.gates
+        gates: Tensor = self.gates
         # Under Adam, the penalties alone would close an unseen id's gates at full speed, for good.
         if self.lazy_penalties:
             gates = _only_seen(gates, self.seen.beside(self.temperature))

@@ -361,8 +361,6 @@ def different_fields(rank, _):
         for searches, wrap in product((False, True), (DistributedDataParallel, sharded, ignoring)):
             options = {"hidden_dims": [2], "sparse": wrap is ignoring}
             model = MultiFS(fields, 2, 2, **options) if searches else FiBiNET(fields, 2, **options)
-            if wrap is (sharded if searches else DistributedDataParallel):  # SHIM
-                continue
             with pytest.raises(ValueError, match=message):
                 wrap(model)(*batch[: 1 + searches])
     with pytest.raises(ValueError, match="'a' has rows = 3 on rank 0 and 9 on rank 1"):
