@@ -1,47 +1,50 @@
-"""From another library's FiBiNET to ours."""
+"""`convert`: from another library's FiBiNET to ours, with its weights and training settings."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..fields.kinds import MultiValued, Numeric
+from ..fields.kinds import Categorical, Field, MultiValued, Numeric
 from ..models.fibinet import FiBiNET
 from ..nn.mlp import WITHOUT_WEIGHTS
-from ..runtime import private
-from ._fibinets import PROBE_BATCH, Library, Unfit, check_formula, library_of, matrices, seeded
-from ._layers import excitation_of
+from ._libraries import Column, Library, Unfit, excitation_of, library_of, require_plain
+from ._patching import PROBE_BATCH, check_formula, copy_with, seeded
 
 
 class _Layer(NamedTuple):
+    """A hidden layer's modules, in the order in which they run."""
+
     linear: nn.Linear
     norm: Any = None
     activation: str = "identity"
-    slope: Any = None
-    dropout: float = 0.0
+    slope: Any = None  # a PReLU's weight, or a LeakyReLU's number
+    dropout: Any = None
 
 
 def _hidden_layers(stack: Sequence[Any]) -> list[_Layer]:
     activations: dict[Any, str] = {kind: name for name, kind in WITHOUT_WEIGHTS.items()}
     layers: list[_Layer] = []
     for module in stack:
-        kind = type(module)
-        if kind is nn.Linear:
+        if (kind := type(module)) is nn.Linear:
             layers.append(_Layer(module))
             continue
-        plain = layers[-1].activation == "identity"
-        if kind is nn.Dropout:
-            found: dict[str, Any] = {"dropout": module.p}
-        elif plain and kind is nn.BatchNorm1d and module.affine and module.track_running_stats:
+        linear = layers[-1].activation == "identity"  # no activation has come yet
+        if kind is nn.Dropout and layers[-1].dropout is None:
+            found: dict[str, Any] = {"dropout": module}
+        elif linear and kind is nn.BatchNorm1d and module.affine and module.track_running_stats:
             found = {"norm": module}
-        elif plain and kind in (nn.PReLU, nn.LeakyReLU):
+        elif linear and kind in (nn.PReLU, nn.LeakyReLU):
             slope = module.weight if kind is nn.PReLU else module.negative_slope
             found = {"activation": "prelu", "slope": slope}
-        elif plain and (kind in activations or kind.__name__ == "Identity"):
+        elif linear and (kind in activations or kind.__name__ == "Identity"):
             found = {"activation": activations.get(kind, "identity")}
         else:
-            raise Unfit(f"its MLP holds a {kind.__name__}")
+            raise Unfit(f"its MLP holds a {kind.__name__} where gatekern's cannot")
+        if layers[-1].dropout is not None:
+            raise Unfit(f"its MLP has a {kind.__name__} after a Dropout")
         layers[-1] = layers[-1]._replace(**found)
     *hidden, last = layers
     if last.linear.out_features != 1 or last != _Layer(last.linear):
@@ -51,68 +54,126 @@ def _hidden_layers(stack: Sequence[Any]) -> list[_Layer]:
     return hidden
 
 
-def _copy(target: Tensor, value: Tensor | float | None) -> None:
-    target.copy_(torch.as_tensor(0.0 if value is None else value))
+def _field(column: Column, columns: Sequence[Column]) -> Field:
+    name, table, linear, pooling, masked = column
+    if type(table) is nn.Linear:
+        return Numeric(name)
+    tables = [table] if linear is None else [table, linear]
+    for each in tables:
+        require_plain(f"the table of {name!r}", each, nn.Embedding)
+        for option in ("max_norm", "scale_grad_by_freq"):
+            if getattr(each, option):
+                raise Unfit(f"the table of {name!r} has {option}")
+        if pooling and each.padding_idx is not None and each.weight[each.padding_idx].any():
+            raise Unfit(f"the row at the padding_idx of {name!r} is not zero")
+    padding, *others = {masked if t.padding_idx is None else t.padding_idx for t in tables}
+    if others or masked not in (None, padding):
+        raise Unfit(f"{name!r} has more than one padding_idx")
+    owner = next(other.name for other in columns if other.table is table)
+    size, shares = len(table.weight), None if owner == name else owner
+    if pooling:
+        return MultiValued(name, size, pooling=pooling, padding_idx=padding, shares=shares)
+    if padding is not None:
+        raise Unfit(f"the table of {name!r} has a padding_idx. Set that to None to train its row")
+    return Categorical(name, size, shares=shares)
 
 
-def _fill_head(ours: Any, hidden: Sequence[_Layer], last: nn.Linear | None) -> None:
-    """Each hidden layer is a Linear, a nonlinearity and dropout. The first Linear is not here."""
+def _learns(what: str, parts: Iterable[tuple[str, Tensor]]) -> bool:
+    """Whether named tensors that become one parameter learn. They must agree."""
+    learning = {name: t.requires_grad for name, t in parts if t.is_floating_point()}
+    if any(learning.values()) and (frozen := [name for name in learning if not learning[name]]):
+        raise Unfit(
+            f"of its {what}, only some are frozen ({', '.join(frozen)}), and gatekern holds them "
+            "in one parameter. Give them all the same requires_grad"
+        )
+    return any(learning.values())
+
+
+def _take(target: Tensor, source: Tensor | float | None) -> None:
+    """Copies a weight, and whether it learns. A number, or None for 0, is a frozen constant."""
+    source = torch.as_tensor(0.0 if source is None else source)
+    target.requires_grad_(source.requires_grad).detach().copy_(source.detach())
+
+
+def _fill_tables(ours: Any, what: str, tables: dict[str, Any]) -> None:
+    for name, table in tables.items():
+        ours.set_rows(name, table.weight.T if type(table) is nn.Linear else table.weight)
+    ours.requires_grad_(_learns(what, [(name, table.weight) for name, table in tables.items()]))
+
+
+def _fill_head(head: Any, hidden: Sequence[_Layer]) -> None:
+    """Our head is `nonlinearity, dropout, Linear` for each layer: the first Linear is outside it."""
     for i, layer in enumerate(hidden):
+        activation, dropout = head[3 * i], head[3 * i + 1]
         if i:
-            _copy(ours.head[3 * i - 1].weight, layer.linear.weight)
-            _copy(ours.head[3 * i - 1].bias, layer.linear.bias)
-        after, ours.head[3 * i + 1].p = ours.head[3 * i], layer.dropout
+            _take(head[3 * i - 1].weight, layer.linear.weight)
+            _take(head[3 * i - 1].bias, layer.linear.bias)
         if layer.norm is not None:
-            after.norm.load_state_dict(layer.norm.state_dict())
-            after.norm.running_var += layer.norm.eps - after.norm.eps
-            after = after.activation
+            norm, activation = activation
+            norm.load_state_dict(layer.norm.state_dict())
+            _take(norm.weight, layer.norm.weight)
+            _take(norm.bias, layer.norm.bias)
+            for setting in ("eps", "momentum", "training"):
+                setattr(norm, setting, getattr(layer.norm, setting))
         if layer.slope is not None:
-            _copy(after.weight, layer.slope)
-    _copy(ours.head[-1].weight, 1.0 if last is None else last.weight)
-    _copy(ours.head[-1].bias, None if last is None else last.bias)
+            _take(activation.weight, layer.slope)
+        dropout.p = getattr(layer.dropout, "p", 0.0)
+        dropout.training = getattr(layer.dropout, "training", dropout.training)
 
 
-def _built(library: Library, model: nn.Module, sparse: bool) -> FiBiNET:
+def _built(library: Library, model: nn.Module, sparse: bool | None) -> FiBiNET:
     parts, columns = library.parts(model), list(library.columns(model))
-    hidden, last, count = _hidden_layers(parts.stack), parts.stack[-1], len(columns)
+    fields = [_field(column, columns) for column in columns]
+    hidden, last = _hidden_layers(parts.stack), parts.stack[-1]
     if not hidden:  # our shallow form has no weights, so its Linear is a hidden layer of one unit
         hidden, last = [_Layer(last)], None
-    (raw, kind), (reweighted, second_kind) = matrices(parts, count)
-    reduce, expand, *biases, activation = excitation_of(parts.senet)
-    if kind != second_kind or any(bias is not None for bias in biases):
+    matrices, senet = parts.matrices(), excitation_of(parts.senet)
+    if matrices[0].kind != matrices[1].kind or senet.b1 is not None or senet.b2 is not None:
         raise Unfit("its bilinear layers are of two kinds, or its SENet has a bias")
     ours: Any = FiBiNET(
-        [column.field for column in columns],
-        columns[0].rows.shape[1],
+        fields,
+        matrices[0].weight.shape[-1],
         [layer.linear.out_features for layer in hidden],
-        kind=kind,
-        share_bilinear=raw is reweighted,
-        reduction_ratio=count / (len(reduce) + 0.5),
-        senet_activation=activation,
+        kind=matrices[0].kind,
+        share_bilinear=matrices[0] is matrices[1],
+        reduction_ratio=len(fields) / (len(senet.w1) + 0.5),  # the width is rounded down
+        senet_activation=senet.activation,
         activation=hidden[0].activation,
         batch_norm=hidden[0].norm is not None,
-        dropout=hidden[0].dropout,
-        sparse=sparse,
-        device=reduce.device,
-        dtype=reduce.dtype,
-    )
-    for field, rows, linear in columns:
-        ours.embedding.set_rows(field.name, rows)
-        if linear is not None:
-            ours.linear.set_rows(field.name, linear)
-    for target, weight in zip(ours.bilinear, (raw, reweighted), strict=False):
-        _copy(target, weight[: len(target)])  # "each" may have one more, which is unused
-    for target, half in zip(ours.dense, parts.halves(ours.columns), strict=False):
-        _copy(target, half)
-    _copy(ours.senet.reduce.weight, reduce)
-    _copy(ours.senet.expand.weight, expand)
-    _copy(ours.bias, hidden[0].linear.bias)
-    _fill_head(ours, hidden, last)
-    if (offset := library.offset(model)) is not None:
-        ours.head[-1].bias += offset
+        dropout=getattr(hidden[0].dropout, "p", 0.0),
+        sparse=any(getattr(c.table, "sparse", 0) for c in columns) if sparse is None else sparse,
+        device=senet.w1.device,
+        dtype=senet.w1.dtype,
+    ).train(model.training)
+    _fill_tables(ours.embedding, "tables", {c.name: c.table for c in columns})
+    _fill_tables(ours.linear, "linear tables", {c.name: c.linear for c in columns if c.linear})
+    for target, source, layer in zip(ours.bilinear, matrices, parts.bilinear, strict=False):
+        _take(target, source.weight[: len(target)])  # "each" may have one more, which is unused
+        target.requires_grad_(_learns("bilinear matrices", layer.named_parameters()))
+    for target, half in zip(ours.dense, parts.first_weights(ours.columns), strict=False):
+        _take(target, half)
+    _take(ours.senet.reduce.weight, senet.w1)
+    _take(ours.senet.expand.weight, senet.w2)
+    _take(ours.bias, hidden[0].linear.bias)
+    _fill_head(ours.head, hidden)
+    biases = getattr(last, "bias", None), library.offset(model)
+    _take(ours.head[-1].weight, getattr(last, "weight", 1.0))
+    _take(ours.head[-1].bias, sum(bias for bias in biases if bias is not None))
     return ours
 
 
+def _differences(library: Library, model: nn.Module) -> Iterator[str]:
+    """How ours would train otherwise, where the cause is a library's default and not a choice."""
+    if options := library.regulariser(model):
+        yield f"add the penalty of {options} to your own loss"
+    if any(type(m) is nn.PReLU and m.num_parameters == 1 for m in model.modules()):
+        yield "a PReLU's one slope becomes one for each unit"
+    linear = [column.linear for column in library.columns(model)]
+    if any(linear) and (None in linear or len(set(linear)) < len(linear)):
+        yield "every field gets linear weights of its own"
+
+
+@torch.no_grad()
 def _check_predictions(library: Library, model: nn.Module, ours: Any) -> None:
     fields, like = {field.name: field for field in ours.embedding.layout.fields}, ours.bias
     drawn: dict[str, Tensor] = {}
@@ -124,20 +185,32 @@ def _check_predictions(library: Library, model: nn.Module, ours: Any) -> None:
         drawn[name] = drawn[name].to(like.dtype) if isinstance(field, Numeric) else drawn[name]
         return t
 
+    model, ours = (copy_with(each, lambda _, t: t).eval() for each in (model, ours))
     theirs = model(library.inputs(model, draw))
     theirs, logits = theirs["y_pred"] if isinstance(theirs, dict) else theirs, ours(drawn)
-    expected = logits.sigmoid() if library.squashes(model) else logits
+    expected = logits.sigmoid() if library.gives_probabilities(model) else logits
     tolerance = 1e-3 if like.element_size() >= 4 else 5e-2
     if not torch.allclose(theirs.flatten(), expected, tolerance, tolerance):
-        raise Unfit("it predicts otherwise than its weights do in gatekern's FiBiNET")
+        raise Unfit("gatekern's FiBiNET predicts something else from the same weights")
 
 
-@torch.no_grad()
-def convert(model: nn.Module, *, sparse: bool = False) -> FiBiNET:
-    """A `gatekern.models.FiBiNET` with a copy of the weights of another library's.
+def convert(model: nn.Module, *, sparse: bool | None = None) -> FiBiNET:
+    """Copies a FiBiNET of Torch-RecHub, DeepCTR-Torch or FuxiCTR into `gatekern.models.FiBiNET`.
 
-    It knows those of Torch-RecHub, DeepCTR-Torch and FuxiCTR. The result takes columns by name, and
-    gives logits where they give probabilities. What it could not compute raises `ValueError`.
+    The copy keeps which weights are frozen, `padding_idx`, each layer's dropout, and BatchNorm's
+    statistics, `eps` and `momentum`. A warning names what belongs to the library's trainer, such as
+    a regulariser.
+
+    Args:
+        model: it may be patched, and is left as it is.
+        sparse: whether the tables get sparse gradients. By default they do if any of `model`'s do.
+
+    Returns:
+        A model that takes columns by name, and gives logits `[B]` where `model` gives probabilities.
+
+    Raises:
+        TypeError: `model` is no such FiBiNET.
+        ValueError: names the layer or the setting that ours cannot follow.
 
     Example:
         >>> gatekern.convert(torch.nn.Linear(4, 4))
@@ -150,12 +223,15 @@ def convert(model: nn.Module, *, sparse: bool = False) -> FiBiNET:
             f"got {type(model).__name__}"
         )
     try:
-        if private.has_hooks(model) or "forward" in vars(model):
-            raise Unfit("it has hooks or a forward of its own")
-        check_formula(library, model)
-        with seeded(next(model.parameters()).device):
-            ours = _built(library, model, sparse).eval()
-            _check_predictions(library, private.replica(model, lambda _, t: t).eval(), ours)
+        require_plain("it", model)
+        check_formula(model)
+        # With gradients on, a slice or a sum of weights shows whether they learn.
+        device = next(model.parameters()).device
+        with seeded(device), torch.inference_mode(False), torch.enable_grad():
+            _check_predictions(library, model, ours := _built(library, model, sparse))
     except Unfit as error:
         raise ValueError(f"the model cannot be converted: {error}") from error
-    return ours.train(model.training)
+    if differences := "; ".join(_differences(library, model)):
+        message = f"gatekern: the converted model predicts the same, but in training: {differences}"
+        warnings.warn(message, stacklevel=2)
+    return ours

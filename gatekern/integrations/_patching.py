@@ -1,26 +1,201 @@
-"""`patch` and `unpatch`.
+"""`patch` and `unpatch`, and the fused forwards that a patched module runs.
 
-A patched layer is the same object under a subclass of its own class. A bound method set on the
+A patched module is the same object under a subclass of its own class. A bound method set on the
 instance would stay tied to it in DataParallel's replicas, and would not pickle.
 """
 
 import inspect
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..runtime import private, tracing
+from ..io.config import copied
+from ..nn.mlp import may_skip, run_layers
+from ..ops.bilinear_interaction import bilinear_interaction, count_pairs
+from ..ops.bilinear_linear import bilinear_linear
+from ..ops.distinct_pairs import bilinear_linear_by_ids
+from ..ops.squeeze_excite import gates_formula, squeeze_excite
+from ..runtime import tracing
 from ..runtime.selection import use_backend
-from ._fibinets import FuxiCTR, Unfit, check_formula, fused_forward, library_of
-from ._layers import PROBE_SHAPE, RECIPES, Recipe, path_of
+from ._libraries import (
+    BILINEARS,
+    SENETS,
+    FuxiCTR,
+    Library,
+    Unfit,
+    bilinear_of,
+    excitation_of,
+    library_of,
+    path_of,
+    unpatched,
+)
 
+PROBE_BATCH, _PROBE_IDS = 8, 4
 _LOOKALIKE = re.compile(r"senet(layer)?$|squeeze_?excit|bilinear_?interaction", re.IGNORECASE)
+_OTHER_SIZES = "it was built for another number of fields"
+
+
+def _senet(layer: nn.Module, x: Tensor) -> Tensor:
+    w1, w2, b1, b2, activation = excitation_of(layer)
+    if x.dim() != 3 or not x.shape[1] == w1.shape[1] == w2.shape[0]:
+        raise Unfit(_OTHER_SIZES)
+    return squeeze_excite(x, w1, w2, b1, b2, activation=activation)
+
+
+def _bilinear(layer: nn.Module, x: Tensor) -> Tensor:
+    matrices = bilinear_of(layer)
+    if x.dim() != 3 or not matrices.fits(x.shape[1]):
+        raise Unfit(_OTHER_SIZES)
+    return bilinear_interaction(x, matrices.weight, kind=matrices.kind)
+
+
+def _fibinet(library: Library, model: nn.Module, inputs: Any) -> Any:
+    """The whole model, with its pairs fused into its first Linear."""
+    parts = library.parts(model)
+    (w1, w2, b1, b2, activation), (raw, second) = excitation_of(parts.senet), parts.matrices()
+    x, columns, beside = library.embed(model, inputs)
+    if not (raw.fits(x.shape[1]) and second.fits(x.shape[1])):
+        raise Unfit(_OTHER_SIZES)
+    *dense, others = parts.first_weights(count_pairs(x.shape[1]) * x.shape[2])
+    bias = parts.stack[0].bias
+    if len(columns) == x.shape[1] and may_skip(x.shape[0], dense[0], x.dtype):
+        none = x.new_full(x.shape[:1], -1, dtype=torch.int64)
+        ids = torch.stack([none if column is None else column for column in columns], 1)
+        scale = gates_formula(x, w1, w2, b1, b2, "mean", activation)
+        out = bilinear_linear_by_ids(x, raw.weight, dense[0], bias, ids, None, raw.kind)
+        out = out + bilinear_linear_by_ids(
+            x, second.weight, dense[1], None, ids, scale, second.kind
+        )
+    else:
+        out = bilinear_linear(x, raw.weight, dense[0], bias, kind=raw.kind)
+        out = out + bilinear_linear(parts.senet(x), second.weight, dense[1], kind=second.kind)
+    if beside:
+        out = out + F.linear(torch.cat(beside, 1), others)
+    return library.finish(model, inputs, run_layers(parts.stack[1:], out))
+
+
+def _route(kind: type) -> tuple[str, Callable[[Any, Any], Any]]:
+    """The op that the report names, and the fused forward, which raises `Unfit` if it cannot run."""
+    if (library := library_of(kind)) is not None:
+        return "bilinear_linear", partial(_fibinet, library)
+    if path_of(kind) in SENETS:
+        return "squeeze_excite", _senet
+    return "bilinear_interaction", _bilinear
+
+
+def _blank(original: type) -> object:
+    """What pickles of patched modules call. It must keep its name and its module."""
+    return object.__new__(_patched_class(original))
+
+
+@cache
+def _patched_class(original: Any) -> type[nn.Module]:
+    fused, argument = _route(original)[1], list(inspect.signature(original.forward).parameters)[1]
+
+    @wraps(original.forward)  # torch.fx and jit.script read its signature and source
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get(argument)
+        usual = len(args) + len(kwargs) == 1 and isinstance(x, Tensor | Mapping)
+        if usual and tracing.mode() not in ("export", "jit"):
+            try:
+                return fused(self, x)
+            except Unfit:
+                pass
+        return original.forward(self, *args, **kwargs)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original,), self.__getstate__()
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "_unpatched": original}
+    return type(original.__name__, (original,), members | {"__module__": __name__})
+
+
+@contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    """Draws the same numbers each time, and leaves the caller's random state as it was."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        torch.default_generator.manual_seed(0)
+        if on_gpu:
+            torch.cuda.default_generators[device.index].manual_seed(0)
+        yield
+
+
+def copy_with(model: nn.Module, replace: Callable[[nn.Module, Tensor], Tensor]) -> Any:
+    """New modules with replaced tensors. Other attributes, such as an optimizer, are shared."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        memo |= {id(v): v for v in vars(module).values() if not isinstance(v, dict | nn.Module)}
+        for t in (*module.parameters(False), *module.buffers(recurse=False)):
+            memo[id(t)] = replace(module, t)
+    return copied(model, memo)
+
+
+def _probe_weight(device: torch.device, holder: nn.Module, t: Tensor) -> Tensor:
+    """Random weights at whose scale every layer shows in the result. Tables get a few rows."""
+    if not (isinstance(t, nn.Parameter) and t.is_floating_point()):
+        return t.to(device, torch.float32 if t.is_floating_point() else t.dtype, copy=True)
+    shape, std = list(t.shape), max(1, t.shape[-1]) ** -0.5 if t.dim() > 1 else 0.5
+    if isinstance(holder, nn.Embedding):
+        shape[0] = max(_PROBE_IDS, (holder.padding_idx or 0) + 1)
+        std = 1.0 if shape[1] > 1 else 0.1
+    return nn.Parameter(std * torch.randn(shape, dtype=torch.float32, device=device))
+
+
+def _probe_input(module: nn.Module, device: torch.device) -> Any:
+    def draw(_: str, length: int) -> Tensor:
+        return torch.randint(_PROBE_IDS, (PROBE_BATCH, length)[: 1 + bool(length)], device=device)
+
+    if (library := library_of(type(module))) is not None:
+        library.parts(module)
+        return library.inputs(module, draw)
+    if path_of(type(module)) in SENETS:
+        fields, width = excitation_of(module).w1.shape[1], 4
+    else:
+        weight, _, pairs = bilinear_of(module)
+        fields, width = int((2 * (pairs or 6)) ** 0.5) + 1, weight.shape[-1]  # F(F-1)/2 = pairs
+    return torch.randn(PROBE_BATCH, fields, width, dtype=torch.float32, device=device)
+
+
+def check_formula(module: nn.Module) -> None:
+    """Raises `Unfit` unless the module's own forward equals the fused one, in both modes.
+
+    Another release of a library may compute something else under the same name. The comparison
+    runs on a copy with random weights, as the real ones may be too small to show a difference.
+    """
+    kind = unpatched(type(module))
+    if "forward" in vars(module):  # a hook on the module itself would still run
+        raise Unfit("it has a forward of its own")
+    device = next(module.parameters()).device if library_of(kind) else torch.device("cpu")
+    try:
+        with seeded(device), torch.no_grad(), use_backend("reference"):
+            inputs = _probe_input(module, device)
+            copy = copy_with(module, partial(_probe_weight, device))
+            for training in (False, True):
+                with seeded(device):  # for dropout
+                    ours = _route(kind)[1](copy.train(training), inputs)
+                with seeded(device):
+                    theirs = kind.forward(copy, inputs)
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+    except (AssertionError, AttributeError, LookupError, TypeError, RuntimeError) as error:
+        raise Unfit("its forward computes another formula than gatekern's") from error
+
+
+def _is_candidate(module: nn.Module) -> bool:
+    """Whether the report should name the module. A lookalike is named, with why it is skipped."""
+    kind = type(module)
+    if isinstance(library := library_of(kind), FuxiCTR):
+        return any(path_of(type(part)) in SENETS for part in module.children())
+    if library is not None or any(path_of(base) in SENETS | BILINEARS for base in kind.__mro__):
+        return True
+    return bool(_LOOKALIKE.search(kind.__name__)) and "gatekern." not in path_of(kind)
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,101 +217,7 @@ class PatchReport:
         return "\n".join(lines) or "no SENet or bilinear layer to change"
 
 
-def _blank(original: type) -> object:
-    """What pickles of patched layers call. It must keep its name and its module."""
-    return object.__new__(_patched_class(original))
-
-
-def _watched() -> bool:
-    """Tracers and exporters get the library's own code, as do hooks on every module."""
-    return private.has_global_hooks() or tracing.mode() in ("export", "jit")
-
-
-@cache
-def _patched_class(original: Any) -> type[nn.Module]:
-    library = library_of(original)
-    recipe: Any = RECIPES.get(path_of(original))
-    argument = list(inspect.signature(original.forward).parameters)[1]
-
-    @wraps(original.forward)  # torch.fx and jit.script read its signature and source
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get(argument)
-        # A hook or an inner layer may have come since the patch.
-        usual = len(args) + len(kwargs) == 1 and isinstance(x, Tensor | Mapping) and not _watched()
-        if usual and library is not None:
-            with suppress(Unfit):
-                return fused_forward(library, self, x)
-        elif usual and isinstance(x, Tensor) and x.dim() == 3 and recipe.obstacle(self) is None:
-            result = recipe.fused(self, x)
-            if result is not None:
-                return result
-        return original.forward(self, *args, **kwargs)
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original,), self.__getstate__()
-
-    members = {"forward": forward, "__reduce_ex__": reduce, "_unpatched": original}
-    return type(original.__name__, (original,), members | {"__module__": __name__})
-
-
-def _computes_our_formula(recipe: Recipe, layer: nn.Module) -> bool:
-    """Another release of the library may compute something else under the same name."""
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad(), use_backend("reference"):
-        torch.default_generator.manual_seed(0)
-        try:
-            twin = recipe.twin(type(layer), layer).double()
-            for parameter in twin.parameters():
-                if parameter.is_floating_point():
-                    parameter.normal_()
-            x = torch.randn(PROBE_SHAPE, dtype=torch.float64)
-            torch.testing.assert_close(recipe.fused(twin, x), twin.forward(x))
-        except (AssertionError, AttributeError, TypeError, ValueError, RuntimeError):
-            return False
-    return True
-
-
-def _obstacle(layer: nn.Module) -> str | None:
-    recipe = RECIPES.get(path_of(type(layer)))
-    if recipe is None:
-        return f"{path_of(type(layer))} is not a class that gatekern knows"
-    if "forward" in vars(layer):
-        return "it has a forward of its own"
-    if reason := recipe.obstacle(layer):
-        return reason
-    if not _computes_our_formula(recipe, layer):
-        return "this release of its library computes another formula"
-    return None
-
-
-def _model_obstacle(model: nn.Module) -> str | None:
-    library = library_of(type(model))
-    assert library is not None
-    if "forward" in vars(model):
-        return "it has a forward of its own"
-    try:
-        check_formula(library, model)
-    except Unfit as error:
-        return str(error)
-    return None
-
-
-def _is_fibinet(module: nn.Module) -> bool:
-    library = library_of(type(module))
-    if isinstance(library, FuxiCTR):
-        return bool(library.children(module, "SqueezeExcitation"))
-    return library is not None
-
-
-def _looks_known(kind: type) -> bool:
-    known = any(path_of(base) in RECIPES for base in kind.__mro__)
-    return known or bool(_LOOKALIKE.search(kind.__name__) and "gatekern." not in path_of(kind))
-
-
-def _op(kind: type) -> str:
-    return RECIPES[path_of(kind)].op if library_of(kind) is None else "bilinear_linear"
-
-
-def _layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
     return list(model.named_modules())
@@ -154,16 +235,17 @@ def patch(model: nn.Module) -> PatchReport:
         no SENet or bilinear layer to change
     """
     report = PatchReport()
-    for name, layer in _layers(model):
-        kind: Any = type(layer)
+    for name, module in _modules(model):
+        kind: Any = type(module)
         if hasattr(kind, "_unpatched"):
             report.skipped[name] = "it is already patched"
-        elif (whole := _is_fibinet(layer)) or _looks_known(kind):
-            if reason := (_model_obstacle if whole else _obstacle)(layer):
-                report.skipped[name] = reason
+        elif _is_candidate(module):
+            try:
+                check_formula(module)
+            except Unfit as error:
+                report.skipped[name] = str(error)
             else:
-                layer.__class__ = _patched_class(kind)
-                report.changed[name] = _op(kind)
+                module.__class__, report.changed[name] = _patched_class(kind), _route(kind)[0]
     return report
 
 
@@ -175,10 +257,9 @@ def unpatch(model: nn.Module) -> PatchReport:
         {}
     """
     report = PatchReport()
-    for name, layer in _layers(model):
-        if original := vars(type(layer)).get("_unpatched"):
-            layer.__class__ = original
-            report.changed[name] = _op(original)
-        elif hasattr(type(layer), "_unpatched"):
-            report.skipped[name] = f"it has since become a {type(layer).__name__}"
+    for name, module in _modules(model):
+        if (original := unpatched(type(module))) is not type(module):
+            module.__class__, report.changed[name] = original, _route(original)[0]
+        elif hasattr(original, "_unpatched"):
+            report.skipped[name] = f"it has since become a {original.__name__}"
     return report

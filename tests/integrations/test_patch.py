@@ -131,7 +131,7 @@ def test_variants_are_left_alone_and_reported(monkeypatch):
     monkeypatch.setattr(BiLinearInteractionLayer, "forward", lambda s, x: forward(s, x).relu())
     reasons = {
         "tanh": "Tanh in place of",
-        "hooked": "hooks",
+        "hooked": "has a hook",
         "own_forward": "forward of its own",
         "normed": "ParametrizedLinear",
         "subclass": "Subclass is not a class",

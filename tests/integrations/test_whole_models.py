@@ -17,6 +17,7 @@ from torch_rechub.models.ranking import FiBiNet as RecHub
 import gatekern
 from gatekern.ops.dense_layer import routes
 
+pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the converted model")
 kinds = pytest.mark.parametrize("kind", ["all", "each", "interaction"])
 
 
@@ -150,7 +151,7 @@ def hooked():
         (lambda: rechub(dims=[4], activation="dice"), "holds a Dice"),
         (lambda: deepctr_with_everything()[0], "'d' is a DenseFeat"),
         (lambda: deepctr_with_everything(False, combiner="max")[0], "'b'.*maximum"),
-        (hooked, "mlp.mlp.2 has hooks"),
+        (hooked, "mlp.mlp.2 has a hook"),
     ],
 )
 def test_what_cannot_be_converted_is_named(build, message):
@@ -164,9 +165,74 @@ def test_rechubs_unused_dense_features_are_left_out():
     assert [field.name for field in ours.embedding.layout.fields] == ["a", "b"]
 
 
-def test_dropout_and_a_norms_eps_are_converted():
-    model = rechub(dims=[4], dropout=0.25).eval()
-    model.mlp.mlp[1].eps, ids = 0.5, torch.randint(7, (9, 3))
-    ours = gatekern.convert(model)
-    assert_close(ours(ids).sigmoid(), peers.predict(model, ids))
-    assert [m.p for m in ours.modules() if isinstance(m, torch.nn.Dropout)] == [0.25]
+def trained(model, run):
+    """Four steps, with the same dropout in any model."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for step in range(4):
+        torch.manual_seed(step)
+        optimizer.zero_grad()
+        run(model).square().mean().backward()
+        optimizer.step()
+    return run(model.eval())
+
+
+def uneven_layers(model):
+    layers = model.mlp.mlp
+    layers[1].eps, layers[1].momentum, layers[5].momentum = 0.5, 0.7, None
+    layers[3].p, layers[7].p = 0.5, 0.25
+
+
+SETTINGS = {
+    "none": lambda model: None,
+    "frozen tables": lambda model: model.embedding.requires_grad_(False),
+    "frozen pairs": lambda model: model.bilinear_interaction.requires_grad_(False),
+    "frozen SENet": lambda model: model.senet_layer.requires_grad_(False),
+    "frozen layers": lambda model: model.mlp.mlp[:6].requires_grad_(False),
+    "a norm in eval mode": lambda model: model.mlp.mlp[5].eval(),
+    "uneven layers": uneven_layers,
+}
+
+
+@pytest.mark.parametrize("change", SETTINGS.values(), ids=SETTINGS)
+def test_a_converted_model_trains_as_its_source_does(change):
+    """Torch-RecHub has no linear term, and its LeakyReLU's slope is a constant."""
+    change(model := rechub(dims=[5, 4], activation="leakyrelu"))
+    ids = torch.randint(7, (32, 3))
+    with torch.inference_mode():
+        ours = gatekern.convert(model)
+    got = trained(ours, lambda m: m(ids).sigmoid())
+    assert_close(got, trained(model, lambda m: peers.predict(m, ids)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m, table: table.requires_grad_(False), r"tables, only some are frozen \(f1\)"),
+        (lambda m, _: m.bilinear_interaction.bilinear_layer[1].requires_grad_(False), "layer.1"),
+        (lambda m, table: setattr(table, "padding_idx", 2), "'f1'.*padding_idx|padding_idx.*'f1'"),
+        (lambda m, table: setattr(table, "max_norm", 1.0), "'f1' has max_norm"),
+        (lambda m, table: setattr(table, "scale_grad_by_freq", True), "'f1' has scale_grad_by"),
+        (lambda m, _: m.mlp.mlp.insert(1, m.mlp.mlp.pop(3)), "BatchNorm1d after a Dropout"),
+    ],
+)
+def test_a_setting_that_ours_lacks_is_refused_by_name(change, message):
+    change(model := rechub(dims=[4]), model.embedding.embed_dict["f1"])
+    with pytest.raises(ValueError, match=message):
+        gatekern.convert(model)
+
+
+def test_sparse_and_shared_tables_stay_so():
+    columns = [SparseFeat("a", 5, 4), SparseFeat("b", 5, 4, embedding_name="a")]
+    (model := DeepCTR(columns, columns)).embedding_dict["a"].sparse = True
+    with pytest.warns(UserWarning, match="l2_reg_embedding.*linear weights of its own"):
+        ours = gatekern.convert(model)
+    assert (ours.embedding.sparse, len(ours.embedding.weight)) == (True, 5)
+    assert not gatekern.convert(model, sparse=False).embedding.sparse
+
+
+def test_a_warning_names_what_the_librarys_trainer_would_have_done():
+    (model := small("fuxictr")[0])._net_regularizer = 0.1
+    with pytest.warns(UserWarning, match="penalty of net_regularizer"):
+        gatekern.convert(model)
+    with pytest.warns(UserWarning, match="PReLU's one slope"):
+        gatekern.convert(rechub(dims=[4], activation="prelu"))
