@@ -102,7 +102,7 @@ def _fill_tables(ours: Any, what: str, tables: dict[str, Any]) -> None:
 
 
 def _fill_head(head: Any, hidden: Sequence[_Layer]) -> None:
-    """Our head is `nonlinearity, dropout, Linear` for each layer: the first Linear is outside it."""
+    """Our head is `nonlinearity, dropout, Linear` for each layer. The first Linear is outside."""
     for i, layer in enumerate(hidden):
         activation, dropout = head[3 * i], head[3 * i + 1]
         if i:
@@ -169,8 +169,8 @@ def _differences(library: Library, model: nn.Module) -> Iterator[str]:
     if any(type(m) is nn.PReLU and m.num_parameters == 1 for m in model.modules()):
         yield "a PReLU's one slope becomes one for each unit"
     linear = [column.linear for column in library.columns(model)]
-    if any(linear) and (None in linear or len(set(linear)) < len(linear)):
-        yield "every field gets linear weights of its own"
+    if any(linear) and None in linear:
+        yield "every field joins the linear term"
 
 
 @torch.no_grad()
@@ -206,7 +206,7 @@ def convert(model: nn.Module, *, sparse: bool | None = None) -> FiBiNET:
         sparse: whether the tables get sparse gradients. By default they do if any of `model`'s do.
 
     Returns:
-        A model that takes columns by name, and gives logits `[B]` where `model` gives probabilities.
+        A model that takes columns by name and gives logits `[B]`, not probabilities.
 
     Raises:
         TypeError: `model` is no such FiBiNET.

@@ -82,7 +82,7 @@ def _fibinet(library: Library, model: nn.Module, inputs: Any) -> Any:
 
 
 def _route(kind: type) -> tuple[str, Callable[[Any, Any], Any]]:
-    """The op that the report names, and the fused forward, which raises `Unfit` if it cannot run."""
+    """The op's name for the report, and the fused forward, which may raise `Unfit`."""
     if (library := library_of(kind)) is not None:
         return "bilinear_linear", partial(_fibinet, library)
     if path_of(kind) in SENETS:

@@ -222,10 +222,9 @@ def test_a_setting_that_ours_lacks_is_refused_by_name(change, message):
 
 
 def test_sparse_and_shared_tables_stay_so():
-    columns = [SparseFeat("a", 5, 4), SparseFeat("b", 5, 4, embedding_name="a")]
-    (model := DeepCTR(columns, columns)).embedding_dict["a"].sparse = True
-    with pytest.warns(UserWarning, match="l2_reg_embedding.*linear weights of its own"):
-        ours = gatekern.convert(model)
+    features = [SparseFeature("a", 5, 4), SparseFeature("b", 5, 4, shared_with="a")]
+    (model := RecHub(features, {"dims": [4]})).embedding.embed_dict["a"].sparse = True
+    ours = gatekern.convert(model)
     assert (ours.embedding.sparse, len(ours.embedding.weight)) == (True, 5)
     assert not gatekern.convert(model, sparse=False).embedding.sparse
 
@@ -236,3 +235,5 @@ def test_a_warning_names_what_the_librarys_trainer_would_have_done():
         gatekern.convert(model)
     with pytest.warns(UserWarning, match="PReLU's one slope"):
         gatekern.convert(rechub(dims=[4], activation="prelu"))
+    with pytest.warns(UserWarning, match="l2_reg_embedding.*every field joins the linear term"):
+        gatekern.convert(deepctr_with_everything(dense=False)[0])
