@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..nn._edits import why_not_plain
 from ..ops.bilinear_interaction import KINDS, count_pairs
+from ..ops.squeeze_excite import Excitation
 from ..runtime import checks
 
 # From a layer's class to the attribute that holds its weights.
@@ -59,16 +60,6 @@ def _held(layer: nn.Module, attributes: dict[str, str]) -> Any:
     return getattr(layer, attributes[path], None)
 
 
-class Excitation(NamedTuple):
-    """A SENet layer, as `squeeze_excite` takes it."""
-
-    w1: Tensor
-    w2: Tensor
-    b1: Tensor | None
-    b2: Tensor | None
-    activation: str
-
-
 def excitation_of(layer: nn.Module) -> Excitation:
     require_plain("SENet's MLP", mlp := _held(layer, SENETS), nn.Sequential)
     if len(mlp) != 4:
@@ -78,7 +69,7 @@ def excitation_of(layer: nn.Module) -> Excitation:
         require_plain("a layer of SENet's MLP", inner, *kinds)
     first, _, second, last = mlp
     activation = "relu" if type(last) is nn.ReLU else "sigmoid"
-    return Excitation(first.weight, second.weight, first.bias, second.bias, activation)
+    return Excitation(first.weight, second.weight, first.bias, second.bias, "mean", activation)
 
 
 class Bilinear(NamedTuple):
@@ -139,7 +130,7 @@ class Parts(NamedTuple):
         return (b, a, others) if self.reweighted_first else (a, b, others)
 
 
-class Embedded(NamedTuple):
+class Lookup(NamedTuple):
     x: Tensor  # [B, F, D]
     ids: list[Tensor | None]  # [B] for each field that reads one row of an nn.Embedding
     beside: list[Tensor]  # what the first Linear reads after the pairs
@@ -188,7 +179,7 @@ class Library(ABC):
         """A batch for the model's forward."""
 
     @abstractmethod
-    def embed(self, model: Any, inputs: Any) -> Embedded: ...
+    def embed(self, model: Any, inputs: Any) -> Lookup: ...
 
     @abstractmethod
     def finish(self, model: Any, inputs: Any, out: Tensor) -> Any:
@@ -225,12 +216,12 @@ class RecHub(Library):
         embedded = [f for f in model.features if not _is(f, "DenseFeature")]
         return [(f, tables[f.shared_with or f.name]) for f in embedded]
 
-    def embed(self, model: Any, inputs: Any) -> Embedded:
+    def embed(self, model: Any, inputs: Any) -> Lookup:
         ids = [
             _ids_in(table, inputs[f.name]) if _is(f, "SparseFeature") else None
             for f, table in self._tables(model)
         ]
-        return Embedded(model.embedding(inputs, model.features), ids, [])
+        return Lookup(model.embedding(inputs, model.features), ids, [])
 
     def finish(self, model: Any, inputs: Any, out: Tensor) -> Any:
         return out.squeeze(1).sigmoid()
@@ -264,7 +255,7 @@ class DeepCTR(Library):
         kinds = "SparseFeat", "VarLenSparseFeat"
         return [f for kind in kinds for f in model.dnn_feature_columns if _is(f, kind)]
 
-    def embed(self, model: Any, inputs: Any) -> Embedded:
+    def embed(self, model: Any, inputs: Any) -> Lookup:
         tables = model.embedding_dict
         rows, beside = model.input_from_feature_columns(inputs, model.dnn_feature_columns, tables)
         ids = [
@@ -273,7 +264,7 @@ class DeepCTR(Library):
             else None
             for f in self._embedded(model)
         ]
-        return Embedded(torch.cat(rows, 1), ids, beside)
+        return Lookup(torch.cat(rows, 1), ids, beside)
 
     def finish(self, model: Any, inputs: Any, out: Tensor) -> Any:
         return model.out(model.linear_model(inputs) + out)
@@ -336,14 +327,14 @@ class FuxiCTR(Library):
 
         return {name: draw(name, length(spec)) for name, spec, *_ in self._tables(model)}
 
-    def embed(self, model: Any, inputs: Any) -> Embedded:
+    def embed(self, model: Any, inputs: Any) -> Lookup:
         given = model.get_inputs(inputs)
         ids = [
             _ids_in(table, given[name]) if spec["type"] == "categorical" and not encoder else None
             for name, spec, table, encoder in self._tables(model)
             if name in given
         ]
-        return Embedded(_child(model, "FeatureEmbedding")(given), ids, [])
+        return Lookup(_child(model, "FeatureEmbedding")(given), ids, [])
 
     def finish(self, model: Any, inputs: Any, out: Tensor) -> Any:
         linear = _child(model, "LogisticRegression")(model.get_inputs(inputs))

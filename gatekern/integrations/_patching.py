@@ -17,11 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..io.config import copied
-from ..nn.mlp import may_skip, run_layers
+from ..nn.linear import Embedded, Pairs, pair_layer
+from ..nn.mlp import run_layers
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs
-from ..ops.bilinear_linear import bilinear_linear
-from ..ops.distinct_pairs import bilinear_linear_by_ids
-from ..ops.squeeze_excite import gates_formula, squeeze_excite
 from ..runtime import tracing
 from ..runtime.selection import use_backend
 from ._libraries import (
@@ -43,10 +41,10 @@ _OTHER_SIZES = "it was built for another number of fields"
 
 
 def _senet(layer: nn.Module, x: Tensor) -> Tensor:
-    w1, w2, b1, b2, activation = excitation_of(layer)
-    if x.dim() != 3 or not x.shape[1] == w1.shape[1] == w2.shape[0]:
+    senet = excitation_of(layer)
+    if x.dim() != 3 or not x.shape[1] == senet.w1.shape[1] == senet.w2.shape[0]:
         raise Unfit(_OTHER_SIZES)
-    return squeeze_excite(x, w1, w2, b1, b2, activation=activation)
+    return senet.reweight(x)
 
 
 def _bilinear(layer: nn.Module, x: Tensor) -> Tensor:
@@ -59,23 +57,19 @@ def _bilinear(layer: nn.Module, x: Tensor) -> Tensor:
 def _fibinet(library: Library, model: nn.Module, inputs: Any) -> Any:
     """The whole model, with its pairs fused into its first Linear."""
     parts = library.parts(model)
-    (w1, w2, b1, b2, activation), (raw, second) = excitation_of(parts.senet), parts.matrices()
+    senet, matrices = excitation_of(parts.senet), parts.matrices()
     x, columns, beside = library.embed(model, inputs)
-    if not (raw.fits(x.shape[1]) and second.fits(x.shape[1])):
+    if not all(each.fits(x.shape[1]) for each in matrices):
         raise Unfit(_OTHER_SIZES)
     *dense, others = parts.first_weights(count_pairs(x.shape[1]) * x.shape[2])
-    bias = parts.stack[0].bias
-    if len(columns) == x.shape[1] and may_skip(x.shape[0], dense[0], x.dtype):
+    raw, reweighted = (
+        Pairs(m.weight, half, m.kind) for m, half in zip(matrices, dense, strict=True)
+    )
+    ids = None
+    if x.is_cpu and len(columns) == x.shape[1]:  # only a CPU gains by ids that repeat
         none = x.new_full(x.shape[:1], -1, dtype=torch.int64)
         ids = torch.stack([none if column is None else column for column in columns], 1)
-        scale = gates_formula(x, w1, w2, b1, b2, "mean", activation)
-        out = bilinear_linear_by_ids(x, raw.weight, dense[0], bias, ids, None, raw.kind)
-        out = out + bilinear_linear_by_ids(
-            x, second.weight, dense[1], None, ids, scale, second.kind
-        )
-    else:
-        out = bilinear_linear(x, raw.weight, dense[0], bias, kind=raw.kind)
-        out = out + bilinear_linear(parts.senet(x), second.weight, dense[1], kind=second.kind)
+    out = pair_layer(Embedded(x, ids), senet, raw, reweighted, parts.stack[0].bias)
     if beside:
         out = out + F.linear(torch.cat(beside, 1), others)
     return library.finish(model, inputs, run_layers(parts.stack[1:], out))

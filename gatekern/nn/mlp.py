@@ -18,7 +18,6 @@ from ..runtime.checks import Factory
 from ..runtime.tracing import leaf
 from ._edits import is_plain
 from .linear import flat, fuses, is_request, through
-from .linear import may_skip as may_skip
 
 
 def leaves_rectified(module: Any, rectified: bool) -> bool:

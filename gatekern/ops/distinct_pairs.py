@@ -259,17 +259,3 @@ def pairs_by_ids(
         kind=kind,
     )
     return op.run(autocast(op, call, "x", "dense"))[0]
-
-
-def bilinear_linear_by_ids(
-    x: Tensor,
-    weight: Tensor,
-    dense: Tensor,
-    bias: Tensor | None,
-    ids: Tensor,
-    scale: Tensor | None,
-    kind: str,
-) -> Tensor:
-    return pairs_by_ids(
-        x, weight, dense, bias, scale, number_ids(ids, x.shape[2], len(dense)), kind
-    )

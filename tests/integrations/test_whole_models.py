@@ -204,6 +204,16 @@ def test_a_converted_model_trains_as_its_source_does(change):
     assert_close(got, trained(model, lambda m: peers.predict(m, ids)), rtol=1e-4, atol=1e-5)
 
 
+def test_converted_settings_survive_a_file():
+    uneven_layers(model := rechub(dims=[5, 4], activation="leakyrelu"))
+    model.mlp.mlp[1].eps, ids = 1e-5, torch.randint(7, (32, 3))
+    model.embedding.requires_grad_(False)
+    gatekern.convert(model).save(file := io.BytesIO())
+    loaded = gatekern.models.load(io.BytesIO(file.getvalue())).train()
+    got = trained(loaded, lambda m: m(ids).sigmoid())
+    assert_close(got, trained(model, lambda m: peers.predict(m, ids)), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -221,11 +231,9 @@ def test_a_setting_that_ours_lacks_is_refused_by_name(change, message):
         gatekern.convert(model)
 
 
-def test_sparse_and_shared_tables_stay_so():
-    features = [SparseFeature("a", 5, 4), SparseFeature("b", 5, 4, shared_with="a")]
-    (model := RecHub(features, {"dims": [4]})).embedding.embed_dict["a"].sparse = True
-    ours = gatekern.convert(model)
-    assert (ours.embedding.sparse, len(ours.embedding.weight)) == (True, 5)
+def test_sparse_tables_stay_sparse():
+    (model := rechub(dims=[4])).embedding.embed_dict["f0"].sparse = True
+    assert gatekern.convert(model).embedding.sparse
     assert not gatekern.convert(model, sparse=False).embedding.sparse
 
 

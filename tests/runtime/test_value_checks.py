@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import gatekern
 from gatekern.models import Categorical, FieldEmbedding, MultiFS, TwoTower
@@ -64,6 +65,14 @@ def test_a_graph_refuses_what_eager_mode_does(case, graph_of):
             model(*others, bad)
         with pytest.raises((RuntimeError, IndexError), match=r"frequency|range|bounds|scenario"):
             graph(*others, bad)
+
+
+def test_an_exported_averaged_copy_does_not_go_on_with_soft_gates():
+    averaged = AveragedModel(table := gatekern.nn.MaskedEmbedding(3, 2, 2))
+    table.hard = True
+    averaged.update_parameters(table)
+    with pytest.raises(RuntimeError, match="averaged copy cannot follow"):
+        exported(averaged.module, (IDS, PAIR))(IDS, PAIR)
 
 
 class Root(nn.Module):
