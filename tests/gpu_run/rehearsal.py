@@ -1,6 +1,7 @@
 """Importing this makes CPU tensors take a GPU's default path, on the PTX executor."""
 
 import sys
+from types import SimpleNamespace
 
 import ptx
 import torch
@@ -12,7 +13,8 @@ from gatekern.runtime import selection
 
 ptx.install()
 selection.DEFAULT_CPU, selection._PREFERENCE["cpu"] = None, ("triton",)
-routing._must_wait, poso.is_visible = torch.is_tensor, lambda _: False
+# As with a GPU's tensors, the models must not read the scenarios or the ids on the host.
+routing._must_wait, poso.tracing = torch.is_tensor, SimpleNamespace(mode=lambda: "trace")
 vars(torch.cuda).update(graphs.STAND_INS)
 
 
