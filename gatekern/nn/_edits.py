@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from ..distributed.tensors import is_sharded
 from ..runtime import private
 
 
@@ -40,7 +41,8 @@ def why_not_plain(module: nn.Module, *kinds: type[nn.Module], copying: bool = Fa
     if not copying and private.has_global_hooks():
         return "is watched by a global hook"
     if isinstance(module, nn.Linear) and not has_plain_weight(module):
-        return f"has a {type(module.weight).__name__} for a weight"
+        gathered = copying and is_sharded(module.weight)
+        return None if gathered else f"has a {type(module.weight).__name__} for a weight"
     return None
 
 

@@ -134,18 +134,6 @@ def own_hooks(module: Module) -> int:
     return sum(not str(getattr(hook, "__module__", "")).startswith(homes) for hook in hooks)
 
 
-def replica(module: Module, convert: Callable[[Module, torch.Tensor], torch.Tensor]) -> Module:
-    """A shallow copy of a module tree, in which each tensor t of module m is `convert(m, t)`."""
-    twins = {m: object.__new__(type(m)) for m in module.modules()}
-    for m, twin in twins.items():
-        vars(twin).update(vars(m), _modules={k: twins.get(v, v) for k, v in m._modules.items()})  # type: ignore[arg-type]
-        for kind in ("_parameters", "_buffers"):
-            vars(twin)[kind] = {
-                k: t if t is None else convert(m, t) for k, t in vars(m)[kind].items()
-            }
-    return twins[module]
-
-
 def unwrapped(module: Module) -> Module:
     """The module inside an activation-checkpointing wrapper, or else the module itself."""
     return getattr(module, "_checkpoint_wrapped_module", module)
