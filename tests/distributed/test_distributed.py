@@ -277,8 +277,14 @@ def sparse_on_a_device(rank, _):
     )
     bucket = SimpleNamespace(buffer=lambda: grad)
     result = replicas.reduce_bucket((None, None, None), bucket).wait()
-    torch.futures.Future(devices=["meta:0"]).set_result(result)
-    assert result.to_dense()[:, 0].tolist() == [0, 2, 0.5, 0.5]
+
+    def through_a_future(t):
+        (future := torch.futures.Future(devices=["meta:0"])).set_result(t)
+        return future.wait()
+
+    with pytest.raises(RuntimeError, match="uncoalesced"):
+        through_a_future(grad)
+    assert through_a_future(result).to_dense()[:, 0].tolist() == [0, 2, 0.5, 0.5]
 
 
 def wrappers_are_found(rank, _):
