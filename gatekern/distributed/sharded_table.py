@@ -53,7 +53,7 @@ class ShardedTable:
         self.weight: Any = nn.Parameter(values)
         self.weight.register_hook(_refuse_dense_gradient)
         tensors.fetch_with(self.weight, self.fetch)
-        self.shard = nn.Parameter(self.weight.detach().to_local())  # the same memory
+        self.shard = nn.Parameter(tensors.local(values))  # the same memory
         self.recorded: list[tuple[Tensor, list[int], list[int], Tensor]] = []
 
     def start(self, rule: type, group: Mapping[str, Any]) -> None:

@@ -96,7 +96,7 @@ def _mesh_and_device(device: torch.device) -> tuple[DeviceMesh, torch.device]:
     # This comes first, because it selects the GPU of LOCAL_RANK if the program has chosen none.
     mesh = init_device_mesh(kind, (dist.get_world_size(),))
     if device.type == "meta":
-        device = torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
+        device = torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else "cpu")
     return mesh, device
 
 
