@@ -1,4 +1,4 @@
-"""Other libraries' FiBiNETs, against ours and patched:  ./run extras && ./run bench libraries.py"""
+"""Other libraries' models, against ours and patched:  ./run extras && ./run bench libraries.py"""
 
 from functools import partial
 from typing import Any
@@ -25,13 +25,14 @@ def with_39_fields() -> Log:
     return given._replace(sizes=given.sizes + [given.sizes[i] for i in again], ids=ids)
 
 
-def peer_step(library: str, clicks: Clicks, patched: bool = False) -> Step:
+def peer_step(library: str, clicks: Clicks, patched: bool = False, name: str = "FiBiNET") -> Step:
     torch.manual_seed(0)
     ids = clicks.ids
-    model = peers.BUILD[library](clicks.sizes, WIDTH, HIDDEN, "interaction").to(ids.device)
+    build = peers.WITH_MLP.get((library, name)) or partial(peers.BUILD[library], kind="interaction")
+    model = build(clicks.sizes, WIDTH, HIDDEN).to(ids.device)
     if patched:
         expected = torch.no_grad()(peers.predict)(model, ids)
-        assert gatekern.patch(model).changed
+        assert gatekern.patch(model).changed or not ids.is_cpu  # an MLP gains only on a CPU
         torch.testing.assert_close(peers.predict(model, ids), expected, rtol=1e-4, atol=1e-4)
     return training_step(
         lambda: F.binary_cross_entropy(peers.predict(model, ids), clicks.labels),
@@ -63,3 +64,18 @@ def race_patched(benchmark: Any, name: str, library: str, clicks: Clicks, config
 def bench_patch(benchmark: Any, library: str, device: str, pytestconfig: pytest.Config) -> None:
     clicks = Clicks(with_39_fields(), pytestconfig.option.batch or BATCH, device)
     race_patched(benchmark, f"{library}'s FiBiNET, patched", library, clicks, pytestconfig)
+
+
+@pytest.mark.parametrize(("library", "name"), peers.WITH_MLP)
+def bench_patched_mlp(
+    benchmark: Any, library: str, name: str, device: str, pytestconfig: pytest.Config
+) -> None:
+    clicks = Clicks(with_39_fields(), pytestconfig.option.batch or BATCH, device)
+    steps = {
+        "gatekern": peer_step(library, clicks, True, name),
+        library: peer_step(library, clicks, False, name),
+    }
+    steps = on_new_batches(steps, clicks)
+    for _ in range(pytestconfig.option.trained):  # training decides how many ReLUs give zero
+        steps["gatekern"]()
+    race(benchmark, f"{library}'s {name}, patched", steps, pytestconfig, data=clicks.about)

@@ -213,9 +213,14 @@ def convert(model: nn.Module, *, sparse: bool | None = None) -> FiBiNET:
         ValueError: names the layer or the setting that ours cannot follow.
 
     Example:
-        >>> gatekern.convert(torch.nn.Linear(4, 4))
-        Traceback (most recent call last):
-        TypeError: model must be a FiBiNET of Torch-RecHub, DeepCTR-Torch or FuxiCTR; got Linear
+        >>> ids = {name: torch.randint(100, (32,)) for name in "abc"}
+        >>> from torch_rechub.basic.features import SparseFeature  # doctest: +SKIP
+        >>> from torch_rechub.models.ranking import FiBiNet  # doctest: +SKIP
+        >>> features = [SparseFeature(name, 100, 8) for name in ids]  # doctest: +SKIP
+        >>> theirs = FiBiNet(features, {"dims": [16]}).eval()  # doctest: +SKIP
+        >>> ours = gatekern.convert(theirs)  # doctest: +SKIP
+        >>> torch.allclose(ours(ids).sigmoid(), theirs(ids))  # doctest: +SKIP
+        True
     """
     if (library := library_of(type(model))) is None:
         raise TypeError(

@@ -28,6 +28,7 @@ BILINEARS = {
     "deepctr_torch.layers.interaction.BilinearInteraction": "bilinear",
     "torch_rechub.basic.layers.BiLinearInteractionLayer": "bilinear_layer",
 }
+DEEPCTR_DNN = "deepctr_torch.layers.core.DNN"
 _PACKAGES = "torch_rechub.", "deepctr_torch.", "fuxictr."
 
 

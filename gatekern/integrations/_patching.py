@@ -6,7 +6,7 @@ instance would stay tied to it in DataParallel's replicas, and would not pickle.
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ..io.config import copied
 from ..nn.linear import Embedded, Pairs, pair_layer
@@ -24,6 +25,7 @@ from ..runtime import tracing
 from ..runtime.selection import use_backend
 from ._libraries import (
     BILINEARS,
+    DEEPCTR_DNN,
     SENETS,
     FuxiCTR,
     Library,
@@ -34,6 +36,7 @@ from ._libraries import (
     path_of,
     unpatched,
 )
+from ._stacks import check_stack, holds_linears, is_stack, is_too_small, run_stack
 
 PROBE_BATCH, _PROBE_IDS = 8, 4
 _LOOKALIKE = re.compile(r"senet(layer)?$|squeeze_?excit|bilinear_?interaction", re.IGNORECASE)
@@ -81,6 +84,8 @@ def _route(kind: type) -> tuple[str, Callable[[Any, Any], Any]]:
         return "bilinear_linear", partial(_fibinet, library)
     if path_of(kind) in SENETS:
         return "squeeze_excite", _senet
+    if is_stack(kind):
+        return "dense_layer", run_stack
     return "bilinear_interaction", _bilinear
 
 
@@ -92,12 +97,16 @@ def _blank(original: type) -> object:
 @cache
 def _patched_class(original: Any) -> type[nn.Module]:
     fused, argument = _route(original)[1], list(inspect.signature(original.forward).parameters)[1]
+    stack = is_stack(original)
 
     @wraps(original.forward)  # torch.fx and jit.script read its signature and source
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get(argument)
-        usual = len(args) + len(kwargs) == 1 and isinstance(x, Tensor | Mapping)
-        if usual and tracing.mode() not in ("export", "jit"):
+        if stack and is_too_small(x):
+            return original.forward(self, *args, **kwargs)
+        # Tracers and exporters record the original code, so that their graphs need no gatekern.
+        traced = isinstance(x, Proxy) or tracing.mode() in ("export", "jit")
+        if not traced and x is not None and len(args) + len(kwargs) == 1:
             try:
                 return fused(self, x)
             except Unfit:
@@ -150,6 +159,9 @@ def _probe_input(module: nn.Module, device: torch.device) -> Any:
     if (library := library_of(type(module))) is not None:
         library.parts(module)
         return library.inputs(module, draw)
+    if path_of(type(module)) == DEEPCTR_DNN:
+        width = next(m.in_features for m in module.modules() if isinstance(m, nn.Linear))
+        return torch.randn(PROBE_BATCH, width, dtype=torch.float32, device=device)
     if path_of(type(module)) in SENETS:
         fields, width = excitation_of(module).w1.shape[1], 4
     else:
@@ -167,6 +179,8 @@ def check_formula(module: nn.Module) -> None:
     kind = unpatched(type(module))
     if "forward" in vars(module):  # a hook on the module itself would still run
         raise Unfit("it has a forward of its own")
+    if kind.forward is nn.Sequential.forward:
+        return
     device = next(module.parameters()).device if library_of(kind) else torch.device("cpu")
     try:
         with seeded(device), torch.no_grad(), use_backend("reference"):
@@ -182,8 +196,8 @@ def check_formula(module: nn.Module) -> None:
         raise Unfit("its forward computes another formula than gatekern's") from error
 
 
-def _is_candidate(module: nn.Module) -> bool:
-    """Whether the report should name the module. A lookalike is named, with why it is skipped."""
+def _is_of_fibinet(module: nn.Module) -> bool:
+    """Whether it is a FiBiNET or one of its layers, or by its name may be one."""
     kind = type(module)
     if isinstance(library := library_of(kind), FuxiCTR):
         return any(path_of(type(part)) in SENETS for part in module.children())
@@ -194,12 +208,16 @@ def _is_candidate(module: nn.Module) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """Layers by their names in the model: the op that each `changed` one now runs, or ran before
-    `unpatch`, and why each `skipped` one was left alone.
+    """What `patch` or `unpatch` did, by the modules' names in the model. The model's own is "".
+
+    Attributes:
+        changed: the op that each module now runs, or ran before `unpatch`.
+        skipped: why each module that might have been changed was left alone.
 
     Example:
-        >>> gatekern.patch(torch.nn.Linear(4, 4)).changed
-        {}
+        >>> from torch import nn
+        >>> gatekern.patch(nn.Sequential(nn.Linear(400, 400), nn.Tanh())).skipped
+        {'': 'no Linear is next to a plain ReLU, whose zeros we skip'}
     """
 
     changed: dict[str, str] = field(default_factory=dict)
@@ -208,7 +226,7 @@ class PatchReport:
     def __repr__(self) -> str:
         lines = [f"changed {name or 'the model'}: {op}" for name, op in self.changed.items()]
         lines += [f"skipped {name or 'the model'}: {why}" for name, why in self.skipped.items()]
-        return "\n".join(lines) or "no SENet or bilinear layer to change"
+        return "\n".join(lines) or "no module to change"
 
 
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -217,38 +235,78 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return list(model.named_modules())
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Switches a model's SENet and bilinear layers to the fused ops, in place. In a whole FiBiNET,
-    it also fuses the pairs with the first dense layer, so that they are never stored.
+def _runs_its_linears(module: nn.Module) -> bool:
+    """Whether the stacks inside a module must stay as they are.
 
-    It knows those of FuxiCTR, DeepCTR-Torch and Torch-RecHub. Parameters, `state_dict` keys, hooks
-    and optimizers stay as they are. A subclass or a variant is left alone and reported.
+    Our own layers and models, and the fused forwards here, read those stacks' weights or classes.
+    """
+    paths = [path_of(base) for base in type(module).__mro__]
+    if any(p in SENETS | BILINEARS or p == DEEPCTR_DNN or p.startswith("gatekern.") for p in paths):
+        return True
+    return hasattr(type(module), "_unpatched") and library_of(type(module)) is not None
+
+
+def patch(model: nn.Module) -> PatchReport:
+    """Switches a model's modules to the fused ops, in place.
+
+    - An `nn.Sequential` of Linears and ReLUs, or a DeepCTR-Torch `DNN`, runs as `gatekern.nn.MLP`
+      does. That gains on a CPU, with wide layers and large batches.
+    - The SENet and bilinear layers of FuxiCTR, DeepCTR-Torch and Torch-RecHub become one op each.
+      In their whole FiBiNETs the pairs are fused with the first Linear, and never stored.
+
+    Each module stays the same object, and an instance of its class. Parameters, `state_dict` keys,
+    hooks and optimizers stay valid, and results change only by rounding.
+
+    Args:
+        model: any module, on the device where it will run.
+
+    Returns:
+        The modules that changed, and why others did not.
 
     Example:
-        >>> gatekern.patch(torch.nn.Linear(4, 4))
-        no SENet or bilinear layer to change
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(624, 400), nn.ReLU(), nn.Linear(400, 1))
+        >>> gatekern.patch(model)
+        changed the model: dense_layer
+        >>> model(torch.randn(512, 624)).shape
+        torch.Size([512, 1])
     """
-    report = PatchReport()
+    report, inner = PatchReport(), set[nn.Module]()
     for name, module in _modules(model):
         kind: Any = type(module)
+        of_fibinet = _is_of_fibinet(module)
         if hasattr(kind, "_unpatched"):
             report.skipped[name] = "it is already patched"
-        elif _is_candidate(module):
+        elif of_fibinet or (module not in inner and holds_linears(module)):
             try:
+                if not of_fibinet:
+                    check_stack(module)
                 check_formula(module)
             except Unfit as error:
                 report.skipped[name] = str(error)
             else:
                 module.__class__, report.changed[name] = _patched_class(kind), _route(kind)[0]
+        if module not in inner and _runs_its_linears(module):
+            inner.update(module.modules())
     return report
 
 
 def unpatch(model: nn.Module) -> PatchReport:
-    """Undoes `patch`. The model then pickles without gatekern.
+    """Undoes `patch`, in place. The model then pickles without gatekern.
+
+    Args:
+        model: a patched model, or a copy of one.
+
+    Returns:
+        The modules that got their own class back.
 
     Example:
-        >>> gatekern.unpatch(torch.nn.Linear(4, 4)).changed
-        {}
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(624, 400), nn.ReLU(), nn.Linear(400, 1))
+        >>> gatekern.patch(model).changed == gatekern.unpatch(model).changed
+        True
+        >>> type(model) is nn.Sequential
+        True
     """
     report = PatchReport()
     for name, module in _modules(model):

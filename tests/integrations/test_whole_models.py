@@ -1,15 +1,18 @@
 """Other libraries' whole FiBiNETs, patched and converted."""
 
 import copy
+import doctest
 import io
 
 import peers
 import pytest
 import torch
 from deepctr_torch.inputs import DenseFeat, SparseFeat, VarLenSparseFeat
+from deepctr_torch.layers import DNN
 from deepctr_torch.models import FiBiNET as DeepCTR
 from peer_models import libraries, small
 from routes import launched
+from stacks import fused_linears
 from torch.testing import assert_close
 from torch_rechub.basic.features import DenseFeature, SparseFeature
 from torch_rechub.models.ranking import FiBiNet as RecHub
@@ -245,3 +248,26 @@ def test_a_warning_names_what_the_librarys_trainer_would_have_done():
         gatekern.convert(rechub(dims=[4], activation="prelu"))
     with pytest.warns(UserWarning, match="l2_reg_embedding.*every field joins the linear term"):
         gatekern.convert(deepctr_with_everything(dense=False)[0])
+
+
+@pytest.mark.parametrize(("library", "name"), peers.WITH_MLP)
+def test_other_models_mlps_are_patched(library, name, monkeypatch):
+    monkeypatch.setattr(routes, "SMALLEST", 1 << 12)
+    model = peers.WITH_MLP[library, name]([3] * 6, 16, [96, 96])
+    plain, ids = copy.deepcopy(model), torch.randint(3, (256, 6))
+    stacks = 3 if name == "MMoE" else 1
+    assert list(gatekern.patch(model).changed.values()) == ["dense_layer"] * stacks
+    assert fused_linears(peers.predict(copy.deepcopy(model), ids)) == 2 * stacks
+    assert_same_step(model, plain, lambda m: peers.predict(m, ids))
+    assert len(gatekern.unpatch(model).changed) == stacks
+
+
+def test_a_dnn_that_computes_something_else_is_left_alone(monkeypatch):
+    monkeypatch.setattr(DNN, "forward", lambda self, x: self.linears[0](x))
+    assert "another formula" in gatekern.patch(DNN(96, [96], init_std=1e-9)).skipped[""]
+
+
+def test_the_example_in_converts_docstring_runs():
+    text, names = gatekern.convert.__doc__.replace("+SKIP", "-SKIP"), globals().copy()
+    example = doctest.DocTestParser().get_doctest(text, names, "convert", None, 0)
+    assert tuple(doctest.DocTestRunner().run(example)) == (0, 7)
