@@ -1,224 +1,280 @@
-"""A DataFrame's columns, whatever their types. Each function imports pandas, which is optional.
+"""From raw values to the tensors that a model takes.
 
-From raw values to the tensors that a model takes.
+A frame of a million rows and a request of one go the same way. Text is first looked up as it is, in
+the field's index, and only the distinct cells that miss go through the rules in values.py.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
-from itertools import chain
+import warnings
+from collections.abc import Sequence
+from keyword import iskeyword
 from typing import Any
-from weakref import WeakKeyDictionary
+from zlib import crc32
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .kinds import Categorical, Dense, Field, MultiValued, Numeric
-from .layout import FieldLayout
-from .values import Value, canonical, number_in
+from . import columns
+from .columns import Cells, Frame
+from .kinds import Categorical, Dense, Field, MultiValued, Numeric, unshared
+from .places import VALUE_AT_PADDING
+from .values import Vocabulary, tidy
 
-Frame = Any  # a DataFrame, or a mapping from names to arrays, lists or single values
-LISTS = list, tuple, set, frozenset, np.ndarray, Tensor
-
-
-@contextmanager
-def naming(column: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"column {column!r}: {error}") from error
+LARGE_BATCH = 200  # from so many cells up, a column that is unknown throughout is no accident
+_FIRST_HASH = 2**32  # hashed text gets an id from here up, which is past the end of any field
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def by_name(frame: Frame, wanted: Sequence[str] | None = None) -> dict[str, Any]:
-    import pandas as pd
+class _Ids:
+    """Encodes the cells of a `Categorical` field, or the items of a `MultiValued` one."""
 
-    if not isinstance(frame, Mapping | pd.DataFrame):
-        raise TypeError(f"frame must be a DataFrame or a mapping; got {type(frame).__name__}")
-    keys, found = list(frame), {}
-    names = list(map(str, keys))
-    if missing := [name for name in wanted or () if name not in names]:
-        raise ValueError(f"frame must hold every field; missing: {', '.join(missing)}")
-    for name in wanted or names:
-        if names.count(name) > 1:
-            raise ValueError(f"frame has more than one column named {name!r}")
-        column = frame[keys[names.index(name)]]
-        column = column.numpy(force=True) if isinstance(column, Tensor) else column
-        if not pd.api.types.is_list_like(column):
-            column = [column.item() if isinstance(column, np.ndarray) else column]
-        found[name] = column
-    return found
+    def __init__(self, field: Categorical | MultiValued) -> None:
+        self.field, edges = field, getattr(field, "edges", None)
+        self.values = Vocabulary.checked(field.values or ())
+        self.edges = None if edges is None else np.array(edges, np.float64)
+        # Both indexes are built here, so that the first request does not wait for them.
+        self.lookup, self.by_digits = self.values.lookup, not self.values.padded_numbers
 
+    def __call__(self, cells: Cells) -> np.ndarray:
+        if len(cells) == 1 and type(cell := cells[0]) in (str, int):  # most of a request's fields
+            found = self.lookup.get(str(cell) if self.by_digits else cell, -1)
+            if found >= 0:
+                return np.array([found], np.int64)
+        if self.edges is not None and not self.values:
+            ids = self._buckets(columns.numbers_of(cells))
+        else:
+            ids = self._listed(cells)
+        if len(ids) >= LARGE_BATCH:
+            self._warn_if_all_unknown(ids, cells)
+        return ids
 
-def series(column: Any) -> Any:
-    """A list stays objects, or one missing cell would turn its long integers into floats."""
-    import pandas as pd
+    def _buckets(self, numbers: np.ndarray) -> np.ndarray:
+        assert self.edges is not None
+        ids = self.edges.searchsorted(numbers, "right") + len(self.values)
+        ids[np.isnan(numbers)] = self.field.num_values
+        return ids
 
-    if isinstance(column, np.ndarray) and column.ndim > 1:
-        column = list(column)
-    return pd.Series(column, dtype=None if hasattr(column, "dtype") else object)
+    def _listed(self, cells: Cells) -> np.ndarray:
+        if isinstance(cells, np.ndarray):
+            if self.field.values is None and cells.dtype.kind == "i" and cells.ndim == 1:
+                return cells.astype(np.int64)  # they are the ids
+            if cells.dtype.kind not in "iu" or cells.ndim > 1 or len(cells) > 1000:
+                found, codes = columns.distinct(cells)
+                self._refuse_rounded(cells, found)
+                return self._listed(found)[codes]
+            cells = cells.tolist()
+        keys: Any = cells
+        if self.by_digits and cells and type(cells[0]) is int:
+            keys = [str(cell) if type(cell) is int else cell for cell in cells]
+        ids = self.lookup.get_all(keys)
+        if len(missed := (ids < 0).nonzero()[0]):
+            found, codes = columns.distinct([cells[i] for i in missed.tolist()])
+            self._refuse_rounded(cells, found)
+            ids[missed] = self._by_the_rules(found)[codes]
+        return ids
 
+    def _refuse_rounded(self, cells: Cells, found: list[Any]) -> None:
+        """Among amounts, a float beyond all of the field's values is only a large number."""
+        known: Any = self.values
+        for number in columns.rounded_ids(cells, found):
+            if self.edges is None or abs(number) <= 1.001 * max(-known[0], known[-1]):
+                raise columns.ambiguous(number)
 
-def distinct_values(column: Any) -> tuple[np.ndarray, list[Any]]:
-    """Each cell's place among the distinct values, or -1 if it is missing; and those values."""
-    import pandas as pd
+    def _by_the_rules(self, cells: list[Any]) -> np.ndarray:
+        if self.field.values is None:
+            return np.array(list(map(self._given_id, cells)), np.int64)
+        settled, find = self.values.has_one_spelling, self.values.find
+        ids = np.array([-1 if settled(cell) else find(cell) for cell in cells], np.int64)
+        if self.edges is not None:
+            return np.where(ids < 0, self._buckets(columns.numbers_of(cells, strict=False)), ids)
+        if self.field.unknown == "raise" and ids.min() < 0:
+            raise self._no_row_for(cells[ids.argmin()])
+        return np.where(ids < 0, self.field.num_values, ids)
 
-    codes, uniques = pd.factorize(series(column))
-    values = uniques.tolist()
-    dtype = getattr(uniques.dtype, "categories", uniques).dtype
-    if dtype.kind not in "iub":
-        exact = 2 ** {2: 11, 4: 24}.get(dtype.itemsize if dtype.kind == "f" else 8, 53)
-        if big := [v for v in values if isinstance(v, float) and abs(v) >= exact]:
-            raise ValueError(
-                f"{big[0]!r} is ambiguous, as a float that large stands for several ids. Read the "
-                "column as strings or nullable integers"
-            )
-    if dtype.kind == "f" and dtype.itemsize < 8:  # as they print, so that 0.1 is 0.1
-        values = [
-            v if v % 1 == 0 else float(str(np.dtype(f"f{dtype.itemsize}").type(v))) for v in values
-        ]
-    return codes, values
-
-
-def flattened(column: Any) -> tuple[list[Any], np.ndarray]:
-    """All values of a column of lists, and each list's length. A missing cell is empty."""
-    cells = series(column)
-    present = cells.notna().to_numpy()
-    if others := [c for c in cells[present] if not isinstance(c, LISTS)]:
-        raise ValueError(f"each cell must be a list; got {others[0]!r}")
-    lists = [c.tolist() if isinstance(c, np.ndarray | Tensor) else c for c in cells[present]]
-    lengths = np.zeros(len(cells), np.int64)
-    lengths[present] = list(map(len, lists))
-    return list(chain.from_iterable(lists)), lengths
-
-
-def as_numbers(column: Any) -> np.ndarray:
-    """NaN where one is missing."""
-    import pandas as pd
-
-    if (cells := series(column)).dtype.kind in "mM":
-        raise ValueError("it holds times. Derive a column such as the hour or the age in days")
-    if cells.dtype.kind not in "fiub":
-        codes, uniques = pd.factorize(cells)
-        known = [v if (v := canonical(u)) is None else float(v) for u in uniques.tolist()]
-        cells = pd.Series(np.array([*known, None], float)[codes])
-    numbers = cells.to_numpy(float, na_value=np.nan)
-    if (np.abs(numbers) > np.finfo(np.float32).max).any():
-        raise ValueError("it holds an infinite number, or one too large for float32")
-    return numbers
-
-
-class Vocabulary:
-    """Finds the ids of raw values."""
-
-    def __init__(self, values: Sequence[Value]) -> None:
-        import pandas as pd
-
-        self.values = values
-        self.ids = np.array([i for i, value in enumerate(values) if value is not None] + [-1])
-        self.index = pd.Index([value for value in values if value is not None], dtype=object)
-
-    @cached_property
-    def _spelled(self) -> dict[Any, list[str]]:
-        """Its strings, by the number that each reads as, or None."""
-        found: dict[Any, list[str]] = {}
-        for value in self.values:
-            if isinstance(value, str):
-                found.setdefault(number_in(value), []).append(value)
-        return found
-
-    def _key(self, raw: object) -> Value:
-        """A reader of numbers drops the zeros of "007", on one day and not on another."""
-        value = canonical(raw)
-        if isinstance(value, str):
-            return value if self._spelled else number_in(value)
-        if value is None or isinstance(raw, str) or value not in self._spelled:
+    def _given_id(self, cell: object) -> int:
+        """A field with no values takes ids, and if it hashes, any other value too."""
+        if (value := tidy(cell)) is None:
+            if self.field.unknown == "raise":
+                raise self._no_row_for(cell)
+            return self.field.num_values
+        if isinstance(value, int) and -(2**63) <= value < 2**63:
             return value
-        if len(alike := self._spelled[value] + [str(value)] * (value in self.index)) > 1:
+        if self.field.unknown != "hash":
             raise ValueError(
-                f"{raw!r} is ambiguous, as it may be {alike[0]!r} or {alike[1]!r}. Read the column "
-                "as strings"
+                f'the field has no values, so it takes ids; got {value!r}. With unknown="hash" '
+                "it takes any value"
             )
-        return alike[0]
+        return _FIRST_HASH + crc32(str(value).encode())
 
-    def find(self, distinct: list[Any]) -> np.ndarray:
-        """-1 for a value that it lacks."""
-        import pandas as pd
+    def _no_row_for(self, cell: object) -> ValueError:
+        got = "a missing value" if tidy(cell) is None else repr(cell)
+        return ValueError(f"it holds {got}, and the field has no unknown row")
 
-        keys = pd.Index(list(map(self._key, distinct)), dtype=object)
-        return self.ids[self.index.get_indexer(keys)]
-
-
-_VOCABULARIES: WeakKeyDictionary[FieldLayout, Any] = WeakKeyDictionary()  # out of any pickle
-
-
-def _vocabularies(layout: FieldLayout) -> list[tuple[Field, Vocabulary | None]]:
-    if _VOCABULARIES.get(layout, [None])[0] is not layout.fields:
-        each = [(field, layout.values_of(field)) for field in layout.fields]
-        _VOCABULARIES[layout] = layout.fields, [(f, v and Vocabulary(v)) for f, v in each]
-    return _VOCABULARIES[layout][1]
-
-
-def _ids(field: Categorical | MultiValued, known: Vocabulary | None, column: Any) -> np.ndarray:
-    """Without a vocabulary, the values are the ids."""
-    codes, distinct = distinct_values(column)
-    if known is not None:
-        ids = np.append(known.find(distinct), -1)
-        lacking = ids < 0
-    else:
-        given = [*map(canonical, distinct), None]
-        if others := [value for value in given if isinstance(value, str | float)]:
-            raise ValueError(f"the field has no values, so it takes ids; got {others[0]!r}")
-        ids = np.array([value or 0 for value in given], np.int64)
-        lacking = np.array([value is None for value in given])
-    if field.unknown == "raise" and (bad := codes[lacking[codes]]).size:
-        got = "a missing value" if bad[0] < 0 else repr(distinct[bad[0]])
-        raise ValueError(f"it holds {got}, and the field has no unknown row")
-    return np.where(lacking, field.num_values, ids)[codes]
+    def _warn_if_all_unknown(self, ids: np.ndarray, cells: Cells) -> None:
+        """`infer_fields` leaves `unknown_rate` above 0 only if nearly all of its cells were known.
+        Other fields may well have a batch of missing cells, or of numbers with no row of their own.
+        """
+        field, usually_known = self.field, self.field.unknown_rate > 0
+        first_unknown = len(self.values) if self.values and usually_known else field.num_values
+        if ids[0] < first_unknown or ids.min() < first_unknown:
+            return
+        example = next((value for value in self.values if value is not None), None)
+        if example is None and self.edges is None:  # it has no value that it could know
+            return
+        if usually_known or any(tidy(cell) is not None for cell in cells):
+            known = "numbers" if example is None else f"values such as {example!r}"
+            warnings.warn(
+                f"gatekern: every cell of column {field.name!r} reads the unknown row. In training "
+                f"it held {known}: has its format changed?",
+                stacklevel=5 + isinstance(field, MultiValued),  # the caller of `model.encode`
+            )
 
 
-def _encoded(field: Field, known: Vocabulary | None, column: Any) -> np.ndarray:
-    if isinstance(field, Categorical):
-        return _ids(field, known, column)
-    if isinstance(field, Numeric):
-        return np.nan_to_num(as_numbers(column), nan=field.center)
-    values, lengths = flattened(column)
-    if isinstance(field, Dense):
-        if len(others := lengths[(lengths != field.dim) & (lengths != 0)]):
-            raise ValueError(f"each vector must have {field.dim} numbers; got {others[0]}")
-        padded, flat = np.zeros((len(lengths), field.dim)), np.nan_to_num(as_numbers(values))
-    else:
-        if field.padding_idx is None and len(set(lengths) | {lengths.max(initial=1)}) > 1:
+class _Lists:
+    """Encodes a `MultiValued` field as `[B, L]`, where L is the longest list that is kept."""
+
+    def __init__(self, field: MultiValued) -> None:
+        self.field, self.ids = field, _Ids(field)
+        # The id from 0, as a model of rule 1 would read a negative one as unknown.
+        self.padding = (field.padding_idx or 0) % field.num_values
+        padded = field.padding_idx is not None
+        self.value_at_padding = padded and field.values and field.values[self.padding] is not None
+
+    def __call__(self, cells: Cells) -> np.ndarray:
+        field = self.field
+        lists = columns.lists_of(cells, field.separator)
+        lengths = columns.lengths_of(lists)
+        if (most := field.max_length) and lengths.max(initial=0) > most:
+            lists = [each[-most:] if len(each) > most else each for each in lists]
+            lengths = lengths.clip(max=most)
+        # Padded lists get two columns at least, as export would take a size of 1 for a constant.
+        longest = lengths.max(initial=1 if field.padding_idx is None else 2)
+        if field.padding_idx is None and (lengths != longest).any():
             raise ValueError("its lists differ in length, and the field has no padding_idx")
-        longest = lengths.max(initial=1 + (field.padding_idx is not None))  # export would fix a 1
-        padding = (field.padding_idx or 0) % field.num_values  # rule 1 would read -1 as unknown
-        padded = np.full((len(lengths), longest), padding, np.int64)
-        flat = _ids(field, known, values)
-        if known and field.padding_idx is not None and known.values[field.padding_idx] is not None:
-            raise ValueError("its values, or those that it shares, must have None at padding_idx")
-    padded[np.arange(padded.shape[1]) < lengths[:, None]] = flat
-    return padded
+        ids = self.ids(columns.items_of(lists))
+        if self.value_at_padding:
+            ids[ids == self.padding] = VALUE_AT_PADDING
+        padded = np.full((len(lengths), longest), self.padding, np.int64)
+        padded[np.arange(longest) < lengths[:, None]] = ids
+        return padded
 
 
-def encode(
-    layouts: Sequence[FieldLayout], frame: Frame, only: Sequence[str] | None, like: Tensor
-) -> dict[str, Tensor]:
-    fields: dict[str, tuple[Field, Vocabulary | None]] = {}
-    for field, known in chain.from_iterable(map(_vocabularies, layouts)):
-        first = fields.setdefault(field.name, (field, known))[1]
-        if first is not known and (first and first.values) != (known and known.values):
-            raise ValueError(f"two fields named {field.name!r} have different values")
-    if not fields:
-        raise TypeError("encode needs a model with fields, and this one takes embeddings")
-    if others := [name for name in only or () if name not in fields]:
-        raise ValueError(f"{others[0]!r} is not one of the fields: {', '.join(fields)}")
-    floats, tensors = torch.promote_types(like.dtype, torch.float32), {}
-    for name, column in by_name(frame, list(only or fields)).items():
-        with naming(name):
-            t = torch.from_numpy(_encoded(*fields[name], column))
-        field = fields[name][0]  # float32 would blur numbers that lie close, such as times
-        exact = isinstance(field, Numeric) and abs(field.center) > 1000 * field.scale
-        tensors[name] = t.to(
-            like.device, floats if t.is_floating_point() and not exact else t.dtype
-        )
-    return tensors
+def vectors_of(cells: Cells, dim: int, dtype: Any) -> np.ndarray:
+    """A new array of `[B, dim]`, with zeros for missing vectors and numbers."""
+    lists = columns.lists_of(cells)
+    lengths = columns.lengths_of(lists)
+    if len(others := lengths[(lengths != dim) & (lengths != 0)]):
+        raise ValueError(f"each vector must have {dim} numbers; got {others[0]}")
+    filled = lists if lengths.all() else [each for each in lists if len(each)]
+    with np.errstate(over="ignore"):  # the infinity is refused below
+        vectors = np.array(filled, dtype).reshape(-1, dim)
+    if not -_FLOAT32_MAX <= vectors.min(initial=0) <= vectors.max(initial=0) <= _FLOAT32_MAX:
+        vectors = _finite(vectors, missing=0)
+    if len(vectors) == len(lengths):
+        return vectors
+    (every := np.zeros((len(lengths), dim), dtype))[lengths > 0] = vectors
+    return every
+
+
+def _finite(numbers: np.ndarray, missing: float) -> np.ndarray:
+    if (np.abs(numbers) > _FLOAT32_MAX).any():
+        raise ValueError("it holds an infinite number, or one too large for float32")
+    return np.where(np.isnan(numbers), missing, numbers)
+
+
+def _needs_float64(field: Numeric) -> bool:
+    """float32 would blur numbers that lie close together and far from 0, such as times."""
+    return abs(field.center) > 1000 * field.scale
+
+
+class Encoder:
+    """Encodes frames for some fields. All that does not depend on the frame is worked out once."""
+
+    def __init__(self, layouts: Sequence[Sequence[Field]]) -> None:
+        self.fields: dict[str, Field] = {}
+        for fields in layouts:
+            for field in (unshared(each, fields) for each in fields):
+                first = self.fields.setdefault(field.name, field)
+                if any(getattr(first, k, 0) != getattr(field, k, 0) for k in ("values", "edges")):
+                    raise ValueError(f"two fields named {field.name!r} have different values")
+        self.of_ids = {
+            name: _Ids(field) if isinstance(field, Categorical) else _Lists(field)
+            for name, field in self.fields.items()
+            if isinstance(field, Categorical | MultiValued)
+        }
+
+    def _of_numbers(self, name: str, cells: Cells, dtype: Any) -> np.ndarray:
+        field: Any = self.fields[name]
+        if isinstance(field, Numeric):
+            numbers = _finite(columns.numbers_of(cells), field.center)
+            return numbers if _needs_float64(field) else numbers.astype(dtype)
+        vectors = vectors_of(cells, field.dim, dtype)
+        return vectors.clip(-field.limit, field.limit, vectors) if field.limit else vectors
+
+    def __call__(self, frame: Frame, only: Sequence[str] | None, like: Tensor) -> dict[str, Tensor]:
+        """The tensors are on the device of `like`, and float64 if it is, or else float32."""
+        if not self.fields:
+            raise TypeError("encode needs a model with fields, and this one takes embeddings")
+        if others := [name for name in only or () if name not in self.fields]:
+            raise ValueError(f"{others[0]!r} is not one of the fields: {', '.join(self.fields)}")
+        dtype, tensors = np.float64 if like.dtype == torch.float64 else np.float32, {}
+        for name, column in columns.by_name(frame, list(only or self.fields)).items():
+            try:
+                cells, encode = columns.cells_of(column), self.of_ids.get(name)
+                array = encode(cells) if encode else self._of_numbers(name, cells, dtype)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise ValueError(f"column {name!r}: {error}") from error
+            tensors[name] = torch.from_numpy(array)
+        return tensors if like.is_cpu else {name: t.to(like.device) for name, t in tensors.items()}
+
+
+def keyword(name: str) -> str:
+    """The keyword under which an exported program takes a field: its name, if that can be an
+    argument in generated Python, and otherwise "field_" and the CRC-32 of that name."""
+    taken = "self", "torch", "pytree", "fx_pytree"  # the generated code's own
+    usable = name.isascii() and name.isidentifier() and not iskeyword(name) and name not in taken
+    return name if usable else f"field_{crc32(name.encode())}"
+
+
+def encoding_rules(fields: Sequence[Field]) -> dict[str, dict[str, Any]]:
+    """All that a server without gatekern needs to encode raw values, as data that JSON can hold.
+
+    docs/serving.md says how to apply it, and examples/serve_kuairand.py does so.
+
+    Args:
+        fields: a model's `fields`.
+
+    Returns:
+        By each field's name, its `kind`, `dtype` and `keyword`. A field of ids also has `ids`,
+        which maps each value's text to its id, `unknown`, the id of any other value, and `hashed`.
+        With buckets it has `edges` and `first_bucket`, with lists `padding`, `max_length` and
+        `separator`, and with vectors `dim` and `limit`.
+
+    Example:
+        >>> from gatekern.models import encoding_rules, infer_fields
+        >>> encoding_rules(infer_fields({"tab": [39, 7, 39, 7]}))["tab"]["ids"]
+        {'7': 0, '39': 1}
+    """
+    encoder, rules = Encoder([fields]), {}
+    for name, field in encoder.fields.items():
+        rule: dict[str, Any] = {"kind": type(field).__name__, "dtype": "int64"}
+        rule["keyword"] = keyword(name)
+        if isinstance(field, Numeric):
+            rule["dtype"] = "float64" if _needs_float64(field) else "float32"
+        elif isinstance(field, Dense):
+            rule |= {"dtype": "float32", "dim": field.dim, "limit": field.limit}
+        else:
+            texts, places = Vocabulary.checked(field.values or ()).spellings()
+            ids = None if field.values is None else dict(zip(texts, places.tolist(), strict=True))
+            unknown = None if field.unknown == "raise" else field.num_values
+            rule |= {"ids": ids, "unknown": unknown, "hashed": field.unknown == "hash"}
+        if isinstance(field, Categorical) and field.edges is not None:
+            rule |= {"edges": list(field.edges), "first_bucket": len(field.values or ())}
+        if isinstance(lists := encoder.of_ids.get(name), _Lists):
+            if lists.value_at_padding:
+                ids = rule["ids"].items()
+                rule["ids"] = {k: VALUE_AT_PADDING if i == lists.padding else i for k, i in ids}
+            rule |= {key: getattr(field, key) for key in ("max_length", "separator")}
+            rule["padding"] = lists.padding
+        rules[name] = rule
+    return rules

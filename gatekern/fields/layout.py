@@ -1,13 +1,14 @@
 """`FieldLayout`, which knows a model's fields and their rows, and `read`, which checks a batch."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime import checks
+from ..runtime import checks, tracing
 from .kinds import Categorical, Field, MultiValued, Numeric
 from .lookup import Group, Lookup
 from .places import (
@@ -15,14 +16,13 @@ from .places import (
     TAKEN,
     Description,
     Place,
-    decode_json,
+    decode_fields,
     describe,
     difference,
     encode_json,
     place,
     table_rows,
 )
-from .values import Value
 
 # Columns by field name, or [B, F] ids, or ready embeddings as [B, F, D] or as F of [B, D].
 Inputs = Mapping[str, Tensor] | Tensor | Sequence[Tensor]
@@ -87,9 +87,9 @@ class FieldLayout(nn.Module):
     def get_extra_state(self) -> Tensor:
         return encode_json(self.description)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        if not state.is_meta:
-            self.take(decode_json({KEY: state}, ""))
+    def set_extra_state(self, state: Tensor | Description) -> None:
+        if saved := decode_fields({KEY: state}, ""):
+            self.take(saved)
 
     def take(self, saved: Description) -> None:
         """Takes raw values, scales and rules from a checkpoint's description, by field name, so
@@ -102,25 +102,20 @@ class FieldLayout(nn.Module):
                 center, scale = map(float, entry.get("scale", "0 1").split())
                 field = replace(field, center=center, scale=scale)
             elif isinstance(field, Categorical | MultiValued) and field.values is None:
-                own = field.shares is None and field.unknown != "hash"
-                if own and len(entry.get("values", ())) == field.num_values:
-                    field = replace(field, values=entry["values"])
+                raw = {key: entry[key] for key in ("values", "edges") if key in entry}
+                with suppress(ValueError):  # they do not fit a field that has grown or hashes
+                    field = replace(field, **raw)
             fields.append(field)
             rules.append(entry.get("rule", 1) if entry.get("unknown") == p.unknown else p.rule)
         places = zip(place(fields, self._embedding_dim), rules, strict=True)
         self._arrange(fields, [p._replace(rule=p.rule and rule) for p, rule in places])
-
-    def values_of(self, field: Field) -> Sequence[Value] | None:
-        """The raw values of a field, or of the one whose rows it shares."""
-        name = getattr(field, "shares", None) or field.name
-        return getattr(next(each for each in self.fields if each.name == name), "values", None)
 
     def accept(self, state: dict[str, Any], prefix: str, owner: str | None = None) -> None:
         """Raises if `state` was saved for other fields.
 
         The fields' sizes may differ if no key that starts with `owner` holds one of their tables.
         """
-        if saved := decode_json(state, prefix):
+        if saved := decode_fields(state, prefix):
             sizes = [(rows,) for rows in table_rows(saved).values() if rows]
             # A description or a config may be as long as a table by chance.
             owners = [key.removesuffix(_RECORD) for key in state if key.endswith(_RECORD)]
@@ -139,7 +134,7 @@ class FieldLayout(nn.Module):
                 own | {"rule": 1} | {key: theirs[key] for key in taken if key in theirs}
                 for own, theirs in zip(self.description, saved, strict=True)
             ]
-            state[prefix + KEY] = encode_json(fitted)
+            state[prefix + KEY] = fitted  # and it need not decode a million values again
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
         self.accept(state_dict, prefix)
@@ -178,7 +173,11 @@ class FieldLayout(nn.Module):
 
 
 def standardised(p: Place, column: Tensor) -> Tensor:
-    return column if p.center == 0 and p.scale == 1 else (column - p.center) / p.scale
+    if p.center == 0 and p.scale == 1:
+        return column
+    # ONNX's exporter rounds a Python number to float32, which would move a time by minutes.
+    center = column.new_tensor(p.center) if tracing.mode() == "export" else p.center
+    return (column - center) / p.scale
 
 
 def read(

@@ -1,7 +1,8 @@
 """From a batch's columns to rows of a table, and from those rows to one vector for each field.
 
 The columns stand side by side as `[B, N]`, so that each step is one call for all of the fields. N
-is F, unless multi-valued fields take several columns each.
+is F, unless multi-valued fields take several columns each. A field with both values and buckets
+reads a second row, and those columns come after all of the others.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import checks, tracing
-from .places import RATE_BASE, Place
+from .places import RATE_BASE, VALUE_AT_PADDING, Place
 
 # Small tables of integers, each uploaded to a device once. None is ever evicted, as a captured CUDA
 # graph may still read it. Those that follow a batch's lengths could pile up, so they are capped.
@@ -79,11 +80,12 @@ class Lookup(NamedTuple):
 
     rows: Tensor  # [B, N] rows of the table: one for each field, or L for a multi-valued one
     numbers: Tensor | None  # [B, F]: a numeric field's input, and elsewhere 1
-    present: Tensor | None  # [B, N]: not padding. None without multi-valued fields.
+    present: Tensor | None  # [B, N]: not padding. None without lists or padding.
     lengths: tuple[int, ...]  # each field's number of columns, if there are multi-valued fields
     field: Tensor  # [N]: the field of each column
     mean: Tensor  # [N]: whether that field takes the mean of its rows, and not their sum
     one_row: tuple[bool, ...] = ()  # as in `Embedded`
+    second: tuple[int, ...] = ()  # for each field, which second row is its own, from 1; or else 0
 
     def reordered(self, order: Tensor) -> "Lookup":
         numbers, present = (t if t is None else t[order] for t in (self.numbers, self.present))
@@ -110,17 +112,31 @@ class Lookup(NamedTuple):
         return sums
 
     def ids(self) -> Tensor | None:
-        """`Embedded.ids` for the result of `pool`, if each field's vector is just one row."""
-        return self.rows if self.present is None and self.numbers is None else None
+        """`Embedded.ids` for the result of `pool`, if one row decides each field's vector."""
+        return self.first(self.rows) if self.present is None and self.numbers is None else None
+
+    def first(self, t: Tensor) -> Tensor:
+        """`[B, N, ...]` without the columns of the second rows."""
+        return t[:, : -max(self.second)] if self.second else t
 
     def pool(self, vectors: Tensor) -> Tensor:
         """From the vectors of `rows`, `[B, N, D]`, to one for each field, `[B, F, D]`."""
         dtype, scale = vectors.dtype, None if self.numbers is None else self.numbers.unsqueeze(2)
+        if self.second:
+            vectors, second = vectors.split(
+                [vectors.shape[1] - max(self.second), max(self.second)], 1
+            )
         if self.present is not None:
-            vectors = vectors.to(torch.promote_types(dtype, torch.float32))
-            counted = (self.mean * self.present).unsqueeze(2).to(vectors.dtype)
-            vectors, counts = self._sums(self.present, vectors, counted)
+            vectors, present = (
+                vectors.to(torch.promote_types(dtype, torch.float32)),
+                self.first(self.present),
+            )
+            counted = (self.mean * present).unsqueeze(2).to(vectors.dtype)
+            vectors, counts = self._sums(present, vectors, counted)
             scale = (1 if scale is None else scale) / counts.clamp(min=1)
+        if self.second:  # the fields that have none add the zeros in front
+            which = constants((self.second,), vectors.device)[0]
+            vectors = vectors + F.pad(second, (0, 0, 1, 0)).index_select(1, which)
         return vectors if scale is None else (vectors * scale).to(dtype)
 
 
@@ -133,12 +149,24 @@ class Group:
         kinds, ways = [p.kind for p in places], [p.unknown for p in places]
         self.width, self.dense = places[0].width, "Dense" in kinds
         self.numeric = [i for i, kind in enumerate(kinds) if kind == "Numeric"]
-        self.pooled = "MultiValued" in kinds
+        self.pooled = "MultiValued" in kinds or any(p.padding >= 0 for p in places)
         self.rules = sorted({p.rule for p in places if p.unknown == "hash"})
         self.negative = any(p.negative for p in places)
         self.lenient = "hash" in ways or "row" in ways
         numbered = accumulate(int(kind == "Numeric") for kind in kinds)
         self.number = tuple(n if kinds[i] == "Numeric" else 0 for i, n in enumerate(numbered))
+        self.alias = any(p.alias for p in places)
+        self.paired = tuple(i for i, p in enumerate(places) if p.firsts)
+        numbered = accumulate(int(bool(p.firsts)) for p in places)
+        self.second = tuple(n if p.firsts else 0 for p, n in zip(places, numbered, strict=True))
+        # Those fields' `firsts` as rows of the table, filled up to one length with a row past it.
+        most = max(len(p.firsts) for p in places)
+        self.firsts = tuple(
+            places[i].start + places[i].firsts[k] if k < len(places[i].firsts) else table_rows
+            for i in self.paired
+            for k in range(most)
+        )
+        self.buckets = tuple(places[i].start + places[i].firsts[-1] for i in self.paired)
         # One row for each setting and one column for each field. `locate` names the rows.
         self.table = (
             tuple(p.start for p in places),
@@ -149,6 +177,7 @@ class Group:
             tuple(int(p.mean) for p in places),
             tuple(p.negative * (p.rule != 1) for p in places),
             tuple(p.forgotten for p in places),
+            tuple(int(p.alias) for p in places),
         )
 
     def locate(self, columns: Sequence[Tensor] | Tensor) -> Lookup:
@@ -156,7 +185,7 @@ class Group:
         lengths: tuple[int, ...] = ()
         numbers = None
         if isinstance(columns, Tensor):
-            ids = columns
+            ids, lengths = columns, (1,) * len(self.places) if self.pooled else ()
         elif not (self.numeric or self.pooled):
             ids = torch.stack(list(columns), 1)
         else:
@@ -169,24 +198,43 @@ class Group:
                     wide[i] = zeros
             ids = torch.cat(wide, 1)
             lengths = tuple([c.shape[1] for c in wide]) if self.pooled else ()
-        *known, field, mean, negative, forgotten = constants(self.table, ids.device, lengths)
+        *known, field, mean, negative, forgotten, alias = constants(self.table, ids.device, lengths)
         start, values, way, padding = known
         if self.negative:
             ids = torch.where((ids == negative) & (negative < 0), padding, ids)
         present = (ids != padding) | (padding < 0) if self.pooled else None
+        if self.alias:
+            ids = torch.where((ids == VALUE_AT_PADDING) & (alias == 1), padding, ids)
         rows = self._rows(ids, start, values, way, lengths)
         if self.forgets and tracing.mode() in ("eager", "compile"):
             # Draw with gradients off too, as checkpointing needs the same numbers in both runs.
             drawn = torch.randint(RATE_BASE, rows.shape, device=rows.device)
             if torch.is_grad_enabled():
-                rows = torch.where(drawn < forgotten, start + values, rows)
-        return Lookup(rows, numbers, present, lengths, field, mean)
+                dropped = drawn < forgotten if present is None else (drawn < forgotten) & present
+                rows = torch.where(dropped, start + values, rows)
+        lookup = Lookup(rows, numbers, present, lengths, field, mean)
+        return self._with_second_rows(lookup) if self.paired else lookup
+
+    def _with_second_rows(self, lookup: Lookup) -> Lookup:
+        """Appends `Place.second_ids` of the batch's ids, found by a search and not in a table."""
+        paired, buckets = constants((self.paired, self.buckets), lookup.rows.device)
+        firsts = constants((self.firsts,), paired.device)[0].view(len(self.paired), -1)
+        rows = self.ids(lookup).index_select(1, paired)
+        if tracing.mode() == "eager":
+            passed = torch.searchsorted(firsts, rows.T.contiguous(), right=True).T
+        else:  # ONNX has no such search
+            passed = (rows.unsqueeze(2) >= firsts).sum(2)
+        rows, present = torch.cat([lookup.rows, buckets + passed], 1), lookup.present
+        if present is not None:
+            present = torch.cat([present, passed >= 0], 1)
+        return lookup._replace(rows=rows, present=present, second=self.second)
 
     def ids(self, lookup: Lookup) -> Tensor:
         """`[B, F]`: each field's one row, or -1 for a field that pools several."""
+        first = lookup.first(lookup.rows)
         if not self.pooled:
-            return lookup.rows
-        parts = zip(self.places, lookup.rows.split(list(lookup.lengths), 1), strict=True)
+            return first
+        parts = zip(self.places, first.split(list(lookup.lengths), 1), strict=True)
         none = lookup.rows.new_full((lookup.rows.shape[0], 1), -1)
         return torch.cat([none if p.kind == "MultiValued" else rows for p, rows in parts], 1)
 

@@ -6,6 +6,7 @@ value is left out, so that older descriptions stay equal to today's.
 """
 
 import json
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -16,8 +17,11 @@ from torch import Tensor
 
 from ..runtime.checks import check_positive
 from .kinds import Categorical, Dense, Field, MultiValued, Numeric
+from .values import Vocabulary
 
 RATE_BASE = 1 << 24
+# A list's id for the value whose own id is the list's `padding_idx`. It reads that row, and counts.
+VALUE_AT_PADDING = -(2**31)
 
 
 class Place(NamedTuple):
@@ -31,7 +35,7 @@ class Place(NamedTuple):
     values: int  # the number of ids: 1 for a numeric field, and 0 for a dense one
     rows: int  # `values`, plus 1 if there is an unknown row
     unknown: str  # what an id outside the range does: "raise", "row" or "hash"
-    padding: int  # the id that pads a list, or -1
+    padding: int  # the id that pads a list or reads as zeros, or -1
     mean: bool  # whether a list's rows are averaged, and not summed
     negative: int  # `padding_idx` as it was given, if that is negative, and otherwise 0
     # The version of the rule for ids outside the range, or 0 if all versions read this field alike.
@@ -41,6 +45,15 @@ class Place(NamedTuple):
     forgotten: int  # training drops an id to the unknown row with probability forgotten / RATE_BASE
     center: float = 0.0  # a numeric value x is read as (x - center) / scale
     scale: float = 1.0
+    # For a field with both `values` and `edges`, the first id after each bucket's values. With
+    # (2, 5), ids 0 and 1 are the values in one bucket, 2 to 4 in the next, and 5 and 6 the buckets.
+    firsts: tuple[int, ...] = ()
+    alias: bool = False  # whether its lists may hold `VALUE_AT_PADDING`
+
+    def second_ids(self) -> Tensor:
+        """`[rows]`: with `firsts`, the id of the row that each id reads besides its own."""
+        firsts, ids = torch.tensor(self.firsts, device="cpu"), torch.arange(self.rows, device="cpu")
+        return self.firsts[-1] + torch.searchsorted(firsts, ids, right=True)
 
 
 def names_of(width: int) -> tuple[str, str]:
@@ -108,6 +121,12 @@ def place(fields: Sequence[Field], embedding_dim: int) -> tuple[Place, ...]:
         p = Place(field.name, kind.__name__, *where, way, *pooling, negative, rule, forgotten)
         if isinstance(field, Numeric):
             p = p._replace(center=float(field.center), scale=float(field.scale))
+        raw: Any = getattr(owner, "values", None) or ()
+        edges = getattr(owner, "edges", None)
+        if raw and edges is not None and kind is Categorical and way == "row" and p.padding < 0:
+            p = p._replace(firsts=(*[bisect_left(raw, edge) for edge in edges], len(raw)))
+        if kind is MultiValued and 0 <= p.padding < len(raw) and raw[p.padding] is not None:
+            p = p._replace(alias=way != "hash")
         places.append(p)
         matrices[width] += 1
     return tuple(places)
@@ -115,7 +134,7 @@ def place(fields: Sequence[Field], embedding_dim: int) -> tuple[Place, ...]:
 
 Description = list[dict[str, Any]]
 KEY = "_extra_state"
-TAKEN = "rule", "values", "scale"  # the settings that a model takes from a checkpoint
+TAKEN = "rule", "values", "edges", "scale"  # the settings that a model takes from a checkpoint
 _CAUSES = "kind", "dim", "shares", "unknown"  # an error names these before the sizes they change
 _OF_THE_TABLE = "rows", "padding_idx", "start", "unknown", "unknown_row"
 
@@ -132,10 +151,14 @@ def describe(fields: Sequence[Field], places: Sequence[Place]) -> Description:
             "unknown": p.unknown != "raise" and p.unknown,
             "unknown_row": p.rows > p.values,
             "rule": p.rule,
-            "values": list(getattr(field, "values", None) or ()),
+            "values": getattr(field, "values", None),
             # A fixed length, as torch.distributed.checkpoint loads only into the shape it saved.
             "scale": (p.center, p.scale) != (0, 1) and f"{p.center:+25.16e} {p.scale:25.16e}",
         }
+        if isinstance(field, Categorical) and p.padding >= 0:
+            entry["padding_idx"] = p.padding
+        if isinstance(field, Categorical) and field.edges is not None:
+            entry["edges"] = list(field.edges)
         entries.append(entry | {key: value for key, value in unusual.items() if value})
     return entries
 
@@ -163,9 +186,19 @@ def decode_json(state: Mapping[str, Any], prefix: str, what: str = "list of fiel
     if (stored := state.get(prefix + KEY)) is None or stored.is_meta:
         return None
     try:
-        return json.loads(bytes((stored.long() // 2).tolist()))
-    except (ValueError, OverflowError) as error:
+        return json.loads((stored.int() // 2).to(torch.uint8).numpy(force=True).tobytes())
+    except ValueError as error:
         raise RuntimeError(f"{prefix}{KEY}, the checkpoint's {what}, is damaged") from error
+
+
+def decode_fields(state: Mapping[str, Any], prefix: str) -> Description:
+    """A layout's description in a checkpoint, or [] without one. It may be decoded already."""
+    if isinstance(stored := state.get(prefix + KEY), list):
+        return stored
+    return [
+        entry | {"values": Vocabulary(entry["values"])} if "values" in entry else entry
+        for entry in decode_json(state, prefix) or ()
+    ]
 
 
 def difference(saved: Description, own: Description, with_table: bool) -> str | None:
@@ -180,10 +213,12 @@ def difference(saved: Description, own: Description, with_table: bool) -> str | 
             return f"the checkpoint's field {theirs['name']!r} is not in the model"
         if theirs["name"] != ours["name"]:
             return f"field {ours['name']!r} stands where the checkpoint has {theirs['name']!r}"
+        raw, other = ([each.get("values"), each.get("edges")] for each in (ours, theirs))
         if (
             with_table
-            and "values" in ours
-            and theirs.get("values", ours["values"]) != ours["values"]
+            and raw != [None, None]
+            and (other != [None, None] or "edges" in ours)
+            and raw != other
         ):
             return f"field {ours['name']!r} has other values. warm_start matches them"
         if with_table and "scale" in ours and "scale" not in theirs:

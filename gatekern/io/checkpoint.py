@@ -7,12 +7,15 @@ with such a one, and refuses any edit that would be lost on the way.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from ..distributed import tensors
-from ..fields import encoding, places
+from ..fields import places
+from ..fields.encoding import Encoder
+from ..fields.kinds import Field
 from ..fields.layout import FieldLayout
 from ..fields.places import KEY
 from ..nn import _edits
@@ -34,7 +37,7 @@ from .config import (
     training_settings,
     unknown_prefixes,
 )
-from .file import File, write
+from .file import File, set_values_apart, write
 from .held import Held
 
 # Options that change no prediction, so that a run may go on with others.
@@ -42,6 +45,7 @@ _OF_TRAINING = (
     *("dropout", "sparse", "init_std", "init_logit", "init_threshold"),
     *("criterion", "shared_loss", "shared_l1", "own_l1", "orthogonality", "lazy_penalties"),
 )
+_ENCODERS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # kept out of copies and pickles
 
 
 class Model(nn.Module):
@@ -153,13 +157,41 @@ class Model(nn.Module):
         """The outputs of the user's own towers for fixed inputs, which `load` compares."""
         return None
 
-    def encode(self, frame: Any, only: Sequence[str] | None = None) -> dict[str, Tensor]:
-        """The model's inputs, from a DataFrame or a mapping of arrays, lists or single values.
+    @property
+    def fields(self) -> list[Field]:
+        """The model's fields, with their raw values. Pass them to `infer_fields` as `known`."""
+        found: dict[str, Field] = {}
+        for field in (field for layout in self._layouts() for field in layout.fields):
+            # A tower's own record of a field leaves out that it shares the other tower's rows.
+            if field.name not in found or getattr(field, "shares", None):
+                found[field.name] = field
+        return list(found.values())
 
-        It needs pandas. Other columns are ignored, and with `only`, so are the other fields.
+    def encode(self, frame: Any, only: Sequence[str] | None = None) -> dict[str, Tensor]:
+        """The model's inputs, from raw values.
+
+        Args:
+            frame: a DataFrame of pandas or polars, an Arrow table, or a mapping from names to
+                arrays, lists or single values. Columns that are not fields are ignored.
+            only: the names of the fields to encode, if not all.
+
+        Returns:
+            A tensor for each field, on the model's device. A single value gives one row.
+
+        Raises:
+            ValueError: a column is missing, or has a cell that its field cannot take.
         """
         like = next(p for p in self.parameters() if p.is_floating_point())
-        return encoding.encode(list(self._layouts()), frame, only, like)
+        return self._encoder()(frame, only, like)
+
+    def _encoder(self) -> Encoder:
+        """It is kept until a layout or its fields are replaced, as by loading a checkpoint."""
+        now = [m.fields for m in self.modules() if isinstance(m, FieldLayout)]
+        then, encoder = _ENCODERS.get(self, ([], None))
+        if encoder is None or list(map(id, now)) != list(map(id, then)):
+            encoder = Encoder([layout.fields for layout in self._layouts()])
+            _ENCODERS[self] = now, encoder
+        return encoder
 
     def _layouts(self) -> Iterator[FieldLayout]:
         for module in self.modules():
@@ -190,13 +222,14 @@ class Model(nn.Module):
         usual = training_settings(expected)
         training = {k: v for k, v in training_settings(model).items() if usual.get(k, ()) != v}
         state = {key: tensors.whole(t) for key, t in tensors_for(expected, model).items()}
+        values = set_values_apart(state, model)
         for name, module in expected.named_modules():  # int16 holds JSON in half the bytes
             if (
                 isinstance(module, Model | FieldLayout)
                 and (key := f"{name}.{KEY}".lstrip(".")) in state
             ):
                 state[key] = state[key].short()
-        write(file, Contents(config, state, dtype, model._answers(), training), code)
+        write(file, Contents(config, state, dtype, model._answers(), training, values), code)
 
 
 def _are_fields(value: Any) -> bool:

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from ..fields.kinds import FROM_DATA, Field
 from ..nn import _edits
 
-FORMAT = 3
+FORMAT = 4
 CODE = {"code": True}  # in a config, this stands for a function or a module of the user's
 FIELDS = {kind.__name__: kind for kind in get_args(Field)}
 MODELS: dict[str, Any] = {}  # by `Config.model`, the function that builds such a model
@@ -85,6 +85,7 @@ class Contents(NamedTuple):
     dtype: torch.dtype
     probe_outputs: Tensor | None  # what the user's own towers give for fixed inputs
     training: Mapping[str, Any] = {}  # from `training_settings`
+    values: Mapping[str, Any] = {}  # the fields' raw values, which `state` then lacks
 
 
 class Code(dict[str, Any]):

@@ -1,7 +1,8 @@
 """Writes and loads a model's file.
 
 It is a safetensors file. Its metadata has a JSON text under "gatekern", with the config and a CRC
-of each tensor, and under "crc32" the CRC of that text.
+of each tensor, and under "crc32" the CRC of that text. The tensors are those of the `state_dict`,
+except that each vocabulary is a tensor of its own, however many of the model's layouts hold it.
 """
 
 import io
@@ -19,6 +20,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ..fields.layout import FieldLayout
+from ..fields.places import KEY, decode_fields, encode_json
+from ..fields.values import Vocabulary
 from ..runtime.checks import Device
 from . import older
 from .config import (
@@ -34,6 +38,7 @@ from .config import (
 
 File = str | os.PathLike[str] | IO[bytes]
 _CHUNK = 1 << 24  # the bytes that are copied and written at a time
+_VALUES = ".values."
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
@@ -49,6 +54,33 @@ def _bytes_of(t: Tensor) -> Tensor:
 def _first_crc(t: Tensor) -> int:
     """A tensor's CRC starts with its dtype and its shape, and goes on over its bytes."""
     return crc32(f"{t.dtype}{[*t.shape]}".encode())
+
+
+def set_values_apart(state: dict[str, Any], model: nn.Module) -> dict[str, Tensor]:
+    """Takes the raw values out of the layouts' descriptions in `state`, and returns them as JSON
+    in UTF-8. The key of those of field 3 ends in "layout._extra_state.values.3"."""
+    texts, values = dict[Vocabulary, Tensor](), {}
+    for name, layout in model.named_modules(remove_duplicate=False):
+        if isinstance(layout, FieldLayout) and (key := f"{name}.{KEY}") in state:
+            entries = [dict(entry) for entry in layout.description]
+            for i, entry in enumerate(entries):
+                if raw := entry.pop("values", None):
+                    if raw not in texts:
+                        text = bytearray(json.dumps(raw, separators=(",", ":")).encode())
+                        texts[raw] = torch.frombuffer(text, dtype=torch.uint8)
+                    values[f"{key}{_VALUES}{i}"] = texts[raw]
+            state[key] = encode_json(entries)
+    return values
+
+
+def _with_values(contents: Contents) -> dict[str, Any]:
+    """The state, with the descriptions that lack their raw values decoded and made whole."""
+    state = dict(contents.state)
+    for name, raw in contents.values.items():
+        key, _, i = name.rpartition(_VALUES)
+        state[key] = decode_fields(state, key.removesuffix(KEY))
+        state[key][int(i)]["values"] = raw
+    return state
 
 
 def _header(tensors: dict[str, Tensor], about: dict[str, Any]) -> bytes:
@@ -70,8 +102,9 @@ def _serialise(contents: Contents, stream: IO[bytes]) -> None:
     writes the metadata in a random order.
     """
     tensors, same, first = {}, {}, dict[Any, str]()
+    every = {**contents.state, **contents.values}
     # Wide dtypes come first, so that every tensor is aligned.
-    for key, t in sorted(contents.state.items(), key=lambda item: -item[1].element_size()):
+    for key, t in sorted(every.items(), key=lambda item: -item[1].element_size()):
         place = t.device, t.data_ptr(), t.dtype, t.shape, t.stride()
         if first.setdefault(place, key) == key:
             tensors[key] = t
@@ -154,7 +187,7 @@ def write(file: File, contents: Contents, code: dict[str, Any]) -> None:
 def _parsed(data: bytes) -> Contents | nn.Module:
     if data.startswith(b"PK\3\4"):  # a zip archive, as `torch.save` writes
         return older.read(data)
-    state = safetensors.torch.load(data)  # which does not give the metadata
+    state: dict[str, Any] = safetensors.torch.load(data)  # which does not give the metadata
     metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__", {})
     if "gatekern" not in metadata:
         raise ValueError("it was not written by a model's save")
@@ -167,17 +200,20 @@ def _parsed(data: bytes) -> Contents | nn.Module:
         t = state.get(key)
         if t is None or about["crc32"].get(key) != crc32(_bytes_of(t).numpy().data, _first_crc(t)):
             raise ValueError(f"its part {key} is damaged")
+    for key in [key for key in state if KEY + _VALUES in key]:  # each is decoded only once
+        state[key] = Vocabulary(json.loads(state[key].numpy().tobytes()))
     state |= {key: state[other] for key, other in about["same"].items()}
+    values = {key: state.pop(key) for key in list(state) if KEY + _VALUES in key}
     config = Config(about["model"], about["arguments"], about["named"])
     outputs = about["answers"] and torch.tensor(about["answers"])
     return Contents(
-        config, state, getattr(torch, about["dtype"]), outputs, about.get("training", {})
+        config, state, getattr(torch, about["dtype"]), outputs, about.get("training", {}), values
     )
 
 
 def _filled(name: Any, model: Any, contents: Contents, code: dict[str, Any]) -> Any:
     """From a file's outline to its model. Nothing is allocated before the shapes are compared."""
-    config, state = contents.config, dict(contents.state)
+    config, state = contents.config, contents.state
     if missing := [key for key in config.code if key not in code]:
         raise ValueError(f"{name} has a {missing[0]} of your own: pass it again, as {missing[0]}")
     if extra := [key for key in code if key not in config.code]:
@@ -187,7 +223,7 @@ def _filled(name: Any, model: Any, contents: Contents, code: dict[str, Any]) -> 
             check_fit(model, state)
             model = built(config, code, contents.dtype)
         # A tensor that was stored once under several keys gives each of them memory of its own.
-        first: dict[int, str] = {}
+        state, first = _with_values(contents), dict[int, str]()
         for key, own in model.state_dict().items():
             t = state.get(key)
             if t is not None and first.setdefault(id(t), key) != key and t.shape == own.shape:
@@ -251,4 +287,6 @@ def load(file: File, *, map_location: Device = "cpu", **code: Any) -> Any:
                 f"{name} was saved with towers that predict differently from these: pass a "
                 "function that builds them as they were, with any edits and hooks"
             )
+    with suppress(ValueError):  # two towers may differ in a field's values, and each still encodes
+        model._encoder()  # so that the first request does not wait for the vocabularies' indexes
     return model

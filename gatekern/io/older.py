@@ -20,6 +20,7 @@ from torch.nn.utils import prune
 from ..distributed import tensors
 from ..fields.layout import FieldLayout
 from ..fields.places import KEY, decode_json, encode_json
+from ..fields.values import Vocabulary
 from ..nn import _edits
 from ..runtime.checks import warn_of_default
 from .config import (
@@ -212,7 +213,7 @@ def _allowed(paths: list[str]) -> list[Any]:
     """
     current = f"{Config.__module__}.Config" in paths
     bases = nn.Module, prune.BasePruningMethod
-    kinds = [*FIELDS.values(), *(kind for base in bases for kind in _family(base))]
+    kinds = [*FIELDS.values(), Vocabulary, *(kind for base in bases for kind in _family(base))]
     ours = {k.__name__: k for k in kinds if k.__module__.startswith("gatekern.")}
     theirs = [k for k in kinds if f"{k.__module__}.".startswith(("torch.nn.", "torch.ao.nn."))]
     allowed: list[Any] = [*theirs, torch.ScriptObject]

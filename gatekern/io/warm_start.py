@@ -4,6 +4,8 @@ A model declares, by key, how each tensor depends on its fields: `Rows` for a ta
 a weight with a part for each field or pair. `carry` then matches the fields by name.
 """
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -12,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..fields.places import KEY, Description, decode_json, table_rows
-from ..fields.values import matched
+from ..fields.places import KEY, Description, decode_fields, table_rows
+from ..fields.values import Vocabulary
 
 Carried = tuple[Tensor, bool]  # the new value, and whether all of it is the checkpoint's
 Labels = Callable[[Sequence[Any]], Sequence[Hashable]]  # from the fields' labels to the parts'
@@ -136,7 +138,7 @@ class WarmStart:
 def descriptions(state: Mapping[str, Any]) -> dict[str, Description]:
     """Each layout's fields, by the prefix of its owner."""
     owners = [key.removesuffix(_LAYOUT + KEY) for key in state if key.endswith(_LAYOUT + KEY)]
-    return {owner: decode_json(state, owner + _LAYOUT) or [] for owner in owners}
+    return {owner: decode_fields(state, owner + _LAYOUT) for owner in owners}
 
 
 def _sources(
@@ -160,9 +162,32 @@ def _values(entry: Mapping[str, Any]) -> int:
     return entry["rows"] - entry.get("unknown_row", 0)
 
 
-def _raw_values(entry: Mapping[str, Any], fields: Description) -> list[Any] | None:
-    name = entry.get("shares", entry["name"])
-    return next(each.get("values") for each in fields if each["name"] == name)
+def _with_raw_values(entry: Mapping[str, Any], fields: Description) -> Mapping[str, Any] | None:
+    """The entry, or that of the field whose rows it shares, if that has raw values or buckets."""
+    owner = next(each for each in fields if each["name"] == entry.get("shares", entry["name"]))
+    return owner if "values" in owner or "edges" in owner else None
+
+
+def _would_lose(name: str, what: str) -> ValueError:
+    return ValueError(
+        f"field {name!r} would lose {what}. Make the fields with infer_fields(frame, "
+        "known=old_model.fields), or pass forget=True"
+    )
+
+
+def _matched(old: Mapping[str, Any], new: Mapping[str, Any], forget: bool) -> Tensor:
+    """For each id of a field, the checkpoint's id of the same raw value or bucket, or -1."""
+    known, wanted = (each.get("values", Vocabulary()) for each in (old, new))
+    ids, edges = known.places_of(wanted), old.get("edges")
+    if not forget:
+        if edges is not None and edges != new.get("edges"):
+            raise _would_lose(new["name"], "its buckets, as it has other edges")
+        kept = set(ids)
+        if lost := [v for i, v in enumerate(known) if i not in kept and v is not None]:
+            raise _would_lose(new["name"], f"{len(lost)} trained values, such as {lost[0]!r}")
+    for lower in [-math.inf, *new["edges"]] if "edges" in new else ():
+        ids.append(-1 if edges is None else len(known) + bisect_right(edges, lower))
+    return torch.tensor(ids, device="cpu")
 
 
 def _table(
@@ -171,6 +196,7 @@ def _table(
     own: Tensor,
     fields: Description,
     rows: dict[str, int],
+    forget: bool,
 ) -> Carried | None:
     """`own` with the rows that `sources` have for its fields. It counts each field's in `rows`.
 
@@ -191,10 +217,11 @@ def _table(
             size, before = _values(entry), _values(found)
             source = torch.arange(entry["rows"], device="cpu")  # each row's old id, or -1
             block = [e for e in entries if e["start"] == start]
-            known, wanted = _raw_values(found, saved), _raw_values(entry, fields)
+            known, wanted = _with_raw_values(found, saved), _with_raw_values(entry, fields)
             otherwise = before if found.get("unknown_row") and rule.of_unknown else -1
             if known and wanted:
-                source[:size] = torch.tensor(matched(known, wanted, otherwise), device="cpu")
+                matched = _matched(known, wanted, forget)
+                source[:size] = matched.masked_fill(matched < 0, otherwise)
             elif wanted or (known and size != before):
                 raise ValueError(
                     f"field {entry['name']!r} has raw values only in the "
@@ -215,7 +242,11 @@ def _table(
 
 
 def carry(
-    state: Mapping[str, Any], own: Mapping[str, Tensor], axes: Mapping[str, Axes], declared: bool
+    state: Mapping[str, Any],
+    own: Mapping[str, Tensor],
+    axes: Mapping[str, Axes],
+    declared: bool,
+    forget: bool,
 ) -> tuple[dict[str, Tensor], WarmStart]:
     """New values for the model's state `own`, from the checkpoint `state`, and the report.
 
@@ -223,6 +254,7 @@ def carry(
         axes: the rules, by the prefix of the module whose layout they follow.
         declared: whether the model gave rules for its own layers. If it did not, a tensor that
             keeps its shape may still depend on the order of the fields.
+        forget: whether a field may lose its kind, its buckets or some of its raw values.
     """
     ours, theirs = descriptions(own), descriptions(state)
     if ours and not ours.keys() & theirs.keys():
@@ -256,7 +288,7 @@ def carry(
                 sources = _sources(state, theirs, owner, key.removeprefix(owner), fields)
                 found = [(state[source], held) for source, held in sources.items()]
                 if rule.axis is None:
-                    done[key] = _table(rule, found, own[key], fields, kept)
+                    done[key] = _table(rule, found, own[key], fields, kept, forget)
                 elif found := [each for each in found if each[0].shape[1:] == own[key].shape[1:]]:
                     joined = torch.cat([t.to(own[key]) for t, _ in found])
                     held = [entry for _, each in found for entry in each]
@@ -273,6 +305,9 @@ def carry(
     order = [*tables, *ours, *theirs]
     new, old = (_by_name([each.get(owner, []) for owner in order]) for each in (ours, theirs))
     common = {name for name in new.keys() & old.keys() if label(new[name]) == label(old[name])}
+    for name in () if forget else sorted(new.keys() & old.keys()):
+        if (before := label(old[name])[1]) != (after := label(new[name])[1]):
+            raise _would_lose(name, f"its kind, as it was {before} and is now {after}")
     hashed = [name for name in new if name in common and new[name].get("unknown") == "hash"]
     return {key: value for key, (value, _) in taken.items()}, WarmStart(
         {name: (kept.get(name, 0), e["rows"]) for name, e in new.items() if e["rows"]},

@@ -1,5 +1,6 @@
 """Whole models, and the fields that they take."""
 
+from ..fields.encoding import encoding_rules
 from ..fields.inferring import infer_fields
 from ..fields.kinds import Categorical, Dense, MultiValued, Numeric
 from ..io.file import load
@@ -32,6 +33,7 @@ __all__ = [
     "Selection",
     "TwoTower",
     "WarmStart",
+    "encoding_rules",
     "export",
     "infer_fields",
     "load",

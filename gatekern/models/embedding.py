@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ..distributed.replicas import find_wrapper, for_sparse_lookup, table_holder
 from ..distributed.tensors import assign, is_sharded, nearby, whole
-from ..fields.kinds import Dense, Field, Numeric
+from ..fields.kinds import Field
+from ..fields.kinds import unshared as unshared
 from ..fields.layout import FieldLayout, Inputs, read
 from ..fields.lookup import Group, constants
 from ..fields.places import names_of
@@ -83,6 +83,8 @@ class FieldEmbedding(FieldModel):
     def reset_parameters(self) -> None:
         """Draws the tables and the projections. Every field starts with a spread of `init_std`, a
         `Dense` one too if its inputs are of unit size."""
+        if next(self.parameters()).is_meta:
+            return  # `load` builds on that device, where a draw makes PyTorch import its compiler
         for name in self._tables:
             nn.init.normal_(getattr(self, name), std=self.init_std)
         for name in self._projections:
@@ -217,6 +219,7 @@ def _embed_groups(
         rows = [lookup.rows for lookup in alike.values()]
         vectors = _gather_all(weights[names_of(width)[0]], rows, sparse)
         for (group, lookup), own in zip(alike.items(), vectors, strict=True):
+            ids: Tensor | None
             if factored:
                 scales = None if lookup.numbers is None else lookup.numbers.float()
                 own, ids = lookup._replace(numbers=None).pool(own), group.ids(lookup)
@@ -239,14 +242,6 @@ def _projected(group: Group, x: Tensor, weights: Mapping[str, Tensor]) -> Tensor
         matrices = matrices.index_select(0, constants((own,), x.device)[0])
     with without_autocast(x):  # so that all fields have the table's dtype
         return (x.to(matrices.dtype).transpose(0, 1) @ matrices).transpose(0, 1).contiguous()
-
-
-def unshared(field: Field, fields: Sequence[Field]) -> Field:
-    """The field with rows of its own, for a second table that lacks the field that it shares."""
-    if isinstance(field, Numeric | Dense) or field.shares is None:
-        return field
-    owner: Any = next(other for other in fields if other.name == field.shares)
-    return replace(field, shares=None, values=None if field.unknown == "hash" else owner.values)
 
 
 class SomeFields(nn.Module):

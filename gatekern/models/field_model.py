@@ -1,4 +1,5 @@
-"""What every model that takes fields can do with them by name."""
+"""`FieldModel`, the base of the trainable models: it reads and writes a field's rows, and starts
+from the checkpoint of a model with other fields."""
 
 import warnings
 from collections import defaultdict
@@ -21,7 +22,8 @@ Ids = Sequence[int] | Tensor | None
 
 
 class FieldModel(Model):
-    _auxiliary = False  # a second table for fields that the model has already
+    # True for a second table of fields that the model already has, such as FiBiNET's linear term.
+    _auxiliary = False
 
     def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
         """The layouts that `rows` reads, each with the module that holds its tables."""
@@ -30,7 +32,8 @@ class FieldModel(Model):
                 yield from module._holders()
 
     def _axes(self) -> Mapping[str, Axes]:
-        """The weights that follow the fields, by the prefix of those fields' layout."""
+        """For `warm_start`, how the model's own weights depend on its fields. The rules are
+        grouped by the prefix of the module that holds those fields' layout."""
         return {}
 
     def _find(self, name: str, ids: Ids) -> tuple[Place, nn.Module, Tensor]:
@@ -61,7 +64,8 @@ class FieldModel(Model):
     def rows(self, name: str, ids: Ids = None) -> Tensor:
         """A copy of a field's rows, `[num_values, dim]`, or of those of `ids`.
 
-        The id `num_values` stands for the unknown row, if the field has one.
+        The id `num_values` stands for the unknown row, if the field has one. The rows of a field's
+        buckets follow those of its values.
         """
         p, holder, index = self._find(name, ids)
         return tensors.whole(_edits.current(holder, names_of(p.width)[0])).detach()[index]
@@ -85,11 +89,20 @@ class FieldModel(Model):
         return self.state_dict()
 
     @torch.no_grad()
-    def warm_start(self, state_dict: Mapping[str, Any]) -> WarmStart:
+    def warm_start(self, state_dict: Mapping[str, Any], forget: bool = False) -> WarmStart:
         """Takes what fits from a checkpoint whose fields have since grown, moved, come or gone.
 
-        Fields are matched by name, and rows by their raw value, or else by id. The result says what
-        was kept.
+        Fields are matched by name, and rows by their raw value, or else by id.
+
+        Args:
+            state_dict: that of a model of this class.
+            forget: lets a field lose trained values, its buckets or its kind.
+
+        Returns:
+            A report of what was kept.
+
+        Raises:
+            ValueError: a field would lose one of those. The model is then unchanged.
         """
         older.require_names(state := dict(state_dict))
         tensors.reshard(self)
@@ -101,12 +114,12 @@ class FieldModel(Model):
             prefix = name and name + "."
             for owner, rules in module._axes().items() if isinstance(module, FieldModel) else ():
                 axes[prefix + owner] |= {prefix + key: rule for key, rule in rules.items()}
-        values, report = carry(state, own, axes, declared=bool(self._axes()))
+        values, report = carry(state, own, axes, declared=bool(self._axes()), forget=forget)
         for key, value in values.items():
             own[key].copy_(value)
         theirs = descriptions(state)
         for name, layout in self.named_modules():
-            if isinstance(layout, FieldLayout):  # a field may come from another, but its own wins
+            if isinstance(layout, FieldLayout):  # a field may have moved; its own layout wins
                 owners = [*reversed(theirs), name.removesuffix("layout")]
                 layout.take([entry for owner in owners for entry in theirs.get(owner, ())])
         if report.rehashed:

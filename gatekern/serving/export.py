@@ -1,22 +1,52 @@
 """Exported programs that take their fields by name."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from inspect import Parameter, Signature
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..fields.encoding import keyword
+from ..fields.layout import FieldLayout
+from ..fields.places import Place
+
+
+def _filled(t: Tensor, place: Place | None) -> Tensor:
+    """A missing number, NaN, becomes what `encode` makes of it: a field's center, or 0."""
+    if place is None or not t.is_floating_point():
+        return t
+    return torch.where(t.isnan(), t.new_tensor(place.center), t)
+
 
 def _by_name(model: nn.Module, names: Sequence[str], others: Sequence[str]) -> nn.Module:
+    """The model, as a module that takes each of `names` under its keyword."""
+    layouts = [module for module in model.modules() if isinstance(module, FieldLayout)]
+    places = {place.name: place for layout in layouts for place in layout.places}
+
     class ByName(nn.Module):
-        def forward(self, **named: Tensor) -> Tensor:
+        def forward(self, **given: Tensor) -> Tensor:
+            named = {name: _filled(given[keyword(name)], places.get(name)) for name in names}
             return model(named, **{name: named[name] for name in others})
 
     # Export's guards must be able to name each input.
-    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names)]
+    keywords = "self", *map(keyword, names)
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in keywords]
     vars(ByName.forward)["__signature__"] = Signature(parameters)
     (wrapped := ByName()).model = model
     return wrapped
+
+
+def _to_keywords(module: nn.Module, args: Any, named: dict[str, Tensor]) -> Any:
+    return args, {keyword(name): t for name, t in named.items()}
+
+
+def _taking_names(make_module: Any, *args: Any, **kwargs: Any) -> nn.Module:
+    """A program's module, which also takes a field under a name such as "user id"."""
+    module = make_module(*args, **kwargs)
+    module.register_forward_pre_hook(_to_keywords, prepend=True, with_kwargs=True)
+    return module
 
 
 def export(
@@ -24,9 +54,17 @@ def export(
 ) -> torch.export.ExportedProgram:
     """`torch.export` in eval mode, to a program that takes each field as a keyword argument.
 
-    AOTInductor matches those by name, where it takes a dictionary's values by position. Tensors
-    with one row in `example` keep one row, and the others take any number. `others` are the
-    model's further arguments, such as `scenario`.
+    AOTInductor matches those by name, where it takes a dictionary's values by position. A name that
+    Python does not allow there gets the `keyword` that `encoding_rules` gives. The program reads
+    NaN as a missing number, as `encode` does.
+
+    Args:
+        model: a model or a ranker.
+        example: a batch. Its tensors with one row keep one row, and the others take any number.
+        others: the model's further arguments, such as `scenario`.
+
+    Returns:
+        The program, which needs PyTorch alone.
 
     Example:
         >>> from gatekern.models import Categorical, FiBiNET, export
@@ -48,7 +86,11 @@ def export(
     modes = {module: module.training for module in model.modules()}
     try:
         wrapped = _by_name(model, list(named), list(others)).eval()
-        return torch.export.export(wrapped, (), named, dynamic_shapes=shapes)
+        given = {keyword(name): t for name, t in named.items()}
+        program = torch.export.export(wrapped, (), given, dynamic_shapes=shapes)
     finally:
         for module, training in modes.items():
             module.training = training
+    if given.keys() != named.keys():
+        vars(program)["module"] = partial(_taking_names, program.module)
+    return program

@@ -28,6 +28,7 @@ FRAME = pd.DataFrame(
     }
 )
 GATED = FRAME.drop(columns="title")
+NUMERIC = {"price": Numeric}
 
 
 def encoded(column, fields):
@@ -35,7 +36,7 @@ def encoded(column, fields):
 
 
 def test_each_kind_is_inferred_and_encoded():
-    fields = city, price, tags, title, user = infer_fields(FRAME)
+    fields = city, price, tags, title, user = infer_fields(FRAME, kinds=NUMERIC)
     assert list(map(type, fields)) == [Categorical, Numeric, MultiValued, Dense, Categorical]
     assert (city.values, tags.values) == (("Lima", "Oslo"), (None, "a", "b"))
     assert (user.values, title.dim) == ((7, 30, 2**60 + 1), 2)
@@ -97,8 +98,8 @@ def test_flags(column):
     assert encoded(column, infer_fields({"x": np.array([True, False] * 2)})) == [1, 0, 2]
 
 
-def test_numbers_as_strings_are_numeric():
-    assert infer_fields({"x": ["1.50", "2.5", None]}) == [Numeric("x", center=2, scale=0.5)]
+def test_numbers_as_strings_are_numbers():
+    assert infer_fields({"x": ["1.50", "2.5", None]}) == infer_fields({"x": [1.5, 2.5, None]})
 
 
 def test_leading_zeros_survive_a_reader_of_numbers():
@@ -118,13 +119,11 @@ def test_leading_zeros_survive_a_reader_of_numbers():
         (Categorical("x", 1, values=["a"]), ["a", "b"], "holds 'b', and the field has no unknown"),
         (Categorical("x", 3), [1, None], "holds a missing value"),
         (Categorical("x", 3), ["a"], "takes ids; got 'a'"),
-        (Categorical("x", 1, values=["a"]), [pd.Timestamp(0)], "a string or a number"),
+        (Categorical("x", 1, values=["a"]), [1j], "a string, a number or a time"),
         (Numeric("x"), [1, float("inf")], "infinite"),
         (Numeric("x"), ["1,5"], "1,5"),
-        (Numeric("x"), pd.Series([pd.Timestamp(0)]), "times"),
         (MultiValued("x", 3), ["1,2"], "must be a list; got '1,2'"),
         (MultiValued("x", 3, padding_idx=None), [[1], [1, 2]], "no padding_idx"),
-        (MultiValued("x", 2, values="ab"), [["a"]], "None at padding_idx"),
         (Dense("x", 2), [[1, 2, 3]], "2 numbers; got 3"),
     ],
 )
@@ -183,7 +182,7 @@ def test_values_and_scales_go_with_the_file(name):
 
 @pytest.mark.parametrize("name", BUILD)
 def test_the_model_standardises_its_numbers(name):
-    fields = infer_fields(GATED)
+    fields = infer_fields(GATED, kinds=NUMERIC)
     plain = [Numeric(f.name) if isinstance(f, Numeric) else f for f in fields]
     scaled, other = (
         (torch.manual_seed(0), BUILD[name](each).eval())[1] for each in (fields, plain)
@@ -204,7 +203,7 @@ def test_a_request_gives_single_values():
 def test_a_warm_start_matches_rows_by_value(name):
     news = pd.DataFrame({"user": [1] * 2, "city": "Bern", "price": 90.5, "tags": [["A"]] * 2})
     tomorrow = pd.concat([news, GATED])
-    old, new = (BUILD[name](infer_fields(frame)).eval() for frame in (GATED, tomorrow))
+    old, new = (BUILD[name](infer_fields(f, kinds=NUMERIC)).eval() for f in (GATED, tomorrow))
     batch = new.encode(tomorrow.dropna(subset="price"))
     with pytest.raises(RuntimeError, match="field 'city' has other values"):
         new.load_state_dict(old.state_dict())
@@ -222,8 +221,14 @@ def test_a_checkpoint_with_as_many_values_in_another_order_is_refused():
         models.FieldEmbedding([Numeric("x", scale=2)], 2).load_state_dict(saved)
 
 
-def test_only_encoding_needs_pandas():
-    code = "import sys, gatekern; assert 'pandas' not in sys.modules"
+def test_a_request_needs_no_library_of_frames_and_loading_no_compiler():
+    code = """
+import io, sys
+from gatekern.models import FiBiNET, infer_fields, load
+FiBiNET(infer_fields({"a": ["x", "x"], "b": [1.5, 2.5]}), 2, [2]).save(file := io.BytesIO())
+load(io.BytesIO(file.getvalue())).encode({"a": "x", "b": [2, 3]})
+assert not {"pandas", "narwhals", "torch._dynamo"} & sys.modules.keys()
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -242,11 +247,11 @@ def test_other_types_of_value(column, other):
 
 
 def test_columns_that_only_look_like_another_kind():
-    assert infer_fields({"x": [[0.1, 0.2], [], [0.3, 0.4]]}) == [Dense("x", 2)]
+    assert infer_fields({"x": [[0.1, 0.2], [], [0.3, -0.5]]}) == [Dense("x", 2, limit=0.5)]
     assert infer_fields({"x": ["1.1", "1.10"] * 2})[0].values == (1.1, "1.10")
     assert encoded([{"a"}], infer_fields({"x": [{"a"}, {"a", "b"}]})) == [[1, 0]]
-    with pytest.warns(UserWarning, match="no value of 'x' comes 2 times"):
-        infer_fields({"x": [199.0, 250.0]})
+    with pytest.warns(UserWarning, match="column 'x': no value comes 2 times"):
+        infer_fields({"x": ["a", "b"]})
 
 
 @pytest.mark.parametrize("name", ["FiBiNET", "FiBiNETPlus", "POSO"])
@@ -290,8 +295,12 @@ def test_an_older_models_lists_are_padded_with_what_it_reads_as_padding():
 
 
 def test_odd_but_right_columns():
-    frame = {"same": [0.5] * 4, "pairs": [[1, 2], [2, 1]] * 2, "signed": [-1, "-1", 3, 3]}
-    pairs, same, signed = infer_fields(frame)
+    frame = {
+        "same": [0.3, 0.1 + 0.2] * 2,
+        "pairs": [[1, 2], [2, 1]] * 2,
+        "signed": [-1, "-1", 3, 3],
+    }
+    pairs, same, signed = infer_fields(frame, kinds={"same": Numeric})
     assert (type(pairs), same.scale, signed.values) == (MultiValued, 1, (-1, 3))
     big = [Categorical("x", 2, values=[2**60, 2**60 + 1], unknown="row")]
     assert encoded([2**60 + 1, None], big) == [1, 2]

@@ -32,7 +32,7 @@ def test_a_config_holds_every_argument_as_plain_data(name):
     parameters = inspect.signature(getattr(models, name)).parameters
     assert [*config.arguments, "device", "dtype"] == list(parameters)
     assert json.loads(json.dumps(config.arguments)) == config.arguments
-    assert (config.format, config.arguments["sparse"]) == (3, True)
+    assert (config.format, config.arguments["sparse"]) == (4, True)
     assert config.build({})._config().arguments == config.arguments
 
 
@@ -91,8 +91,8 @@ def test_an_option_that_nobody_named_keeps_the_default_it_was_trained_with(load,
 def test_a_damaged_or_later_config_is_refused():
     state = (model := BUILD["FiBiNET"]()).state_dict()
     later = state["_extra_state"].clone()
-    later[(later == 2 * ord("3") + 1).nonzero()[-1]] += 2
-    for config, message in ((later, "format 4: upgrade"), (0 * later, "config, is damaged")):
+    later[(later == 2 * ord("4") + 1).nonzero()[-1]] += 2
+    for config, message in ((later, "format 5: upgrade"), (0 * later, "config, is damaged")):
         with pytest.raises(RuntimeError, match=message):
             model.load_state_dict(state | {"_extra_state": config})
 

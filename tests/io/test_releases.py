@@ -9,14 +9,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from resuming import with_default
 from stored import write
+from stored.write_columns import LOG, REQUEST
 from support import ROOT
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close
 
-from gatekern.models import FiBiNET, MultiFS, load
+from gatekern.models import FiBiNET, MultiFS, infer_fields, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the sel", "ignore:torch.distributed is")
-FORMATS = {"6d16788": 1, "0765a3e": 2, "0.2.0": 3}
+FORMATS = {"6d16788": 1, "0765a3e": 2, "0.2.0": 3, "format-4": 4}
 SAMPLES = {
     release: torch.load(ROOT / f"tests/stored/{release}/checkpoints.bin") for release in FORMATS
 }
@@ -166,3 +167,16 @@ def test_in_an_older_pickle_a_padding_of_minus_one_is_none():
             part = source.read(name)
             archive.writestr(name, re.sub(b"(?s)(padding_idxq.)K\0", b"\\1J\xff\xff\xff\xff", part))
     assert load(io.BytesIO(file.getvalue())).embedding.layout.fields[2].padding_idx is None
+
+
+@pytest.mark.parametrize("folder", ["0.2.0-columns", "format-4"])
+def test_stored_fields_encode_as_they_did_and_can_grow(folder):
+    model = load(ROOT / f"tests/stored/{folder}/columns.bin")
+    sample = torch.load(ROOT / f"tests/stored/{folder}/columns-results.bin")
+    assert_close(model.encode(REQUEST), sample["inputs"], rtol=0, atol=0)
+    assert_close(model(sample["inputs"]), sample["results"])
+    model.load_state_dict(sample["state"])
+    fields = infer_fields(LOG | {"user": [1000] * 120}, known=model.fields)
+    (grown := FiBiNET(fields, 2, [3], activation="tanh").eval()).warm_start(sample["state"])
+    assert 1000 in grown.fields[4].values
+    assert_close(grown(grown.encode(REQUEST)), sample["results"])

@@ -59,7 +59,7 @@ def test_every_model_loads_in_a_new_process_with_no_arguments_and_no_pickle(tmp_
     assert output_of(python("-c", IN_A_NEW_PROCESS, tmp_path)) == f"{len(NAMES) + 1}\n"
     with safetensors.safe_open(tmp_path / "Ranker", "pt") as opened:
         config = json.loads(opened.metadata()["gatekern"])
-    assert (config["format"], config["model"]) == (3, "Ranker")
+    assert (config["format"], config["model"]) == (4, "Ranker")
     assert config["arguments"]["activation"] == "tanh"
 
 
@@ -162,7 +162,7 @@ def test_damage_anywhere_is_refused_by_name(tmp_path):
 def test_a_later_format_asks_for_an_upgrade(monkeypatch):
     multifs().save(file := io.BytesIO())
     monkeypatch.setattr("gatekern.io.file.FORMAT", 2)
-    with pytest.raises(ValueError, match="format 3: upgrade gatekern"):
+    with pytest.raises(ValueError, match="format 4: upgrade gatekern"):
         load(io.BytesIO(file.getvalue()))
 
 
