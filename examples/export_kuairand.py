@@ -1,21 +1,24 @@
 """Trains on KuaiRand-Pure, and exports a FiBiNET ranker and a compact MultiFS model as ONNX.
 
-It also saves some requests, with PyTorch's answers, for serve_kuairand.py.
+For serve_kuairand.py it also saves the rules that encode raw values, and some raw requests with
+PyTorch's logits.
 """
 
+import json
 from pathlib import Path
+from typing import Any
 
 import command_line
 import feature_search
-import numpy as np
+import pandas as pd
 import torch
 import training
 from click_models import MODELS
 from command_line import count
-from kuairand import FIELDS, ITEM_FIELDS, Data, Rows
+from kuairand import FIELDS, ITEM_FIELDS, TABS, Data
 from torch import Tensor, nn
 
-from gatekern.models import FiBiNET, MultiFS
+from gatekern.models import FiBiNET, MultiFS, encoding_rules, export
 
 REQUEST_FIELDS = [name for name in FIELDS if name not in ITEM_FIELDS]  # the user, tab and hour
 REQUESTS, CANDIDATES = 50, 500
@@ -31,26 +34,22 @@ def train(data: Data, epochs: int, batch_size: int) -> tuple[FiBiNET, MultiFS]:
     return fibinet, multifs
 
 
-def requests(rows: Rows) -> list[tuple[Batch, Tensor]]:
-    """Each has one impression's user and context, the same candidates, and their scenario."""
-    videos = torch.stack([rows.inputs[name] for name in ITEM_FIELDS], 1).unique(dim=0)
-    videos = videos[torch.randperm(len(videos))[:CANDIDATES]]
-    items = dict(zip(ITEM_FIELDS, videos.t().contiguous(), strict=True))
-    chosen = [rows[index] for index in torch.randperm(len(rows))[:REQUESTS].unsqueeze(1)]
-    return [({name: r.inputs[name] for name in FIELDS} | items, r.scenario) for r in chosen]
+def requests(raw: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each has one impression's user and context, and the same candidates, all as text."""
+    raw = raw.astype("string").fillna("")
+    videos = raw[ITEM_FIELDS].drop_duplicates().sample(frac=1, random_state=0)[:CANDIDATES]
+    users = raw[REQUEST_FIELDS].sample(frac=1, random_state=0)[:REQUESTS].to_dict("records")
+    items = videos.to_dict("list")
+    return [{name: [cell] for name, cell in user.items()} | items for user in users]
 
 
-def export(module: nn.Module, path: Path, batch: Batch, **others: Tensor) -> None:
+def write_onnx(module: nn.Module, path: Path, batch: Batch, **others: Tensor) -> None:
     """The graph's inputs have the fields' names, and it takes any number of items."""
-    items = {0: torch.export.Dim.DYNAMIC}
-    shapes = {name: items if name in ITEM_FIELDS else None for name in batch}
     torch.onnx.export(
-        module,
-        kwargs={"inputs": batch, **others},
+        export(module, batch, **others),
         f=path,
         input_names=[*batch, *others],
         output_names=["logits"],
-        dynamic_shapes={"inputs": shapes, **dict.fromkeys(others)},
         external_data=False,
         verbose=False,
     )
@@ -60,7 +59,7 @@ def export(module: nn.Module, path: Path, batch: Batch, **others: Tensor) -> Non
 def main() -> None:
     parser = command_line.parser(__doc__)
     add = parser.add_argument
-    add("--out", type=Path, required=True, metavar="DIR", help="where the three files go")
+    add("--out", type=Path, required=True, metavar="DIR", help="where the four files go")
     add("--epochs", type=count, default=training.EPOCHS, help="validation AUC may stop it sooner")
     add("--batch-size", type=count, default=training.BATCH_SIZE)
     arguments = parser.parse_args()
@@ -80,13 +79,22 @@ def main() -> None:
     for name, logits in scores.items():
         print(f"{name}: test AUC {training.auc(test.click, logits.flatten()):.4f}")
 
-    made = requests(test)
-    export(model.ranker(REQUEST_FIELDS), arguments.out / "ranker.onnx", made[0][0])
-    export(compact, arguments.out / "compact.onnx", made[0][0], scenario=made[0][1])
+    made, out = requests(data.raw_test), arguments.out
     with torch.no_grad():  # the ranker's answers must be the whole model's
-        rows = [b | {"scenario": k, "ranker": model(b), "compact": compact(b, k)} for b, k in made]
-    columns = {name: torch.stack([row[name] for row in rows]).numpy() for name in rows[0]}
-    np.savez(arguments.out / "requests.npz", allow_pickle=False, **columns)
+        for request in made:
+            batch, scenario = (
+                model.encode(request),
+                torch.tensor([TABS.index(int(request["tab"][0]))]),
+            )
+            request["scenario"] = scenario.tolist()
+            request |= {
+                "ranker": model(batch).tolist(),
+                "compact": compact(batch, scenario).tolist(),
+            }
+    write_onnx(model.ranker(REQUEST_FIELDS), out / "ranker.onnx", batch)
+    write_onnx(compact, out / "compact.onnx", batch, scenario=scenario)
+    (out / "rules.json").write_text(json.dumps(encoding_rules(model.fields)))
+    (out / "requests.json").write_text(json.dumps(made))
 
 
 if __name__ == "__main__":

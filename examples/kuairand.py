@@ -79,6 +79,7 @@ class Data(NamedTuple):
     validation: Rows
     test: Rows
     fields: list[Any]  # in the order of FIELDS
+    raw_test: Any = None  # a DataFrame of the test rows' FIELDS, before they were encoded
 
 
 def _whole(text: str) -> int:
@@ -214,4 +215,4 @@ def load(folder: Path) -> Data:
         labels=torch.tensor(log[LABELS].to_numpy()).float(),
     )
     train, validation, test = (rows[torch.tensor(period.to_numpy())] for period in periods.values())
-    return Data(train, validation, test, fields)
+    return Data(train, validation, test, fields, log.loc[log.date >= TEST_FROM, FIELDS])

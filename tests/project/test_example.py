@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sys
 from itertools import islice
 
@@ -10,6 +11,7 @@ import kuairand
 import optimizers
 import pandas as pd
 import pytest
+import retrain_kuairand
 import retrieve_kuairand
 import sweep_multifs
 import torch
@@ -363,3 +365,13 @@ def test_an_empty_folder_gives_one_line(tmp_path):
     process = python(SCRIPT, "--data", tmp_path)
     assert process.returncode == 1
     assert process.stderr == f"error: {tmp_path} holds no log_standard_*_pure.csv or .csv.gz file\n"
+
+
+@pytest.mark.filterwarnings("ignore:gatekern. column")  # the generated "2,3" may be a number
+def test_daily_retraining_grows_and_learns(source, command, monkeypatch):
+    folder, _, batch_size = source
+    if folder != REAL:
+        monkeypatch.setattr(retrain_kuairand, "BATCH_SIZE", batch_size)
+    days = re.findall(r"AUC (\S+) .* knows (\d+)", command(retrain_kuairand, "--data", folder).out)
+    assert int(days[0][1]) < int(days[-1][1])
+    assert float(days[-1][0]) >= 0.722

@@ -1,10 +1,10 @@
 """Exported rankers and the serving example, in a process with neither gatekern nor PyTorch."""
 
+import json
 import re
 import sys
 
 import export_kuairand
-import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -17,6 +17,7 @@ from gatekern.models import Categorical, FiBiNET, export
 
 SERVE = f"""
 import runpy, sys; sys.modules["gatekern"] = sys.modules["torch"] = None
+sys.path.append({str(ROOT / "examples")!r})
 runpy.run_path({str(ROOT / "examples/serve_kuairand.py")!r}, run_name="__main__")
 """
 
@@ -66,7 +67,7 @@ def test_the_example_trains_exports_and_serves(tmp_path, monkeypatch, capsys):
     errors = re.findall(r"to PyTorch +(\S+)", output_of(python("-c", SERVE, out)))
     assert [float(error) < 1e-4 for error in errors] == [True, True]
 
-    requests = dict(np.load(out / "requests.npz"))
-    np.savez(out / "requests.npz", **requests | {"user_id": np.roll(requests["user_id"], 1)})
+    requests = json.loads((out / "requests.json").read_text())
+    (out / "requests.json").write_text(json.dumps([r | {"user_id": ["new"]} for r in requests]))
     assert "does not give the logits" in python("-c", SERVE, out).stderr
     assert "run export_kuairand.py first" in python("-c", SERVE, tmp_path).stderr
