@@ -1,114 +1,132 @@
-"""One request and N items, on the CPU:  ./run extras && ./run bench serving.py"""
+"""One request and N items on one CPU thread, against ONNX Runtime and OpenVINO:
+
+    ./run extras && ./run bench serving.py -k headline
+
+Without `-k headline` it also times the other cases of serving_cases.py. Each call scores another
+request. The rivals run our exported graph in float32, so they too do the request's share once.
+"""
 
 import time
-import timeit
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
-import peers
+import openvino
 import pytest
+import serving_cases as cases
 import torch
-from measuring import Step
-from steps import HIDDEN, WIDTH
-from torch import Tensor, nn
-from torch._inductor import aoti_compile_and_package, aoti_load_package
+from serving_cases import Batch
+from serving_tables import FROM_RAW, OURS, RIVALS
 
-from gatekern.models import Categorical, FiBiNET
+import gatekern
+from gatekern.models import CompactMultiFS, export
 
-FIELDS, VALUES = 39, 1000
-NAMES = peers.names(FIELDS)
-REQUEST = [name for i, name in enumerate(NAMES) if i % 3]
-ROUNDS, CALLS = 10, 10
-FEW_CALLS = 1  # in a round, for other libraries. They get no percentile.
-Batch = dict[str, Tensor]
-Runtime = Callable[[Batch], Any]
+ITEMS = 20, 100, 500
+ROUNDS, CALLS = 20, 10  # in a round, each contestant makes these calls in its turn
+WARM_UP = 2  # calls at the start of a turn, which bring its weights back into the cache
 
 
-def draw(items: int) -> Batch:
-    return {name: torch.randint(VALUES, (1 if name in REQUEST else items,)) for name in NAMES}
+class Request(NamedTuple):
+    """One request in each contestant's own form, so that none is timed converting it."""
+
+    ids: Batch
+    others: Batch  # MultiFS's scenario
+    arrays: dict[str, Any]
+    raw: dict[str, Any]
 
 
-def export(module: nn.Module, path: Path) -> tuple[Path, Path]:
-    """One graph, with N dynamic, for both runtimes."""
-    items = {0: torch.export.Dim("items")}
-    shapes = {name: None if name in REQUEST else items for name in NAMES}
-    program = torch.export.export(module, (draw(500),), dynamic_shapes=(shapes,))
-    onnx, package = path.with_suffix(".onnx"), path.with_suffix(".pt2")
-    torch.onnx.export(program, f=onnx, input_names=NAMES, verbose=False)
-    aoti_compile_and_package(program, package_path=str(package))
-    return onnx, package
+Contestant = Callable[[Request], Any]
 
 
-def three_runtimes(ranker: nn.Module, folder: Path) -> dict[str, Runtime]:
-    onnx, package = export(ranker, folder / "ranker")
+def draw(log: cases.Log, model: Any, items: int, count: int) -> list[Request]:
+    drawn = []
+    for ids, scenario in cases.requests(log, items, count):
+        others = {"scenario": scenario} if isinstance(model, CompactMultiFS) else {}
+        arrays = {name: t.numpy() for name, t in (ids | others).items()}
+        drawn.append(Request(ids, others, arrays, cases.spelled(log, ids)))
+    return drawn
+
+
+def contestants(ranker: Any, example: Request, path: Path) -> dict[str, Contestant]:
+    program = export(ranker, example.ids, **example.others)
+    torch.onnx.export(program, f=path, input_names=list(example.arrays), verbose=False)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(onnx, options, ["CPUExecutionProvider"])
-
-    def run(batch: Batch) -> Any:
-        return session.run(None, {name: t.numpy() for name, t in batch.items()})[0]
-
-    compiled = aoti_load_package(str(package))
-    return {"ranker": ranker, "ranker, ONNX Runtime": run, "ranker, AOTInductor": compiled}
-
-
-@pytest.fixture(scope="module")
-def ours(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Runtime]:
-    torch.manual_seed(0)
-    fields = [Categorical(name, VALUES) for name in NAMES]
-    model = FiBiNET(fields, WIDTH, HIDDEN, share_bilinear=True).eval().requires_grad_(False)
-    nn.init.normal_(model.embedding.weight, std=2.0)  # so that the pairs move the logits
-    folder = tmp_path_factory.mktemp("exported")
-    return {"model": model} | three_runtimes(model.ranker(REQUEST), folder)
-
-
-@pytest.fixture(scope="module")
-def theirs() -> dict[str, nn.Module]:
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    # OpenVINO's default precision is bfloat16, where the processor has it.
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    inference = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return {
-        name: peers.BUILD[name]([VALUES] * FIELDS, WIDTH, HIDDEN, "interaction").eval()
-        for name in ("deepctr-torch", "torch-rechub")
+        OURS: lambda r: ranker(r.ids, **r.others),
+        FROM_RAW: lambda r: ranker(ranker.encode(r.raw), **r.others),
+        RIVALS[0]: lambda r: session.run(None, r.arrays)[0],
+        RIVALS[1]: lambda r: inference.infer(r.arrays, share_inputs=True)[0],
     }
 
 
-def turn(step: Step, calls: int) -> list[float]:
-    time.sleep(0.05)  # the last runtime's threads spin for a while
-    step()
-    return timeit.repeat(step, number=1, repeat=calls)
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("items", [100, 500, 2000])
-@torch.inference_mode()
-def bench_ranker(
-    benchmark: Any,
-    items: int,
-    ours: dict[str, Runtime],
-    theirs: dict[str, nn.Module],
-    pytestconfig: pytest.Config,
+def turn(run: Contestant, requests: list[Request]) -> list[float]:
+    seconds = []
+    for request in requests:
+        start = time.perf_counter()
+        run(request)
+        seconds.append(time.perf_counter() - start)
+    return seconds[WARM_UP:]
+
+
+@pytest.fixture(scope="module", params=cases.LOGS)
+def case(request: pytest.FixtureRequest) -> str:
+    return request.param
+
+
+@pytest.fixture(scope="module", params=cases.MODELS)
+def served(
+    request: pytest.FixtureRequest, case: str, tmp_path_factory: pytest.TempPathFactory
+) -> tuple[str, cases.Log, Any, dict[str, Contestant]]:
+    log = cases.LOGS[case]()
+    model = cases.trained(request.param, log, request.config.option.trained)
+    path = tmp_path_factory.mktemp("exported") / "ranker.onnx"
+    runs = contestants(model.ranker(log.request), draw(log, model, 50, 1)[0], path)
+    return request.param, log, model, runs
+
+
+@pytest.mark.parametrize("items", ITEMS)
+def bench_request(
+    benchmark: Any, case: str, served: Any, items: int, pytestconfig: pytest.Config
 ) -> None:
-    batch = draw(items)
-    steps: dict[str, Step] = {name: partial(run, batch) for name, run in ours.items()}
-    expected = steps["model"]()
-    for step in steps.values():
-        torch.testing.assert_close(torch.as_tensor(step()), expected, rtol=1e-4, atol=1e-4)
-    ids = torch.stack(torch.broadcast_tensors(*batch.values()), 1)
-    steps |= {name: partial(peers.predict, model, ids) for name, model in theirs.items()}
-    turns: dict[str, list[list[float]]] = {name: [] for name in steps}
+    name, log, model, runs = served
+    times: dict[str, list[list[float]]] = {who: [] for who in runs}
 
     def take_turns() -> None:
-        for name, step in steps.items():
-            turns[name].append(turn(step, CALLS if name in ours else FEW_CALLS))
+        requests = draw(log, model, items, WARM_UP + CALLS)
+        for who, run in runs.items():
+            times[who].append(turn(run, requests))
 
-    benchmark.pedantic(take_turns, rounds=pytestconfig.option.rounds or ROUNDS)
-    times = {name: np.array(each) for name, each in turns.items()}
-    by_round = {name: np.median(t, 1) for name, t in times.items()}
+    (backend,) = pytestconfig.option.backend or ["cpu"]
+    with one_thread(), gatekern.use_backend(backend), torch.inference_mode():
+        (sample,) = draw(log, model, items, 1)
+        expected = model(sample.ids, **sample.others)
+        for run in runs.values():
+            torch.testing.assert_close(torch.as_tensor(run(sample)), expected, rtol=1e-4, atol=1e-4)
+        benchmark.pedantic(take_turns, rounds=pytestconfig.option.rounds or ROUNDS)
     benchmark.extra_info.update(
+        ranker=name,
+        case=case,
         items=items,
-        seconds={name: np.median(t) for name, t in times.items()},
-        p99={name: np.percentile(t, 99) for name, t in times.items() if t.size >= 100},
-        over_model={name: np.median(by_round["model"] / t) for name, t in by_round.items()},
-        rounds={name: t.tolist() for name, t in by_round.items()},
+        data=f"{log.source}, requests on one thread",
+        seconds={who: np.median(t) for who, t in times.items()},
+        percentile_99={who: np.percentile(t, 99) for who, t in times.items()},
+        rounds={who: np.median(t, 1).tolist() for who, t in times.items()},
     )

@@ -10,6 +10,7 @@
 #include "params/gate_penalties.h"
 #include "params/gated_mixture.h"
 #include "params/masked_embedding.h"
+#include "params/ranker.h"
 #include "params/rounding.h"
 #include "params/squeeze_excite.h"
 #include "params/squeeze_excite_plus.h"
@@ -52,6 +53,8 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
 
   cpu(SqueezeExcitePlusForward{}), cpu(SqueezeExcitePlusBackward{}), both(SqueezeExcitePlusParts{});
   both(SqueezeExcitePlusNorm{}), both(SqueezeExcitePlusNormBackward{});
+
+  cpu(RankRequest{});
 
   gpu(AddUp{}), gpu(SortedRuns{}), gpu(SumRows{});
 }

@@ -33,6 +33,21 @@ void run([[maybe_unused]] int isa, int threads, py::handle record) {
   run_on_cpu<Isa::portable>(params, threads);
 }
 
+// A step of a ranker's program is not run when Python calls it. It gives its bytes as a Step, for
+// the program's `steps`.
+template <class Kind>
+py::bytes compile_step(py::handle record) {
+  static_assert(std::is_trivially_copyable_v<Step> && sizeof(Step) % sizeof(int64_t) == 0);
+  Step step = Kind{};
+  Reader<false>::read(record, std::get<Kind>(step));
+  return {reinterpret_cast<const char*>(&step), sizeof step};
+}
+
+template <class... Kinds>
+void publish_steps(py::module_& m, std::variant<Kinds...>) {
+  (publish<Kinds>(m, compile_step<Kinds>), ...);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, m) {
@@ -47,6 +62,7 @@ PYBIND11_MODULE(_cpu, m) {
   m.attr("openmp") = false;
 #endif
   for_each_kernel([&](auto r) { publish<decltype(r)>(m, run<decltype(r)>); }, [](auto) {});
+  publish_steps(m, Step{});
 }
 
 }  // namespace gatekern

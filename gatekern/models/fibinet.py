@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..fields.kinds import Dense, Field
 from ..fields.layout import Inputs
 from ..io import warm_start
-from ..io.config import configured, frozen, register
+from ..io.config import configured, frozen
 from ..nn import _edits
 from ..nn._edits import is_plain
 from ..nn.linear import Embedded, Pairs, pair_layer
@@ -20,7 +20,8 @@ from ..nn.senet import SENet
 from ..ops.bilinear_interaction import bilinear_interaction, count_pairs, weight_shape
 from ..runtime.checks import Device, Factory, check_widths
 from ..runtime.tracing import leaf
-from ..serving.ranker import Ranker, Weights, require_foldable
+from ..serving.fibinet import FiBiNETRanker
+from ..serving.ranker import Ranker, with_ranker
 from .embedding import FieldEmbedding, ReadyEmbeddings, embed, embedding_for, unshared
 from .field_model import FieldModel
 
@@ -63,6 +64,7 @@ def _first_layer(
     return pair_layer(x, senet if excitation is None else excitation, *halves, bias)
 
 
+@with_ranker
 @configured
 class FiBiNET(FieldModel):
     """Gives one logit per sample, `[B]`: a linear term, plus a head on two sets of bilinear pairs.
@@ -188,25 +190,32 @@ class FiBiNET(FieldModel):
         return linear.flatten(1).sum(1) + self.head(first).squeeze(1)
 
     def ranker(self, request_fields: Iterable[str | int]) -> Ranker:
-        """A frozen copy for inference, which does the request's share of the work once.
+        """A frozen copy that scores many items for one request. See `Ranker`.
 
         Args:
             request_fields: the names of the fields that all of a call's items have in common, such
                 as the user's. For ready embeddings, their places in the list.
+
+        Raises:
+            RuntimeError: a layer whose work the ranker rearranges has a hook or another `forward`.
         """
         _edits.settle(model := frozen(self._whole()))
-        require_foldable("the model", model, FiBiNET)
-        require_foldable("embedding", model.embedding, FieldEmbedding, ReadyEmbeddings)
-        require_foldable("senet", model.senet, SENet)
-        require_foldable("bilinear", model.bilinear, _Matrices, nn.ParameterList)
-        require_foldable("dense", model.dense, _Halves, nn.ParameterList, nn.Linear)
+        for name, kinds in {
+            "": [FiBiNET],
+            "embedding": [FieldEmbedding, ReadyEmbeddings],
+            "senet": [SENet],
+            "bilinear": [_Matrices, nn.ParameterList],
+            "dense": [_Halves, nn.ParameterList, nn.Linear],
+        }.items():
+            if edit := _edits.why_not_plain(model.get_submodule(name), *kinds, copying=True):
+                raise RuntimeError(
+                    f"ranker() rearranges the work of {name or 'the model'}, which {edit}. "
+                    "Remove that edit first, or merge it into the layer's weights."
+                )
         dense: Any = model.dense
-        bias, bilinear = model.bias.detach(), [model.bilinear[0], model.bilinear[-1]]
+        bias = model.bias.detach()
         if isinstance(dense, nn.Linear):
             bias = bias if dense.bias is None else bias + dense.bias
             dense = dense.weight.chunk(2, 1)
         halves = list(dense) or [bias.new_ones(1, self.columns)] * 2
-        return Ranker(model, request_fields, Weights(bilinear, halves, self.kind), bias)
-
-
-register("Ranker", lambda request_fields, **others: FiBiNET(**others).ranker(request_fields))
+        return FiBiNETRanker(model, request_fields, halves, bias)

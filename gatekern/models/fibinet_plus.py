@@ -1,8 +1,9 @@
 """FiBiNET++ (Zhang et al., CIKM 2023)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import compress, product
+from itertools import combinations, compress, groupby, product
+from operator import itemgetter
 from typing import Any, ClassVar, cast
 
 import torch
@@ -19,6 +20,9 @@ from ..ops.bilinear_dot import bilinear_dot
 from ..ops.bilinear_interaction import count_pairs, weight_shape
 from ..runtime.checks import Device, Factory, check_positive, check_widths
 from ..runtime.tracing import leaf
+from ..serving.engine import DotPairs, Slot
+from ..serving.ranker import ModelRanker, Ranker, check_request, with_ranker
+from ..serving.writer import Unsupported, Writer, joined, scale_and_shift, stock
 from .embedding import embedding_for, reordered
 from .field_model import FieldModel
 
@@ -75,6 +79,7 @@ class _FieldNorm(nn.Module):
         return x if together else reordered(x, self.inverse)
 
 
+@with_ranker
 @configured
 class FiBiNETPlus(FieldModel):
     """Gives one logit per sample, `[B]`: an MLP on `[Linear(bilinear_dot(x)), SENetPlus(x)]`.
@@ -177,3 +182,101 @@ class FiBiNETPlus(FieldModel):
         x = self.norm(x, sizes)
         pairs = self.compress(bilinear_dot(x, self.bilinear, kind=self.kind))
         return self.head(torch.cat([pairs, self.senet(x).flatten(1).type_as(pairs)], 1)).squeeze(1)
+
+    def ranker(self, request_fields: Iterable[str | int]) -> Ranker:
+        """A frozen copy that scores many items for one request. See `Ranker`.
+
+        Args:
+            request_fields: the names of the fields that all of a call's items have in common, such
+                as the user's. For ready embeddings, their places in the list.
+        """
+        return FiBiNETPlusRanker(self, request_fields)
+
+
+class FiBiNETPlusRanker(ModelRanker):
+    """SENetPlus gates every field by the items', so only the norms and the dots are shared."""
+
+    def _in_plain_ops(self, inputs: Inputs) -> Tensor:
+        by_name = next(self._layouts(), None) is not None
+        return self.model(check_request(inputs, self.request_fields, by_name))  # type: ignore[no-any-return]
+
+    def _write(self, w: Writer, scenario: int | None) -> Slot:
+        model = stock(self.model, FiBiNETPlus)
+        x = self._write_norm(w, w.embedded(model.embedding))
+        dots, columns = self._write_dots(w, x)
+        compress = stock(model.compress, nn.Linear)
+        pairs = w.linear(dots, compress.weight[:, columns], compress.bias)
+        return w.layers([pairs, *self._write_senet(w, x)], [model.head])
+
+    def _write_norm(self, w: Writer, x: Sequence[Slot]) -> list[Slot]:
+        norm, width = stock(self.model.norm, _FieldNorm), x[0].width
+        layout = next(self._layouts(), None)
+        names = [p.name for p in layout.places] if layout else range(len(x))
+        results = w.side_by_side(width, [slot.per_item for slot in x])
+        for name, slot, out in zip(names, x, results, strict=True):
+            if name in self.model._numeric:
+                slot = w.by_group(slot, width, "normalise", 1e-5)
+                if self.model.numeric_size:
+                    size = w.by_group(w.numbers[name], w.numbers[name].width, "size", 1e-30)
+                    w.pointwise(slot, times=w.linear([size], norm.weight.new_ones(width, 1)))
+                index = self.model._numeric.index(name)
+                scale, shift = norm.weight[index], norm.bias[index]
+            else:
+                scale, shift = scale_and_shift(norm.batch)
+            w.pointwise(slot, times=w.constant(scale), plus=w.constant(shift), out=out)
+        return results
+
+    def _write_dots(self, w: Writer, x: Sequence[Slot]) -> tuple[list[Slot], list[int]]:
+        """The pairs' dots, the request's first, and which of the model's pairs they are.
+
+        `(a @ W) . b` is also `a . (b @ W.T)`, so a request field takes W wherever there is one.
+        """
+        width, pairs = x[0].width, list(combinations(range(len(x)), 2))
+        matrices = self.model.bilinear.reshape(-1, width, width)
+        # For each pair: (the field that takes W, which W, whether that is b), and the other field.
+        uses = []
+        for p, (a, b) in enumerate(pairs):
+            matrix = {"all": 0, "each": a, "interaction": p}[self.model.kind]
+            flipped = x[a].per_item and not x[b].per_item
+            uses.append(((b, matrix, True), a) if flipped else ((a, matrix, False), b))
+        projected = {}
+        for field, group in groupby(sorted({use for use, _ in uses}), itemgetter(0)):
+            own = list(group)
+            weight = torch.cat([matrices[m] if flipped else matrices[m].T for _, m, flipped in own])
+            every = w.linear([x[field]], weight)
+            projected |= {use: every.part(i * width, width) for i, use in enumerate(own)}
+        dots, columns = [], []
+        for side in (False, True):
+            if mine := [
+                p for p, (a, b) in enumerate(pairs) if (x[a].per_item or x[b].per_item) == side
+            ]:
+                places = torch.tensor(
+                    [[projected[uses[p][0]].place, x[uses[p][1]].place] for p in mine]
+                )
+                dots.append(out := w.slot(len(mine), side))
+                w.steps.append(DotPairs(pairs=places, size=width, out=out))
+                columns += mine
+        return dots, columns
+
+    def _write_senet(self, w: Writer, x: Sequence[Slot]) -> list[Slot]:
+        senet, width = stock(self.model.senet, SENetPlus), x[0].width
+        reduce, expand = stock(senet.reduce, nn.Linear), stock(senet.expand, nn.Linear)
+        norm, size = stock(senet.norm, nn.LayerNorm), width // senet.groups
+        if expand.bias is not None or norm.bias is None or norm.normalized_shape != (width,):
+            raise Unsupported
+        of_means, of_maxima = reduce.weight.chunk(2, 1)
+        weight = torch.cat([of_means.repeat_interleave(size, 1) / size, of_maxima], 1)
+        hidden = w.linear([*x, *w.by_field(x, size, "max")], weight, reduce.bias)
+        w.pointwise(hidden, "relu")
+        # x * gate + x is x * (gate + 1). It holds the request's fields, and then the items'.
+        order = [*self._places[0], *self._places[1]]
+        weight = expand.weight.unflatten(0, (len(x), width))[order].flatten(0, 1)
+        gated, first = w.linear([hidden], weight, weight.new_ones(len(weight))), 0
+        for side in filter(None, self._places):
+            fields = joined([x[i] for i in side])
+            w.pointwise(gated.part(first, fields.width), times=fields)
+            first += fields.width
+        out = w.by_group(gated, width, "normalise", norm.eps)
+        scale, shift = (w.constant(t.repeat(len(x))) for t in (norm.weight, norm.bias))
+        w.pointwise(out, times=scale, plus=shift)
+        return [out.part(order.index(i) * width, width) for i in range(len(x))]

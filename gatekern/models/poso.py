@@ -1,7 +1,7 @@
 """POSO (Dai et al., arXiv 2108.04690): a model whose layers are gated by a code of a few fields."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -18,11 +18,15 @@ from ..io import warm_start
 from ..io.config import configured
 from ..nn._edits import is_plain
 from ..nn.linear import Embedded, flat
-from ..nn.poso import POSOMLP
+from ..nn.mlp import MLP
+from ..nn.poso import POSOMLP, POSOGate
 from ..nn.poso_mmoe import POSOMMoE
 from ..runtime import tracing
 from ..runtime.checks import Device, Factory, check_positive
 from ..runtime.tracing import leaf
+from ..serving.engine import Slot
+from ..serving.ranker import ModelRanker, Ranker, check_request, with_ranker
+from ..serving.writer import Unsupported, Writer, stock
 from .embedding import FieldEmbedding, embed, reordered, unshared
 from .field_model import FieldModel
 
@@ -76,6 +80,7 @@ def _code_and_fields(code: int, width: int, fields: Sequence[Any]) -> list[Any]:
     return [*range(code), *product(fields, range(width))]
 
 
+@with_ranker
 @configured
 class POSO(FieldModel):
     """An MLP on all fields, whose every layer is gated by a code of a few: logits `[B]`.
@@ -174,7 +179,80 @@ class POSO(FieldModel):
         code, group = _codes(self.codes, _columns(inputs, self._code_places), not self.context)
         rows = flat(x)  # what a hook on the body expects
         given = x if is_plain(self.body, POSOMLP, POSOMMoE) else rows
-        h = self.body(given, code, group, rows if self.context else None)
+        return self._logits(self.body(given, code, group, rows if self.context else None))
+
+    def _logits(self, h: Tensor) -> Tensor:
         if len(self.heads) == 1:
             return self.heads[0](h).squeeze(1)
         return torch.cat([head(h[:, t]) for t, head in enumerate(self.heads)], 1)
+
+    def ranker(self, request_fields: Iterable[str]) -> Ranker:
+        """A frozen copy that scores many items for one request. See `Ranker`.
+
+        Args:
+            request_fields: the names of the fields that all of a call's items have in common, such
+                as the user's.
+        """
+        return POSORanker(self, request_fields)
+
+
+class POSORanker(ModelRanker):
+    """The request's fields meet the first layer once, and so does a code of them each gate."""
+
+    def _in_plain_ops(self, inputs: Inputs) -> Tensor:
+        model, inputs = self.model, check_request(inputs, self.request_fields, True)
+        body = model.body
+        if not (is_plain(model, POSO) and is_plain(model.embedding, FieldEmbedding)):
+            return model(inputs)  # type: ignore[no-any-return]
+        x = model.embedding(inputs)
+        code, group = _codes(model.codes, inputs, not model.context)
+        given = code, group, x.flatten(1) if model.context else None
+        if is_plain(body, POSOMLP):
+            h = x
+            for i, layer in enumerate(body.layers):
+                h = layer(h) if i else self._first_layer(layer, x)
+                h = body.dropout(body._gated(i, h, *given))
+        elif is_plain(body, POSOMMoE) and all(is_plain(expert, MLP) for expert in body.experts):
+            experts = [self._stack(expert, x) for expert in body.experts]
+            h = body._mixed(torch.stack(experts, 1), x.flatten(1), *given)
+        else:
+            h = body(x.flatten(1), *given)
+        return model._logits(h)  # type: ignore[no-any-return]
+
+    def _write(self, w: Writer, scenario: int | None) -> Slot:
+        model = stock(self.model, POSO)
+        x = w.embedded(model.embedding)
+        code = w.embedded(model.codes) + (x if model.context else [])
+        heads = [stock(head, nn.Linear) for head in model.heads]
+        if isinstance(model.body, POSOMMoE):
+            return _write_mixture(w, stock(model.body, POSOMMoE), x, code, heads)
+        body = stock(model.body, POSOMLP)
+        for i, (layer, gate) in enumerate(zip(body.layers, body.gates, strict=True)):
+            h = w.layers(x, [layer, *body.unfused[i : i + 1], body.dropout])
+            x = [w.pointwise(h, gate.activation, times=_write_gate(w, gate, code, gate.scale))]
+        return w.layers(x, heads[:1])
+
+
+def _write_gate(w: Writer, gate: Any, code: Sequence[Slot], scale: float) -> Slot:
+    hidden = w.pointwise(w.layers(code, [stock(gate, POSOGate).hidden]), "relu")
+    logits = w.layers([hidden], [gate.output])
+    return w.pointwise(
+        logits, "sigmoid", times=w.constant(torch.full([logits.width], scale, dtype=torch.float32))
+    )
+
+
+def _write_mixture(
+    w: Writer, body: POSOMMoE, x: Sequence[Slot], code: Sequence[Slot], heads: Sequence[nn.Linear]
+) -> Slot:
+    """A head is linear, so it reads each expert, and the T * E results are mixed in place of H."""
+    count, tasks = len(body.experts), len(heads)
+    if any(head.bias is None or head.weight.shape != (1, heads[0].in_features) for head in heads):
+        raise Unsupported
+    experts = [w.layers(x, [expert]) for expert in body.experts]
+    each = torch.eye(count, dtype=torch.float32)
+    read = w.linear(experts, torch.cat([torch.kron(each, head.weight) for head in heads]))
+    gates = w.linear([_write_gate(w, body.gate, code, body.scale)], each.repeat(tasks, 1))
+    shares = w.by_group(w.layers(x, [body.tasks]), count, "softmax")
+    mixed = w.pointwise(w.pointwise(read, times=gates), times=shares)
+    sums = torch.eye(tasks, dtype=torch.float32).repeat_interleave(count, 1)
+    return w.linear([mixed], sums, torch.cat([head.bias for head in heads]))

@@ -1,14 +1,12 @@
 """How a model's large products run: its Linears, and FiBiNET's layer on the pairs of fields.
 
-On a CPU these products can leave out work: the zeros that a ReLU made, ids that repeat in the
-batch, and fields that are the same for every sample. `Embedded` carries what the lookup learnt of
-the last two, so nothing here looks at a model's inputs again.
+On a CPU these products can leave out work: the zeros that a ReLU made, and ids that repeat in the
+batch. `Embedded` carries the ids from the lookup, so nothing here looks at a model's inputs again.
 """
 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops import blas, dense_layer
@@ -30,8 +28,6 @@ class Embedded(NamedTuple):
         ids: `[B, F]`. Within a field, equal ids have equal vectors, and -1 stands for a vector that
             has no id, such as a pooled one. It is None if nothing is known.
         scales: `[B, F]`, a numeric field's input and elsewhere 1, or None if all are 1.
-        one_row: for each field, whether it came with one row, which all samples share. It is empty
-            if no field did, or if all did.
     """
 
     vectors: Tensor
@@ -110,39 +106,15 @@ def fused(x: Tensor | Embedded, weight: Tensor, bias: Tensor | None, **options: 
     return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])
 
 
-def _for_a_request(x: Embedded, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear(flat(x), weight, bias)`, in which the one-row fields are multiplied once."""
-    fields, width = x.scaled(), x.vectors.shape[2]
-    others = [i for i, one in enumerate(x.one_row) if not one]
-
-    def of_items(t: Tensor) -> Tensor:
-        return torch.cat([t[:, i] for i in others], 1)
-
-    first = fields[:1].sum(0, keepdim=True)  # one row even if there are no items
-    request = [
-        t if one else torch.zeros_like(t) for t, one in zip(first.unbind(1), x.one_row, strict=True)
-    ]
-    start = F.linear(torch.cat(request, 1), weight, bias)
-    return torch.addmm(start, of_items(fields), of_items(weight.unflatten(1, (-1, width))).T)
-
-
-def is_request(x: Tensor | Embedded) -> bool:
-    """Whether x has one-row fields. A program from jit.trace must also take whole rows."""
-    return isinstance(x, Embedded) and bool(x.one_row) and tracing.mode() != "jit"
-
-
 def through(linear: Any, x: Any, relu: bool = False, rectified: bool = False) -> Tensor:
     """`linear(flat(x))` for any module, and then a ReLU if `relu`, by the cheapest route.
 
     `rectified` says that x comes straight from a ReLU, so its gradient is not needed at its zeros.
     """
-    if is_request(x) and is_plain(linear, nn.Linear):
-        out = _for_a_request(x, linear.weight, linear.bias)
-    elif fuses(linear, rows := flat(x)):
+    if fuses(linear, rows := flat(x)):
         activation = "relu" if relu else "identity"
         return fused(x, linear.weight, linear.bias, activation=activation, rectified=rectified)
-    else:
-        out = linear(rows)
+    out = linear(rows)
     return torch.relu(out) if relu else out
 
 

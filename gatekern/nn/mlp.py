@@ -17,7 +17,7 @@ from ..runtime import checks
 from ..runtime.checks import Factory
 from ..runtime.tracing import leaf
 from ._edits import is_plain
-from .linear import flat, fuses, is_request, through
+from .linear import flat, fuses, through
 
 
 def leaves_rectified(module: Any, rectified: bool) -> bool:
@@ -40,9 +40,8 @@ def run_layers(modules: Sequence[Any], x: Any, rectified: bool = False) -> Tenso
         following = modules[i + 1 : i + 3]
         if done:
             done = False
-        elif is_request(x) or (
-            fuses(module, flat(x))
-            and (rectified or any(leaves_rectified(m, False) for m in following))
+        elif fuses(module, flat(x)) and (
+            rectified or any(leaves_rectified(m, False) for m in following)
         ):
             done = bool(following) and is_plain(following[0], nn.ReLU)
             x, rectified = through(module, x, done, rectified), done

@@ -13,7 +13,7 @@ from ..runtime import checks
 from ..runtime.checks import Device, Factory, check_not_negative, check_positive, check_widths
 from ..runtime.tracing import leaf
 from ._edits import is_plain
-from .linear import Embedded, flat, fused, fuses, is_request, through
+from .linear import Embedded, flat, fused, fuses, through
 from .mlp import Stack, leaves_rectified
 
 
@@ -217,21 +217,22 @@ class POSOMLP(nn.Module):
         gate: Any
         for i, (layer, gate) in enumerate(zip(self.layers, self.gates, strict=True)):
             relu, rows = is_plain(gate, POSOGate) and gate.activation == "relu", flat(x)
-            if (
-                relu
-                and not (self.unfused or is_request(x))
-                and fuses(layer, rows)
-                and rows.dim() == 2
-            ):
+            if relu and not self.unfused and fuses(layer, rows) and rows.dim() == 2:
                 z, rows_of_z = gate._logits(rows.shape[0], code, group, context)
                 gating = {"z": z, "group": rows_of_z, "scale": float(gate.scale)}
                 h = fused(
                     x, layer.weight, layer.bias, activation="relu", rectified=rectified, **gating
                 )
             else:
-                h = through(layer, x, rectified=rectified) if relu or is_request(x) else layer(rows)
-                if self.unfused:
-                    h = self.unfused[i](h.flatten(0, -2)).reshape_as(h)
-                h = gate(h, code, group, context=context)
+                h = through(layer, x, rectified=rectified) if relu else layer(rows)
+                h = self._gated(i, h, code, group, context)
             x, rectified = self.dropout(h), leaves_rectified(self.dropout, relu)
         return flat(x)
+
+    def _gated(
+        self, i: int, h: Tensor, code: Tensor, group: Tensor | None, context: Tensor | None
+    ) -> Tensor:
+        """Layer i's result before dropout, from its product `h`."""
+        if self.unfused:
+            h = self.unfused[i](h.flatten(0, -2)).reshape_as(h)
+        return self.gates[i](h, code, group, context=context)

@@ -12,7 +12,7 @@ from ..runtime import checks
 from ..runtime.checks import Device, Factory, check_positive, check_widths
 from ..runtime.tracing import leaf
 from ._edits import in_features, is_plain
-from .linear import Embedded, flat, fused, is_request, worth_fusing
+from .linear import Embedded, flat, fused, worth_fusing
 from .mlp import MLP, Stack, run_layers
 from .poso import POSOGate, for_mixture
 
@@ -102,15 +102,18 @@ class POSOMMoE(nn.Module):
         group: Tensor | None = None,
         context: Tensor | None = None,
     ) -> Tensor:
-        rows, count = _checked(flat(x), self.tasks), len(self.experts)
-        every: list[Any] = list(self.experts)
-        if is_request(x) and all(is_plain(e, MLP) for e in every):
-            experts = torch.stack([run_layers(list(e), x) for e in every], 1)
-        elif self.training and _start_alike(every):  # in eval mode, batches are too small to gain
+        rows, every = _checked(flat(x), self.tasks), list(self.experts)
+        if self.training and _start_alike(every):  # in eval mode, batches are too small to gain
             experts = _at_once(every, x)
         else:
             experts = torch.stack([expert(rows) for expert in every], 1)
-        gated = for_mixture(experts, self.gate, code, group, context)
-        logits = self.tasks(rows)
+        return self._mixed(experts, rows, code, group, context)
+
+    def _mixed(
+        self, experts: Tensor, x: Tensor, code: Tensor, group: Tensor | None, context: Tensor | None
+    ) -> Tensor:
+        """Each task's mixture of the experts' results, `[B, E, H]`."""
+        gated, count = for_mixture(experts, self.gate, code, group, context), len(self.experts)
+        logits = self.tasks(x)
         logits = logits.reshape(logits.shape[0], logits.shape[1] // count, count)
         return gated_mixture(gated[0], gated[1], logits, scale=self.scale)

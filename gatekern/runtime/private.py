@@ -5,7 +5,7 @@ Where a version of PyTorch lacks one, we warn once and take a slower way that gi
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -65,6 +65,18 @@ def in_backward() -> bool:
 def has_hooks(module: Module) -> bool:
     names = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     return any(getattr(module, name, True) for name in names)
+
+
+def contents(module: Module) -> list[dict[Any, Any]]:
+    """The live dictionaries of a module's own tensors, children and forward hooks."""
+    names = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
+    return [getattr(module, name) for name in names]
+
+
+without_function_modes = _find(
+    "_C.DisableTorchFunction", partial(torch.device, "cpu"), "a ranker takes longer to pack"
+)
+version = attrgetter("_version")  # of a tensor, which counts the changes made to it in place
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

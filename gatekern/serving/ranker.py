@@ -1,214 +1,112 @@
-"""A ranker's first layer, as the sum of three kinds of pair.
+"""What the rankers of all models share.
 
-Each part takes the request's R fields, `[R, D]`, and the items' I fields, `[N, I, D]`, with their
-gates, `[N, R]` and `[N, I]`. It gives its pairs' share of the layer, `[N, H]`. A gate is a scalar,
-so a reweighted pair is the product of the plain fields, times both gates.
-
-FiBiNET for one request and many items.
+A ranker computes its model's formula in two ways. On a CPU in float32, the native engine runs a
+program that `_write` wrote. Anywhere else, under a tracer, or after an edit that the engine does
+not know, `_in_plain_ops` runs. The program is derived from the ranker's tensors, and is not stored.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import combinations, product
-from math import isqrt
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
-from ..fields.layout import Inputs
+from ..fields.layout import FieldLayout, Inputs
 from ..fields.lookup import constants
 from ..io.checkpoint import Model
-from ..models.embedding import FieldEmbedding
-from ..nn._edits import has_plain_weight, is_plain
-from ..ops import blas
-from ..ops.bilinear_interaction import bilinear_interaction
-from ..ops.bilinear_linear import bilinear_linear
-from ..ops.common import without_autocast
-from ..runtime import checks, tracing
+from ..io.config import Class, Config, frozen, register
+from ..io.held import Held
+from ..nn import _edits
+from ..nn.mlp import run_layers
+from ..runtime import checks, private, selection, tracing
+from ..runtime.backends import CpuBackend
+from ..runtime.layout import in_memory
 from ..runtime.tracing import leaf
-
-Pairs = Sequence[tuple[int, int]]
-
-
-class Weights(NamedTuple):
-    """The model's own. Each list has the raw branch's, then the reweighted one's."""
-
-    bilinear: Sequence[Tensor]
-    dense: Sequence[Tensor]  # [H, P * D]
-    kind: str
-
-    @property
-    def fields(self) -> int:
-        """F, from P = F * (F - 1) / 2."""
-        return isqrt(2 * self.dense[0].shape[1] // self.bilinear[0].shape[-1]) + 1
-
-    def _places(self, pairs: Pairs) -> list[int]:
-        count = self.fields
-        return [i * (2 * count - i - 1) // 2 + j - i - 1 for i, j in map(sorted, pairs)]
-
-    def matrices(self, pairs: Pairs) -> Tensor:
-        """Each pair's bilinear matrix: `[2, pairs, D, D]`."""
-        both = torch.stack(list(self.bilinear))
-        if self.kind == "all":
-            return both.unsqueeze(1).repeat(1, len(pairs), 1, 1)
-        return both[:, self._places(pairs) if self.kind == "interaction" else list(map(min, pairs))]
-
-    def among(self, fields: Sequence[int]) -> Tensor:
-        """Both branches' `weight` for `bilinear_interaction` on these fields alone."""
-        if self.kind == "interaction":
-            return self.matrices(list(combinations(fields, 2)))
-        both = torch.stack(list(self.bilinear))
-        return both if self.kind == "all" else both[:, list(fields[:-1])]
-
-    def rows(self, pairs: Pairs, branch: int) -> Tensor:
-        """What each element of each pair adds to the layer: `[pairs, D, H]`."""
-        every = self.dense[branch].unflatten(1, (-1, self.bilinear[0].shape[-1]))
-        return every[:, self._places(pairs)].permute(1, 2, 0).contiguous()
+from .engine import Engine, Slot
+from .writer import Unsupported, Writer
 
 
-def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
-    """`a @ b`, added to `total` if given. Outside a graph it takes the fused ops' library."""
-    if tracing.mode() != "eager":
-        return a @ b if total is None else torch.addmm(total, a, b)
-    if total is None:
-        return blas.product(a, b)
-    blas.add_product(a, b, total)
-    return total
+class _Packed:
+    """A ranker's engines, by scenario, and a record of the ranker that they were derived from.
 
-
-class RequestPairs(nn.Module):
-    """The raw pairs are one bias, and each reweighted pair is one row that its gates scale."""
-
-    bilinear: Tensor
-    raw: Tensor
-    reweighted: Tensor
-
-    def __init__(self, weights: Weights, request: Sequence[int]) -> None:
-        super().__init__()
-        self.kind, pairs = weights.kind, list(combinations(request, 2))
-        self.sides = tuple(zip(*combinations(range(len(request)), 2), strict=True))
-        self.register_buffer("bilinear", weights.among(request))
-        self.register_buffer("raw", weights.rows(pairs, 0).flatten(0, 1))
-        self.register_buffer("reweighted", weights.rows(pairs, 1))
-
-    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
-        raw, reweighted = (
-            bilinear_interaction(request.unsqueeze(0), self.bilinear[branch], kind=self.kind)
-            for branch in (0, 1)
-        )
-        rows = (reweighted.transpose(0, 1) @ self.reweighted).squeeze(1)
-        by_field = gates.t().contiguous()  # whole rows are faster to gather
-        left, right = constants(self.sides, gates.device)
-        scales = by_field.index_select(0, left) * by_field.index_select(0, right)
-        return _product(scales.t(), rows) + raw.flatten(1) @ self.raw
-
-
-class MixedPairs(nn.Module):
-    """Given the request, each pair is a linear function of its item field.
-
-    So the raw pairs add up to one matrix on the items. The reweighted ones cannot, as the request's
-    gates differ from item to item. They are made an item field at a time, which the cache holds.
+    `fits` runs before each request. It notices another layer, tensor, hook or setting, a tensor
+    that has moved, and one that was changed in place, unless that was done through `.data`.
     """
 
-    bilinear: Tensor  # [2, I, D, R, D]
-    raw: Tensor  # [I, R * D, H]
-    reweighted: Tensor
+    def __init__(self, ranker: "Ranker") -> None:
+        # A layout changes only when a state is loaded, and the ranker's own settings never do.
+        inner = [m for m in ranker.modules() if m is not ranker and not isinstance(m, FieldLayout)]
+        self.owner = id(ranker)
+        self.dicts = [d for module in (ranker, *inner) for d in private.contents(module)]
+        self.dicts += [vars(module) for module in inner]
+        self.copies = [dict(d) for d in self.dicts]
+        weights = [*ranker.parameters(), *ranker.buffers()]
+        every = weights + [module.value for module in inner if isinstance(module, Held)]
+        self.tensors = [t for t in every if in_memory([t])]
+        self.storages = [t.detach() for t in self.tensors]  # so that no new one takes an address
+        self.versioned = [t for t in self.tensors if not t.is_inference()]
+        self.stamp = self._stamp()
+        self.engines: dict[int | None, Engine] = {}
+        on_cpu = sum(t.is_cpu for t in self.tensors) == len(every)
+        if not (on_cpu and all(map(_is_finite_float32, weights))):
+            return
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for scenario in ranker._scenarios():
+                with suppress(Unsupported):
+                    writer = Writer(ranker.request_fields)
+                    self.engines[scenario] = writer.finished(ranker._write(writer, scenario))
 
-    def __init__(self, weights: Weights, request: Sequence[int], items: Sequence[int]) -> None:
-        super().__init__()
-        pairs, count = list(product(items, request)), len(items)
-        matrices = weights.matrices(pairs).unflatten(1, (count, -1)).transpose(2, 3).contiguous()
-        self.request_is_left = tuple(int(r < i) for i, r in pairs)
-        self.register_buffer("bilinear", matrices)
-        for branch, name in enumerate(("raw", "reweighted")):
-            rows = weights.rows(pairs, branch)
-            self.register_buffer(name, rows.view(count, -1, rows.shape[2]))
+    def _stamp(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self.tensors), *map(private.version, self.versioned)]
 
-    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
-        # Field i's R pairs are `item @ maps[branch, i]`: `(r @ W) * item`, or `(item @ W) * r`.
-        projected = (request.t().unsqueeze(2) * self.bilinear).sum(2, keepdim=True)
-        element = torch.arange(request.shape[1], device=request.device)
-        either = projected * (element.view(-1, 1, 1) == element), self.bilinear * request
-        is_left = constants((self.request_is_left,), request.device)[0] > 0
-        maps = torch.where(is_left.view(-1, 1, request.shape[0], 1), *either).flatten(3)
-        total = _product(items.flatten(1), (maps[0] @ self.raw).flatten(0, 1))
-        scales = gates.unsqueeze(2).expand(-1, -1, items.shape[2]).flatten(1)
-        fields = (item_gates.unsqueeze(2) * items).unbind(1)
-        for field, own, rows in zip(
-            fields, maps[1].unbind(), self.reweighted.unbind(), strict=True
-        ):
-            total = _product((field @ own).mul_(scales), rows, total)
-        return total
-
-
-class ItemPairs(nn.Module):
-    """These are as in the model."""
-
-    bilinear: Tensor
-    dense: Tensor
-
-    def __init__(self, weights: Weights, items: Sequence[int]) -> None:
-        super().__init__()
-        self.kind, pairs = weights.kind, list(combinations(items, 2))
-        halves = [weights.rows(pairs, branch).flatten(0, 1).t() for branch in (0, 1)]
-        self.register_buffer("bilinear", weights.among(items))
-        self.register_buffer("dense", torch.stack(halves).contiguous())
-
-    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
-        raw, reweighted = (
-            bilinear_linear(x, self.bilinear[branch], self.dense[branch], kind=self.kind)
-            for branch, x in enumerate((items, item_gates.unsqueeze(2) * items))
-        )
-        return raw + reweighted
+    def fits(self, ranker: "Ranker") -> bool:
+        try:
+            same = self.owner == id(ranker) and self.copies == self.dicts
+        except RuntimeError:  # a tensor was replaced, so == compared its values
+            return False
+        return same and self.stamp == self._stamp()
 
 
-def pair_parts(weights: Weights, request: Sequence[int], items: Sequence[int]) -> nn.ModuleDict:
-    """Those that have any pairs."""
-    found = nn.ModuleDict()
-    if len(request) > 1:
-        found["request"] = RequestPairs(weights, request)
-    if request and items:
-        found["mixed"] = MixedPairs(weights, request, items)
-    if len(items) > 1:
-        found["item"] = ItemPairs(weights, items)
-    return found
+def _is_finite_float32(t: Tensor) -> bool:
+    """The engine leaves out products with zero, which needs finite weights: 0 * inf is NaN."""
+    if not t.is_floating_point() or not t.numel():
+        return True
+    return t.dtype == torch.float32 and bool(torch.stack(t.detach().aminmax()).isfinite().all())
 
 
-def require_foldable(name: str, module: nn.Module, *kinds: type[nn.Module]) -> None:
-    """The ranker does this module's work in another order, so it must be known what that is."""
-    kind: Any = parametrize.type_before_parametrizations(module)
-    if not any(kind.forward is k.forward for k in kinds):
-        cause = f"is a {kind.__module__}.{kind.__name__}. Merge it into the layer that it replaced"
-    elif isinstance(module, nn.Linear) and not has_plain_weight(module):
-        cause = f"has a {type(module.weight).__name__} for a weight. Make that a plain tensor"
-    elif not is_plain(module, type(module)):
-        cause = "has a hook, global or its own, or a replaced forward. Remove that"
-    else:
-        return
-    raise RuntimeError(f"ranker() rearranges the work of {name}, which {cause} first.")
+def _cpu_backend() -> CpuBackend | None:
+    """The backend for this call, if the engine may take it."""
+    if torch.is_autocast_enabled("cpu") or private.has_global_hooks():
+        return None
+    forced = selection.forced_backend()
+    backend = (
+        selection.DEFAULT_CPU
+        if forced is None
+        else forced.startswith("cpu") and selection.load(forced)
+    )
+    return backend if isinstance(backend, CpuBackend) else None
 
 
-def _places(chosen: Iterable[Any], names: Sequence[Any]) -> list[int]:
+def _indices(chosen: Iterable[Any], names: Sequence[Any]) -> list[int]:
     if isinstance(chosen, str) or not isinstance(chosen, Iterable):
         raise TypeError(f"request_fields must be a list of fields' names; got {chosen!r}")
-    places = []
+    indices = []
     for name in chosen:
         if name not in names:
             known = ", ".join(map(str, names))
             raise ValueError(f"request field {name!r} is not one of the fields: {known}")
-        if (place := names.index(name)) in places:
+        if (index := names.index(name)) in indices:
             raise ValueError(f"request_fields has {name!r} more than once")
-        places.append(place)
-    return sorted(places)
+        indices.append(index)
+    return sorted(indices)
 
 
 @leaf
-def _embed(embedding: nn.Module, inputs: Any, names: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """All the fields, `[N, F, D]`, and the request's, `[R, D]`, which N = 0 has too."""
-    by_name = isinstance(embedding, FieldEmbedding)
+def check_request(inputs: Any, names: Sequence[Any], by_name: bool) -> Any:
+    """Returns the inputs, if the request fields that they hold have one row."""
     if not isinstance(inputs, Mapping if by_name else Sequence):
         wanted = "map field names to tensors" if by_name else "be a list of embeddings"
         raise TypeError(
@@ -220,40 +118,15 @@ def _embed(embedding: nn.Module, inputs: Any, names: Sequence[Any]) -> tuple[Ten
         t = given.get(name)
         if isinstance(t, Tensor) and (t.dim() == 0 or t.shape[0] != 1):
             raise checks.wrong_shape(f"request field {name!r}", t, "[1, ...], with one row")
-    x = embedding(inputs)
-    if not names:
-        request = x.new_zeros(0, x.shape[2])
-    else:
-        request = embedding(inputs, names)[0] if by_name else torch.cat([inputs[i] for i in names])
-    return x.detach(), request.detach()
-
-
-@leaf
-def _first_layer(
-    pairs: nn.ModuleDict,
-    bias: Tensor,
-    places: tuple[tuple[int, ...], ...],
-    request: Tensor,
-    x: Tensor,
-    gates: Tensor,
-) -> Tensor:
-    ours, theirs = (constants((each,), x.device)[0] for each in places)
-    sides = [x.index_select(1, theirs), gates.index_select(1, ours), gates.index_select(1, theirs)]
-    count, extra = x.shape[0], 0
-    if tracing.mode() == "eager" and blas.keeps_code_by_shape(bias, count, len(bias)):
-        extra = blas.standard_size(count) - count
-        sides = [F.pad(t, (0, 0) * (t.dim() - 1) + (0, extra)) for t in sides]
-    sides = [t.to(bias.dtype) for t in (request, *sides)]
-    with without_autocast(bias):
-        total = sum([part(*sides) for part in pairs.values()], bias)
-    return total[:count] if extra else total
+    return inputs
 
 
 class Ranker(Model):
-    """A frozen copy of a FiBiNET, from `FiBiNET.ranker`, that scores N items for one request.
+    """A frozen copy of a model, from its `ranker` method, that scores N items for one request.
 
-    It takes the model's mapping, with one row for each of `request_fields` and N for the others,
-    and gives the logits of the model in eval mode, `[N]`. They have no gradient.
+    It takes the model's inputs, with one row for each of `request_fields` and N for the others. It
+    gives the logits of the model in eval mode, `[N]` or `[N, num_tasks]`, which have no gradient.
+    Any number of threads may call it at once.
 
     Example:
         >>> from gatekern.models import Categorical, FiBiNET
@@ -264,41 +137,141 @@ class Ranker(Model):
         torch.Size([50])
     """
 
-    bias: Tensor
-    _ATTRIBUTES: ClassVar = {
-        "senet_activation": "senet.activation",
-        "request_fields": "request_fields",
-    }
+    _ATTRIBUTES: ClassVar[dict[str, str]] = {"request_fields": "request_fields"}
+    _packed: _Packed | None = None
 
-    def __init__(
-        self, model: Any, request_fields: Iterable[str | int], weights: Weights, bias: Tensor
-    ) -> None:
+    def __init__(self, model: Any, request_fields: Iterable[str | int]) -> None:
+        """A subclass then takes what it needs from the frozen `model`, and calls `eval`."""
         super().__init__()
         config = model._config() if model._built_from.named else model._built_from  # a pickle's
-        self._built_from, self._code = replace(config, model="Ranker"), model._code
-        names: list[Any] = list(range(weights.fields))
-        if isinstance(model.embedding, FieldEmbedding):
-            names = [field.name for field in model.embedding.layout.fields]
-        request = _places(request_fields, names)
-        items = [i for i in range(len(names)) if i not in request]
+        self._built_from, self._code = replace(config, model=_name(config.model)), model._code
+        layout = next(model._layouts(), None)
+        ready = (getattr(module, "sizes", None) for module in model.modules())
+        names: Sequence[Any] = (
+            [p.name for p in layout.places] if layout else range(next(filter(None, ready))[0])
+        )
+        request = _indices(request_fields, names)
         self.request_fields = tuple(names[i] for i in request)
-        self._places = tuple(request), tuple(items)  # not buffers, which averaging would change
-        self.embedding, self.senet = model.embedding, model.senet
-        self.head, self.linear = model.head, model.linear
-        self.pairs = pair_parts(weights, request, items)
-        self.register_buffer("bias", bias.detach())
-        self.eval()
+        # The request's fields and the items', by index. Averaging would change a buffer.
+        self._places = tuple(request), tuple(i for i in range(len(names)) if i not in request)
 
-    def train(self, mode: bool = True) -> Self:
-        """It stays in eval mode."""
-        return super().train(False)
+    def _in_plain_ops(self, inputs: Inputs, *others: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _write(self, w: Writer, scenario: int | None) -> Slot:
+        """Writes the formula for the engine and returns the logits' slot, or raises Unsupported."""
+        raise NotImplementedError
+
+    def _scenarios(self) -> Iterable[int | None]:
+        """Each has its own program."""
+        return [None]
+
+    def _engines(self) -> dict[int | None, Engine]:
+        """Packed again if the ranker was edited, moved or loaded into since the last time."""
+        if (packed := self._packed) is None or not packed.fits(self):
+            with private.without_function_modes():  # such as a default device
+                packed = self._packed = _Packed(self)
+        return packed.engines
+
+    def _natively(self, inputs: Inputs, scenario: int | None = None) -> Tensor | None:
+        if tracing.mode() != "eager" or not isinstance(inputs, Mapping | list | tuple):
+            return None
+        if not (backend := _cpu_backend()) or not (engine := self._engines().get(scenario)):
+            return None
+        return engine(backend, inputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        x, request = _embed(self.embedding, inputs, self.request_fields)
-        gates = self.senet.importances(x)
-        first = _first_layer(self.pairs, self.bias, self._places, request, x, gates)
-        linear = self.linear(inputs if isinstance(self.embedding, FieldEmbedding) else x)
-        return linear.flatten(1).sum(1).detach() + self.head(first).squeeze(1)
+        logits = self._natively(inputs)
+        return self._in_plain_ops(inputs).detach() if logits is None else logits
+
+    def train(self, mode: bool = True) -> Self:
+        """It stays in eval mode. `load` ends with this call, which packs before any request."""
+        super().train(False)
+        if tracing.mode() == "eager" and selection.DEFAULT_CPU:
+            self._engines()
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._packed = None
+        super()._load_from_state_dict(*arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_packed"}
 
     def extra_repr(self) -> str:
         return f"request_fields={list(self.request_fields)}"
+
+
+class ModelRanker(Ranker):
+    """A ranker that holds the whole frozen model, as `model`."""
+
+    def __init__(self, model: Model, request_fields: Iterable[str | int]) -> None:
+        _edits.settle(own := frozen(model._whole()))
+        super().__init__(own, request_fields)
+        self.model: Any = own
+        self.eval()
+
+    def _config(self) -> Config:
+        config, own = self.model._config(), super()._config()
+        request = {"request_fields": own.arguments["request_fields"]}
+        return Config(own.model, config.arguments | request, [*config.named, *request])
+
+    def _current_code(self) -> dict[str, Any]:
+        return self.model._current_code()
+
+    def _answers(self) -> Tensor | None:
+        return self.model._answers()  # type: ignore[no-any-return]
+
+    def _first_layer(self, linear: Any, x: Tensor) -> Tensor:
+        """`linear(x.flatten(1))` for `x [N, F, D]`, which multiplies the request's fields once."""
+        if not (all(self._places) and _edits.is_plain(linear, nn.Linear)):
+            return linear(x.flatten(1))
+        return _split_linear(x, linear.weight, linear.bias, self._places[1])
+
+    def _stack(self, layers: Any, x: Tensor) -> Tensor:
+        """An MLP on `x [N, F, D]`, which starts with `_first_layer`."""
+        first, *others = layers
+        return run_layers(others, self._first_layer(first, x))
+
+
+@leaf
+def _split_linear(x: Tensor, weight: Tensor, bias: Tensor | None, items: tuple[int, ...]) -> Tensor:
+    index = constants((items,), x.device)[0]
+
+    def of_items(t: Tensor) -> Tensor:
+        if items[-1] - items[0] == len(items) - 1:
+            return t[:, items[0] : items[-1] + 1].flatten(1)
+        return t.index_select(1, index).flatten(1)
+
+    request = x[:1].sum(0, keepdim=True).index_fill(1, index, 0)  # one row, even with no items
+    once = F.linear(request.flatten(1), weight, bias)
+    return torch.addmm(once, of_items(x), of_items(weight.unflatten(1, x.shape[1:])).T)
+
+
+def _name(model: str) -> str:
+    """A ranker's `Config.model`. FiBiNET's was the first, and files know it by the short name."""
+    return "Ranker" if model == "FiBiNET" else f"{model}.ranker"
+
+
+def with_ranker(kind: Class) -> Class:
+    """Lets `load` build the ranker of this class of model from its config."""
+
+    def build(request_fields: Sequence[Any], **others: Any) -> Any:
+        return cast(Any, kind)(**others).ranker(request_fields)
+
+    register(_name(kind.__name__), build)
+    return kind
+
+
+def for_example(model: Any, example: Mapping[str, Tensor], others: Iterable[Tensor]) -> nn.Module:
+    """What `export` traces: if `example` is a request, the model's ranker, and otherwise the model.
+
+    A request has some fields of one row, and one row in each of `others`, such as `scenario`.
+    """
+    if not hasattr(model, "ranker") or any(len(t) != 1 for t in others):
+        return model
+    names = [p.name for layout in model._layouts() for p in layout.places]
+    if request := [name for name in names if len(example.get(name, ())) == 1]:
+        with suppress(RuntimeError):  # FiBiNET has an edit that only the whole model keeps
+            return model.ranker(request)
+    return model

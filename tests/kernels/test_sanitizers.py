@@ -22,7 +22,7 @@ FILES = [
         *("bad_input", "backends", "properties", "table_update", "fibinet_plus", "rounding"),
     )
 ]
-CPU_FILES = [file_of("dense_routes"), file_of("distinct_pairs")]
+CPU_FILES = [file_of("dense_routes"), file_of("distinct_pairs"), file_of("engine")]
 GPU_FILES = [
     file_of(name)
     for name in ("bilinear_gpu", "blocks", "gpu_modules", "launches", "plans", "ranker")

@@ -124,9 +124,10 @@ def test_the_requests_fields_meet_the_first_layer_once(kind, exported):
     inputs = {name: torch.randint(5, (100 if name == "c" else 1,)) for name in "abcd"}
     others = {} if kind == "POSO" else {"scenario": torch.tensor([1])}
     model = POSO(fields, 32, ["a"], [16]) if kind == "POSO" else MultiFS(fields, 32, 3, "dnn", [16])
-    program = export(model.eval(), inputs, **others).module()
-    with Products() as counter:
-        program(**inputs, **others) if exported else model(inputs, **others)
+    ranker = model.ranker(list("abd"))
+    program = export(ranker, inputs, **others).module()
+    with Products() as counter:  # under which the ranker runs in plain ops
+        program(**inputs, **others) if exported else ranker(inputs, **others)
     assert 1 < counter.terms / (100 * 32 * 16) < 1.2  # of 4 on whole rows
 
 
@@ -139,8 +140,9 @@ def test_a_request_runs_its_own_tower_alone():
             return super().forward(x.flatten(1))
 
     model = MultiFS(FIELDS, 4, 3, lambda fields, width: Tower(fields * width, 1)).eval()
-    model(batch(), torch.tensor([1]))
-    assert calls == [model.towers[1]]
+    ranker = model.ranker([])
+    ranker(batch(), torch.tensor([1]))
+    assert calls == [ranker.model.towers[1]]
 
 
 @pytest.mark.parametrize("options", [{}, {"context": True}, {"context": True, "num_tasks": 2}])

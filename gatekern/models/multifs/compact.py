@@ -1,6 +1,6 @@
 """A selected MultiFS model with only the rows that it uses, which may be stored in fewer bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -11,12 +11,16 @@ from ...fields.kinds import Field
 from ...fields.layout import FieldLayout, Inputs
 from ...io.config import configured, copied
 from ...io.held import Held
+from ...nn._edits import is_plain
 from ...nn.linear import Embedded
 from ...nn.mlp import Stack
 from ...runtime import checks, tracing
 from ...runtime.checks import Device, Factory
+from ...serving.ranker import Ranker, with_ranker
+from ...serving.writer import Table
 from ..field_model import FieldModel, Ids
-from .routing import is_request, pads, route_batch, run_towers, serve, with_scenario
+from .ranker import MultiFSRanker
+from .routing import Route, pads, route_batch, run_towers, with_scenario
 from .towers import TowerFactory, answers, build_towers, run_tower
 
 _LEVELS = 127
@@ -105,7 +109,7 @@ def _embed_one(
             )
         rows = rows.masked_fill(foreign.unsqueeze(1), weight.shape[0])  # fails the lookup
     vectors = lookup.pool(look_up_packed(rows, weight, scale))
-    return Embedded(vectors, lookup.ids(), None, lookup.one_row)
+    return Embedded(vectors, lookup.ids())
 
 
 @tracing.leaf
@@ -115,6 +119,7 @@ def _rows(ids: Tensor, scenario: Tensor, row_of: Tensor, kept: Tensor) -> Tensor
     return rows * kept[rows, scenario.unsqueeze(1)]
 
 
+@with_ranker
 @configured
 class CompactMultiFS(FieldModel):
     """An inference model, from `MultiFS.compact` or `load`. It takes the original ids.
@@ -179,18 +184,49 @@ class CompactMultiFS(FieldModel):
         return super().__getattr__(name)
 
     def forward(self, inputs: Inputs, scenario: Tensor | None = None) -> Tensor:
-        table = self.weight, self.scale
         if self.scenario is not None:
-            x = _embed_one(self.layout, inputs, scenario, self.scenario, self.row_of, *table)
-            return run_tower(self.towers[0], x)
-        request, count = is_request(self.towers, scenario), len(self.towers)
-        padded = not request and pads(self.towers, scenario)
+            return run_tower(self.towers[0], self._tower_inputs(inputs, scenario)[0])
+        route, parts = self._routed(inputs, scenario, padded := pads(self.towers, scenario))
+        return route.restore(run_towers(self.towers, parts, route if padded else None))
+
+    def _routed(
+        self, inputs: Inputs, scenario: Tensor | None, padded: bool
+    ) -> tuple[Route, list[Embedded]]:
+        count = len(self.towers)
         route = route_batch(self.layout, inputs, scenario, count, padded, True, self.weight)
         rows = _rows(route.rows, route.scenario, self.row_of, self.kept)
-        parts = route.split(look_up_packed(rows, *table))
-        if request:
-            return serve(self.towers, parts)
-        return route.restore(run_towers(self.towers, parts, route if padded else None))
+        return route, route.split(look_up_packed(rows, self.weight, self.scale))
+
+    def _tower_inputs(self, inputs: Inputs, scenario: Tensor | None) -> list[Embedded]:
+        """The fields of each tower's own samples."""
+        if self.scenario is None:
+            return self._routed(inputs, scenario, False)[1]
+        table = self.row_of, self.weight, self.scale
+        return [_embed_one(self.layout, inputs, scenario, self.scenario, *table)]
+
+    def ranker(self, request_fields: Iterable[str]) -> Ranker:
+        """A frozen copy that scores many items for one request. See `Ranker`.
+
+        Args:
+            request_fields: the names of the fields that all of a call's items have in common, such
+                as the user's. The ranker takes a `scenario` of one row, if this model needs one.
+        """
+        return MultiFSRanker(self, request_fields)
+
+    def _is_plain(self) -> bool:
+        return is_plain(self, CompactMultiFS)
+
+    def _table_of(self, scenario: int) -> tuple[Table, int]:
+        """For the ranker's engine: the table as this scenario reads it, and D."""
+        weight, width = self.weight, self.weight.shape[1]
+        scale = self.kept[:, scenario].float() if self.scenario is None else None
+        if self.scale is not None:
+            own = self.scale.flatten().expand(len(weight))
+            own = own / _LEVELS if weight.dtype == torch.int8 else own.contiguous()
+            scale = own if scale is None else own * scale
+        if weight.dtype == torch.int8:  # the engine reads four values as an int32
+            weight = (F.pad(weight, (0, -width % 4)) if width % 4 else weight).view(torch.int32)
+        return Table(weight, self.row_of, scale), width
 
     def _holders(self) -> Iterator[tuple[FieldLayout, nn.Module]]:
         yield self.layout, self

@@ -1,7 +1,7 @@
 """MultiFS: the model, and its life cycle of searching, selecting, rewinding and compacting."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -18,20 +18,26 @@ from ...io.config import Config, Unknown, configured, frozen
 from ...io.held import Snapshot
 from ...nn import _edits
 from ...nn._edits import is_plain
+from ...nn.linear import Embedded
 from ...nn.masked_embedding import MaskedEmbedding
 from ...nn.mlp import Stack
+from ...ops.masked_embedding import masked_embedding
 from ...runtime import checks
 from ...runtime.checks import Device, Factory, check_not_negative, check_positive
+from ...serving.ranker import Ranker, with_ranker
+from ...serving.writer import Table
 from ..field_model import FieldModel
 from . import loss, selection
 from .compact import CompactMultiFS, kept_rows, pack
-from .routing import is_request, pads, route_batch, run_towers, serve
+from .ranker import MultiFSRanker
+from .routing import pads, route_batch, run_towers
 from .selection import Ids, Selection
 from .towers import TowerFactory, answers, build_towers, normalises, tower_axes
 
 _WEIGHTS = "shared_loss", "shared_l1", "own_l1", "orthogonality"
 
 
+@with_ranker
 @configured
 class MultiFS(FieldModel):
     """Learns which feature values each scenario needs. Each scenario has its own tower.
@@ -139,8 +145,7 @@ class MultiFS(FieldModel):
         labels: Tensor | None = None,
         sample_weight: Tensor | None = None,
     ) -> Any:
-        request = labels is None and is_request(self.towers, scenario)
-        padded = not request and pads(self.towers, scenario)
+        padded = pads(self.towers, scenario)
         plain = is_plain(self.embedding, MaskedEmbedding)
         route = route_batch(self.layout, inputs, scenario, len(self.towers), padded, plain)
         with_loss = loss.wanted(route.scenario, labels, sample_weight)
@@ -152,12 +157,34 @@ class MultiFS(FieldModel):
             rows, route.scenario, return_shared=with_shared, return_penalties=penalties
         )
         parts = loss.tower_inputs(route, embedded, with_shared)
-        if request and not with_shared:
-            return serve(self.towers, parts)
         outputs = run_towers(self.towers, parts, route if padded else None)
         criterion = loss.traceable(self.criterion, route)
         weights = self.shared_loss, self.shared_l1, self.own_l1, self.orthogonality
         return loss.result(route, outputs, embedded, labels, sample_weight, criterion, weights)
+
+    def ranker(self, request_fields: Iterable[str]) -> Ranker:
+        """A frozen copy that scores many items for one request. See `Ranker`.
+
+        Args:
+            request_fields: the names of the fields that all of a call's items have in common, such
+                as the user's. The ranker also takes a `scenario` of one row.
+        """
+        return MultiFSRanker(self, request_fields)
+
+    def _is_plain(self) -> bool:
+        return is_plain(self, MultiFS) and is_plain(self.embedding, MaskedEmbedding)
+
+    def _tower_inputs(self, inputs: Inputs, scenario: Tensor) -> list[Embedded]:
+        """For the ranker's plain ops: the masked fields of each tower's own samples."""
+        route = route_batch(self.layout, inputs, scenario, len(self.towers), False, False)
+        return route.split(self.embedding(route.rows, route.scenario))
+
+    def _table_of(self, scenario: int) -> tuple[Table, int]:
+        """For the ranker's engine: the table with this scenario's masks, and D."""
+        weight, gating = self._table.weight, self._table._gate_arguments()
+        ids, ones = torch.arange(len(weight)).unsqueeze(0), weight.new_ones(len(weight), 1)
+        masks = masked_embedding(ids, torch.tensor([scenario]), ones, **gating)
+        return Table(weight, scale=masks.flatten()), weight.shape[1]
 
     @property
     def _table(self) -> MaskedEmbedding:

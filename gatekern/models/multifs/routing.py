@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...distributed.tensors import is_distributed
 from ...fields.layout import FieldLayout, Inputs
 from ...fields.lookup import Lookup
 from ...nn._edits import is_plain
@@ -95,14 +94,13 @@ class SortedRoute(Route):
         self.inverse, counts = order.argsort(), self.own.sum(0)
         # jit.trace would keep Python numbers as constants.
         self.counts = list(counts.unbind()) if tracing.mode() == "jit" else counts.tolist()
-        self.one_row = lookup.one_row if plain else ()
         if plain and scenario.is_cpu and tracing.mode() in ("eager", "compile"):
             self.ids = self.lookup.ids()
 
     def split(self, vectors: Tensor) -> list[Embedded]:
         parts = self.lookup.pool(vectors).split(self.counts)
         ids: Any = [None] * len(parts) if self.ids is None else self.ids.split(self.counts)
-        return [Embedded(x, ids[k], None, self.one_row) for k, x in enumerate(parts)]
+        return [Embedded(x, ids[k]) for k, x in enumerate(parts)]
 
     def in_order(self, t: Tensor) -> Tensor:
         return t[self.inverse]
@@ -113,21 +111,6 @@ class SortedRoute(Route):
 
 def _must_wait(scenario: object) -> bool:
     return isinstance(scenario, Tensor) and not scenario.is_cpu
-
-
-def is_request(towers: nn.ModuleList, scenario: object) -> bool:
-    """Whether an eval-mode call has one scenario for all samples, so only one tower need run.
-
-    On a GPU, finding that tower waits for the device, which a graph cannot.
-    """
-    if towers.training or not isinstance(scenario, Tensor) or tracing.mode() == "jit":
-        return False
-    if scenario.dim() != 1 or scenario.shape[0] != 1:
-        return False
-    if not _must_wait(scenario):
-        return True
-    eager = tracing.mode() == "eager"
-    return scenario.is_cuda and eager and not torch.cuda.is_current_stream_capturing()
 
 
 def pads(towers: nn.ModuleList, scenario: object) -> bool:
@@ -166,11 +149,3 @@ def run_towers(
     shared = padded.own.new_ones(parts[0].vectors.shape[0] - padded.own.shape[0], len(towers))
     counted = torch.cat([shared, padded.own]).split(1, 1)
     return [run_among(tower, parts[k].vectors, counted[k]) for k, tower in enumerate(towers)]
-
-
-def serve(towers: nn.ModuleList, parts: Sequence[Embedded]) -> Tensor:
-    """A request's logits. The idle towers run only if a graph or another rank may need the call."""
-    every = list(range(len(towers)))
-    if tracing.mode() == "eager" and not is_distributed():
-        every = [k for k in every if len(parts[k].vectors)] or every
-    return torch.cat([run_tower(towers[k], parts[k]) for k in every])

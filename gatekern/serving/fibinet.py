@@ -1,0 +1,309 @@
+"""FiBiNET's ranker, whose first layer is the sum of three parts: the pairs of two request fields,
+of a request field and an item field, and of two item fields.
+
+In plain ops each part takes the request's R fields, `[R, D]`, and the items' I fields, `[N, I, D]`,
+with their gates, `[N, R]` and `[N, I]`. It gives its pairs' share of the layer, `[N, H]`. A gate is
+a scalar, so a reweighted pair is the product of the plain fields, times both gates. For the native
+engine, each part lists its pairs in `blocks`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations, product
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..fields.layout import Inputs
+from ..fields.lookup import constants
+from ..models.embedding import FieldEmbedding
+from ..nn.senet import SENet
+from ..ops import blas
+from ..ops.bilinear_interaction import bilinear_interaction
+from ..ops.bilinear_linear import bilinear_linear
+from ..ops.common import without_autocast
+from ..runtime import tracing
+from ..runtime.tracing import leaf
+from . import engine
+from .engine import ABSENT, Slot
+from .ranker import Ranker, check_request
+from .writer import Unsupported, Writer, in_panels, stock
+
+Pairs = Sequence[tuple[int, int]]
+TILE = 512  # items that the engine takes together: the more, the more of them have the same ids
+
+
+class Block(NamedTuple):
+    """M pairs that involve the same item fields. Each tensor has the raw branch, then the other."""
+
+    pairs: Pairs
+    matrices: Tensor  # [2, M, D, D]
+    dense: Tensor  # [2, M * D, H]
+
+
+def _numbers(pairs: Pairs, fields: int) -> list[int]:
+    """Each pair's index among all pairs of so many fields."""
+    return [i * (2 * fields - i - 1) // 2 + j - i - 1 for i, j in map(sorted, pairs)]
+
+
+def _of_pairs(bilinear: Tensor, kind: str, fields: int, pairs: Pairs | None = None) -> Tensor:
+    """Both branches' matrix for each of `pairs`, or else for every pair: `[2, pairs, D, D]`."""
+    pairs = list(combinations(range(fields), 2)) if pairs is None else pairs
+    if kind == "all":
+        return bilinear.unsqueeze(1).repeat(1, len(pairs), 1, 1)
+    return bilinear[:, _numbers(pairs, fields) if kind == "interaction" else list(map(min, pairs))]
+
+
+class Weights(NamedTuple):
+    """The model's own weights, for the raw branch and then for the reweighted one."""
+
+    bilinear: Tensor  # [2, ...]
+    dense: Sequence[Tensor]  # two of [H, P * D]
+    kind: str
+    fields: int
+
+    def matrices(self, pairs: Pairs) -> Tensor:
+        return _of_pairs(self.bilinear, self.kind, self.fields, pairs)
+
+    def among(self, fields: Sequence[int]) -> Tensor:
+        """Both branches' `weight` for `bilinear_interaction` on these fields alone."""
+        if self.kind == "interaction":
+            return self.matrices(list(combinations(fields, 2)))
+        return self.bilinear.clone() if self.kind == "all" else self.bilinear[:, list(fields[:-1])]
+
+    def rows(self, pairs: Pairs, branch: int) -> Tensor:
+        """What each element of each pair adds to the layer: `[pairs, D, H]`."""
+        every = self.dense[branch].unflatten(1, (-1, self.bilinear.shape[-1]))
+        return every[:, _numbers(pairs, self.fields)].permute(1, 2, 0).contiguous()
+
+
+def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+    """`a @ b`, added to `total` if given. Outside a graph it takes the fused ops' library."""
+    if tracing.mode() != "eager":
+        return a @ b if total is None else torch.addmm(total, a, b)
+    if total is None:
+        return blas.product(a, b)
+    blas.add_product(a, b, total)
+    return total
+
+
+class RequestPairs(nn.Module):
+    """The raw pairs are one bias, and each reweighted pair is one row that its gates scale."""
+
+    bilinear: Tensor
+    raw: Tensor
+    reweighted: Tensor
+
+    def __init__(self, weights: Weights, request: Sequence[int]) -> None:
+        super().__init__()
+        self.kind, pairs = weights.kind, list(combinations(request, 2))
+        self.sides = tuple(zip(*combinations(range(len(request)), 2), strict=True))
+        self.register_buffer("bilinear", weights.among(request))
+        self.register_buffer("raw", weights.rows(pairs, 0).flatten(0, 1))
+        self.register_buffer("reweighted", weights.rows(pairs, 1))
+
+    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
+        raw, reweighted = (
+            bilinear_interaction(request.unsqueeze(0), self.bilinear[branch], kind=self.kind)
+            for branch in (0, 1)
+        )
+        rows = (reweighted.transpose(0, 1) @ self.reweighted).squeeze(1)
+        by_field = gates.t().contiguous()  # whole rows are faster to gather
+        left, right = constants(self.sides, gates.device)
+        scales = by_field.index_select(0, left) * by_field.index_select(0, right)
+        return _product(scales.t(), rows) + raw.flatten(1) @ self.raw
+
+    def blocks(self, request: Sequence[int], items: Sequence[int]) -> Iterator[Block]:
+        matrices = _of_pairs(self.bilinear, self.kind, len(request))
+        dense = torch.stack([self.raw, self.reweighted.flatten(0, 1)])
+        yield Block(list(combinations(request, 2)), matrices, dense)
+
+
+class MixedPairs(nn.Module):
+    """Given the request, each pair is a linear function of its item field.
+
+    So the raw pairs add up to one matrix on the items. The reweighted ones cannot, as the request's
+    gates differ from item to item. They are made an item field at a time, which the cache holds.
+    """
+
+    bilinear: Tensor  # [2, I, D, R, D]
+    raw: Tensor  # [I, R * D, H]
+    reweighted: Tensor
+
+    def __init__(self, weights: Weights, request: Sequence[int], items: Sequence[int]) -> None:
+        super().__init__()
+        pairs, count = list(product(items, request)), len(items)
+        matrices = weights.matrices(pairs).unflatten(1, (count, -1)).transpose(2, 3).contiguous()
+        self.request_is_left = tuple(int(r < i) for i, r in pairs)
+        self.register_buffer("bilinear", matrices)
+        for branch, name in enumerate(("raw", "reweighted")):
+            rows = weights.rows(pairs, branch)
+            self.register_buffer(name, rows.view(count, -1, rows.shape[2]))
+
+    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
+        # Field i's R pairs are `item @ maps[branch, i]`: `(r @ W) * item`, or `(item @ W) * r`.
+        projected = (request.t().unsqueeze(2) * self.bilinear).sum(2, keepdim=True)
+        element = torch.arange(request.shape[1], device=request.device)
+        either = projected * (element.view(-1, 1, 1) == element), self.bilinear * request
+        is_left = constants((self.request_is_left,), request.device)[0] > 0
+        maps = torch.where(is_left.view(-1, 1, request.shape[0], 1), *either).flatten(3)
+        total = _product(items.flatten(1), (maps[0] @ self.raw).flatten(0, 1))
+        scales = gates.unsqueeze(2).expand(-1, -1, items.shape[2]).flatten(1)
+        fields = (item_gates.unsqueeze(2) * items).unbind(1)
+        for field, own, rows in zip(
+            fields, maps[1].unbind(), self.reweighted.unbind(), strict=True
+        ):
+            total = _product((field @ own).mul_(scales), rows, total)
+        return total
+
+    def blocks(self, request: Sequence[int], items: Sequence[int]) -> Iterator[Block]:
+        for i, item in enumerate(items):
+            pairs = [(min(item, other), max(item, other)) for other in request]
+            dense = torch.stack([self.raw[i], self.reweighted[i]])
+            yield Block(pairs, self.bilinear[:, i].transpose(1, 2), dense)
+
+
+class ItemPairs(nn.Module):
+    """Two item fields share nothing with the request, so their pairs are as in the model."""
+
+    bilinear: Tensor
+    dense: Tensor
+
+    def __init__(self, weights: Weights, items: Sequence[int]) -> None:
+        super().__init__()
+        self.kind, pairs = weights.kind, list(combinations(items, 2))
+        halves = [weights.rows(pairs, branch).flatten(0, 1).t() for branch in (0, 1)]
+        self.register_buffer("bilinear", weights.among(items))
+        self.register_buffer("dense", torch.stack(halves).contiguous())
+
+    def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
+        raw, reweighted = (
+            bilinear_linear(x, self.bilinear[branch], self.dense[branch], kind=self.kind)
+            for branch, x in enumerate((items, item_gates.unsqueeze(2) * items))
+        )
+        return raw + reweighted
+
+    def blocks(self, request: Sequence[int], items: Sequence[int]) -> Iterator[Block]:
+        matrices = _of_pairs(self.bilinear, self.kind, len(items))
+        dense = self.dense.transpose(1, 2).split(matrices.shape[-1], 1)
+        for p, pair in enumerate(combinations(items, 2)):
+            yield Block([pair], matrices[:, p, None], dense[p])
+
+
+@leaf
+def _embed(embedding: nn.Module, inputs: Any, names: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """All the fields, `[N, F, D]`, and the request's, `[R, D]`, which N = 0 has too."""
+    check_request(inputs, names, by_name := isinstance(embedding, FieldEmbedding))
+    x = embedding(inputs)
+    if not names:
+        request = x.new_zeros(0, x.shape[2])
+    else:
+        request = embedding(inputs, names)[0] if by_name else torch.cat([inputs[i] for i in names])
+    return x.detach(), request.detach()
+
+
+@leaf
+def _first_layer(
+    pairs: nn.ModuleDict,
+    bias: Tensor,
+    places: tuple[tuple[int, ...], ...],
+    request: Tensor,
+    x: Tensor,
+    gates: Tensor,
+) -> Tensor:
+    """The parts' sum and the bias, `[N, H]`. N is padded where BLAS keeps code for each shape."""
+    ours, theirs = (constants((each,), x.device)[0] for each in places)
+    sides = [x.index_select(1, theirs), gates.index_select(1, ours), gates.index_select(1, theirs)]
+    count, extra = x.shape[0], 0
+    if tracing.mode() == "eager" and blas.keeps_code_by_shape(bias, count, len(bias)):
+        extra = blas.standard_size(count) - count
+        sides = [F.pad(t, (0, 0) * (t.dim() - 1) + (0, extra)) for t in sides]
+    sides = [t.to(bias.dtype) for t in (request, *sides)]
+    with without_autocast(bias):
+        total = sum([part(*sides) for part in pairs.values()], bias)
+    return total[:count] if extra else total
+
+
+class FiBiNETRanker(Ranker):
+    """It holds the model's layers by their own names, and `pairs` for `bilinear` and `dense`."""
+
+    bias: Tensor
+    _ATTRIBUTES: ClassVar = Ranker._ATTRIBUTES | {"senet_activation": "senet.activation"}
+
+    def __init__(
+        self, model: Any, request_fields: Iterable[str | int], dense: Sequence[Tensor], bias: Tensor
+    ) -> None:
+        super().__init__(model, request_fields)
+        self.embedding, self.senet = model.embedding, model.senet
+        self.head, self.linear = model.head, model.linear
+        bilinear, (request, items) = (
+            torch.stack([model.bilinear[0], model.bilinear[-1]]),
+            self._places,
+        )
+        weights = Weights(bilinear, dense, model.kind, len(request) + len(items))
+        self.pairs = nn.ModuleDict()
+        if len(request) > 1:
+            self.pairs["request"] = RequestPairs(weights, request)
+        if request and items:
+            self.pairs["mixed"] = MixedPairs(weights, request, items)
+        if len(items) > 1:
+            self.pairs["item"] = ItemPairs(weights, items)
+        self.register_buffer("bias", bias.detach())
+        self.eval()
+
+    def _in_plain_ops(self, inputs: Inputs) -> Tensor:
+        x, request = _embed(self.embedding, inputs, self.request_fields)
+        gates = self.senet.importances(x)
+        first = _first_layer(self.pairs, self.bias, self._places, request, x, gates)
+        linear = self.linear(inputs if isinstance(self.embedding, FieldEmbedding) else x)
+        return linear.flatten(1).sum(1) + self.head(first).squeeze(1)
+
+    def _write(self, w: Writer, scenario: int | None) -> Slot:
+        x, w.tile = w.embedded(self.embedding), TILE
+        width, gates = x[0].width, self._write_gates(w, x)
+        first = w.pointwise(w.constant(self.bias), out=w.slot(len(self.bias), True))
+        request, items = self._places
+        numbers = {i: w.slot(1, True) for i in items}
+        w.steps += [engine.NumberVectors(x=x[i], out=numbers[i]) for i in items]
+        for part in stock(self.pairs, nn.ModuleDict).values():
+            for block in stock(part, RequestPairs, MixedPairs, ItemPairs).blocks(request, items):
+                count = len(block.pairs)
+                shapes = (2, count, width, width), (2, count * width, first.width)
+                if (block.matrices.shape, block.dense.shape) != shapes:
+                    raise Unsupported
+                by = [numbers[i] for i in block.pairs[0] if i in items] + [ABSENT, ABSENT]
+                step = engine.AddPairs(
+                    pairs=torch.tensor([[x[i].place, x[j].place, i, j] for i, j in block.pairs]),
+                    matrices=in_panels(block.matrices.flatten(0, 1)),
+                    weight=in_panels(block.dense.flatten(0, 1)),
+                    size=width,
+                    gates=gates,
+                    first=by[0],
+                    second=by[1],
+                    out=first,
+                )
+                w.steps.append(step)
+        if isinstance(self.linear, FieldEmbedding):
+            terms = w.embedded(self.linear)
+            linear = w.linear(terms, torch.ones(1, len(terms), dtype=torch.float32))
+        else:
+            flatten, *layers = stock(self.linear, nn.Sequential)
+            stock(flatten, nn.Flatten)
+            linear = w.layers(x, layers)
+        return w.pointwise(w.layers([first], [self.head]), plus=linear)
+
+    def _write_gates(self, w: Writer, x: Sequence[Slot]) -> Slot:
+        senet, width = stock(self.senet, SENet), x[0].width
+        reduce = stock(senet.reduce, nn.Linear)
+        if senet.squeeze == "max":
+            hidden = w.linear(w.by_field(x, width, "max"), reduce.weight, reduce.bias)
+        else:  # a sum or a mean is linear too
+            weight = reduce.weight / (width if senet.squeeze == "mean" else 1)
+            hidden = w.linear(x, weight.repeat_interleave(width, 1), reduce.bias)
+        gates = w.pointwise(
+            w.layers([w.pointwise(hidden, "relu")], [senet.expand]), senet.activation
+        )
+        if gates.width != len(x):
+            raise Unsupported
+        return gates
