@@ -64,8 +64,8 @@ def _field(column: Column, columns: Sequence[Column]) -> Field:
         for option in ("max_norm", "scale_grad_by_freq"):
             if getattr(each, option):
                 raise Unfit(f"the table of {name!r} has {option}")
-        if pooling and each.padding_idx is not None and each.weight[each.padding_idx].any():
-            raise Unfit(f"the row at the padding_idx of {name!r} is not zero")
+        if each.padding_idx is not None and each.weight[each.padding_idx].any():
+            raise Unfit(f"the row at the padding_idx of {name!r} is not zero, as ours would be")
     padding, *others = {masked if t.padding_idx is None else t.padding_idx for t in tables}
     if others or masked not in (None, padding):
         raise Unfit(f"{name!r} has more than one padding_idx")
@@ -73,9 +73,7 @@ def _field(column: Column, columns: Sequence[Column]) -> Field:
     size, shares = len(table.weight), None if owner == name else owner
     if pooling:
         return MultiValued(name, size, pooling=pooling, padding_idx=padding, shares=shares)
-    if padding is not None:
-        raise Unfit(f"the table of {name!r} has a padding_idx. Set that to None to train its row")
-    return Categorical(name, size, shares=shares)
+    return Categorical(name, size, padding_idx=padding, shares=shares)
 
 
 def _learns(what: str, parts: Iterable[tuple[str, Tensor]]) -> bool:

@@ -185,6 +185,11 @@ def uneven_layers(model):
     layers[3].p, layers[7].p = 0.5, 0.25
 
 
+def padded(model):
+    (table := model.embedding.embed_dict["f1"]).padding_idx = 2
+    table.weight.data[2] = 0
+
+
 SETTINGS = {
     "none": lambda model: None,
     "frozen tables": lambda model: model.embedding.requires_grad_(False),
@@ -193,6 +198,7 @@ SETTINGS = {
     "frozen layers": lambda model: model.mlp.mlp[:6].requires_grad_(False),
     "a norm in eval mode": lambda model: model.mlp.mlp[5].eval(),
     "uneven layers": uneven_layers,
+    "padding": padded,
 }
 
 
@@ -222,7 +228,7 @@ def test_converted_settings_survive_a_file():
     [
         (lambda m, table: table.requires_grad_(False), r"tables, only some are frozen \(f1\)"),
         (lambda m, _: m.bilinear_interaction.bilinear_layer[1].requires_grad_(False), "layer.1"),
-        (lambda m, table: setattr(table, "padding_idx", 2), "'f1'.*padding_idx|padding_idx.*'f1'"),
+        (lambda m, table: setattr(table, "padding_idx", 2), "padding_idx of 'f1' is not zero"),
         (lambda m, table: setattr(table, "max_norm", 1.0), "'f1' has max_norm"),
         (lambda m, table: setattr(table, "scale_grad_by_freq", True), "'f1' has scale_grad_by"),
         (lambda m, _: m.mlp.mlp.insert(1, m.mlp.mlp.pop(3)), "BatchNorm1d after a Dropout"),
@@ -232,6 +238,16 @@ def test_a_setting_that_ours_lacks_is_refused_by_name(change, message):
     change(model := rechub(dims=[4]), model.embedding.embed_dict["f1"])
     with pytest.raises(ValueError, match=message):
         gatekern.convert(model)
+
+
+def test_fuxictrs_padding_rows_stay_zero_in_a_saved_model():
+    specs = {name: {"padding_idx": 0} for name in peers.names(3)}
+    model = peers.FuxiFiBiNET([5] * 3, 4, [6], "all", specs=specs)
+    gatekern.convert(model).save(file := io.BytesIO())
+    ours, ids = gatekern.models.load(io.BytesIO(file.getvalue())).train(), torch.randint(5, (32, 3))
+    got = trained(ours, lambda m: m(ids).sigmoid())
+    assert_close(got, trained(model, lambda m: peers.predict(m, ids)), rtol=1e-4, atol=1e-5)
+    assert not ours.rows("f1", [0]).any()
 
 
 def test_sparse_tables_stay_sparse():
