@@ -57,6 +57,11 @@ constexpr int64_t kDepthBlock = 512, kRowBlock = 16 * kGroup;
 constexpr int kFewRows = 4;
 constexpr int64_t kStreamAhead = 4096;
 
+// The size, in whole groups, of the fewest equal parts of n > 0 rows that have up to about `most`.
+GK_INLINE int64_t even_share(int64_t n, int64_t most) {
+  return round_up(ceil_div(n, ceil_div(n, most)), kGroup);
+}
+
 // The columns of x, within one block of the depth, that a group multiplies.
 struct ColumnList {
   const uint16_t* columns;
@@ -72,16 +77,21 @@ struct EveryColumn {
 inline constexpr EveryColumn kEveryColumn;
 
 // NaN is not zero, so it propagates.
-inline ColumnList non_zero_columns(RowList x, int64_t rows, int64_t depth, uint16_t* list) {
+template <bool kRectify>
+ColumnList non_zero_columns(RowList x, int64_t rows, int64_t depth, uint16_t* list) {
   int64_t count = 0;
-  const float* own[kGroup];
+  float* own[kGroup];
   for (int i = 0; i < kGroup; ++i) own[i] = x[std::min<int64_t>(i, rows - 1)];
   for (int64_t first = 0; first < depth; first += 64) {
     uint64_t bits = 0;
     for_lanes(std::min<int64_t>(64, depth - first), [&](int64_t k, auto lanes) GK_LAMBDA {
       Bits any{};
 #pragma GCC unroll 8
-      for (int i = 0; i < kGroup; ++i) any |= Bits(load(own[i] + first + k, lanes));
+      for (int i = 0; i < kGroup; ++i) {
+        V v = load(own[i] + first + k, lanes);
+        if constexpr (kRectify) store(own[i] + first + k, v = relu(v), lanes);
+        any |= Bits(v);
+      }
       bits |= uint64_t(lane_bits(any << 1 != 0)) << k;
     });
     for (; bits; bits &= bits - 1) list[count++] = uint16_t(first + __builtin_ctzll(bits));
@@ -195,19 +205,20 @@ inline void multiply_panels(RowList x, int64_t n, int64_t depth, PackedWeight we
 }
 
 // The same, over each group's non-zero columns. The weight must be finite, as 0 * inf is NaN.
+// With `rectify`, x first becomes relu(x).
 inline void multiply_non_zeros(RowList x, int64_t n, int64_t depth, PackedWeight weight,
-                               int64_t first, RowList start, RowList out) {
+                               int64_t first, RowList start, RowList out, bool rectify = false) {
+  const auto list = rectify ? non_zero_columns<true> : non_zero_columns<false>;
   uint16_t lists[kRowBlock / kGroup][kDepthBlock];
   ColumnList terms[kRowBlock / kGroup];
-  const int64_t step = round_up(ceil_div(n, ceil_div(n, kRowBlock)), kGroup);
+  const int64_t step = even_share(n, kRowBlock);
   for (int64_t row = 0; row < n; row += step) {
     const int64_t count = std::min(step, n - row);
     for (int64_t k = 0; k < depth; k += kDepthBlock) {
       const RowList left = x.from_row(row).from_column(k), to = out.from_row(row);
       const RowList from = k ? to : start.from_row(row);
       for_groups(count, [&](int64_t g, int64_t i, int64_t rows) GK_LAMBDA {
-        terms[g] =
-            non_zero_columns(left.from_row(i), rows, std::min(kDepthBlock, depth - k), lists[g]);
+        terms[g] = list(left.from_row(i), rows, std::min(kDepthBlock, depth - k), lists[g]);
       });
       for (int64_t j = 0; j < weight.width; j += kPanel) {
         const Panel panel = weight.at(first + k, j);

@@ -6,6 +6,7 @@
 #include "cpu/entry.h"
 #include "cpu/parallel.h"
 #include "cpu/ranker_pairs.h"
+#include "cpu/ranker_second_layer.h"
 #include "cpu/square_root.h"
 
 namespace gatekern::GK_TARGET {
@@ -55,12 +56,21 @@ GK_INLINE V load_int8(const int8_t* p, Lanes lanes) {
   return __builtin_convertvector(__builtin_convertvector(bytes, Ints), V);
 }
 
+GK_INLINE int64_t row_of(const ReadRows& step, int64_t id) {
+  const int64_t row = step.row_of.present() ? step.row_of.index(id) : id;
+  if (row < 0 || row >= step.table.rows) throw std::out_of_range("a row is out of range");
+  return row;
+}
+
+GK_INLINE float scale_of(const ReadRows& step, int64_t row) {
+  return step.scale.present() ? *step.scale.row<float>(row) : 1.f;
+}
+
 // to = an id's row, or with `adds`, to += that row.
 GK_INLINE void read_row(const ReadRows& step, int64_t id, bool adds, float* to) {
   const Tensor& table = step.table;
-  const int64_t row = step.row_of.present() ? step.row_of.index(id) : id;
-  if (row < 0 || row >= table.rows) throw std::out_of_range("a row is out of range");
-  const float scale = step.scale.present() ? *step.scale.row<float>(row) : 1.f;
+  const int64_t row = row_of(step, id);
+  const float scale = scale_of(step, row);
   for_lanes(step.out.width, [&](int64_t d, auto lanes) GK_LAMBDA {
     const V v = table.dtype == DType::kInt32
                     ? load_int8(reinterpret_cast<int8_t*>(table.row<int32_t>(row)) + d, lanes)
@@ -69,9 +79,28 @@ GK_INLINE void read_row(const ReadRows& step, int64_t id, bool adds, float* to) 
   });
 }
 
+// The usual field, with one float32 row for each sample. Its loop is short enough for the processor
+// to fetch several rows at once.
+void read_single_rows(const ReadRows step, const int64_t* ids, int64_t stride,
+                      const ItemTile& tile) {
+  const RowList out = tile[step.out], last = tile[step.id];
+  with_width(step.out.width, [&, count = tile.count](auto width) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t id = known_id(step, ids[i * stride]), row = row_of(step, id);
+      if (last.data) put_int(last[i], int32_t(id));
+      const float *from = step.table.row<float>(row), scale = scale_of(step, row);
+      width.each([&](int64_t d, auto lanes)
+                     GK_LAMBDA { store(out[i] + d, load(from + d, lanes) * scale, lanes); });
+    }
+  });
+}
+
 void run(const ReadRows& step, const ItemTile& tile) {
   const Column column = column_of(tile, step.column);
   const int64_t* ids = tile.call.ids.row<int64_t>(0) + column.start;
+  const bool single = column.length == 1 && step.padding < 0 && !step.second.present();
+  if (single && step.table.dtype == DType::kFloat32)
+    return read_single_rows(step, ids, column.stride, tile);
   const RowList out = tile[step.out], last = tile[step.id];
   for (int64_t i = 0; i < tile.count; ++i, ids += column.stride) {
     int64_t found = 0;
@@ -119,7 +148,12 @@ void run(const AddRows& step, const ItemTile& tile) {
 void run(const Multiply& step, const ItemTile& tile) {
   const PackedWeight weight(step.weight.row<float>(0), step.x.width, step.out.width);
   multiply_non_zeros(tile[step.x], tile.count, step.x.width, weight, 0, tile[step.start],
-                     tile[step.out]);
+                     tile[step.out], step.rectify);
+}
+
+void run(const MultiplyRectified& step, const ItemTile& tile) {
+  thread_local SecondLayer layer;  // it keeps its plan from a thread's first tile to its last
+  layer.run(step, tile);
 }
 
 template <class Activate>
@@ -233,12 +267,35 @@ void run(const NumberVectors& step, const ItemTile& tile) {
 
 void run(const AddPairs& step, const ItemTile& tile) { PairAdder(step, tile).run(); }
 
-void run_steps(const ItemTile& tile, bool per_item) {
+const Step& step_at(const Program& program, int64_t index) {
+  return *reinterpret_cast<const Step*>(program.steps.row<int64_t>(index));
+}
+
+// Runs those of the steps from `begin` to `end` that write the items' rows, or the request's.
+void run_steps(const ItemTile& tile, int64_t begin, int64_t end, bool per_item) {
   [[maybe_unused]] const FlushSubnormals flush;
-  const Tensor& steps = tile.call.program.steps;
-  for (int64_t s = 0; s < steps.rows; ++s) {
+  for (int64_t s = begin; s < end; ++s) {
     std::visit([&](const auto& step) { step.out.per_item == per_item ? run(step, tile) : void(); },
-               *reinterpret_cast<const Step*>(steps.row<int64_t>(s)));
+               step_at(tile.call.program, s));
+  }
+}
+
+// Only FiBiNET's pairs gain by a large tile. The steps around them take it in blocks of rows, which
+// stay in the cache from one step to the next.
+void run_tile(const ItemTile& tile) {
+  const Program& program = tile.call.program;
+  const auto whole = [&](int64_t s) {
+    const Step& step = step_at(program, s);
+    return std::holds_alternative<AddPairs>(step) || std::holds_alternative<NumberVectors>(step);
+  };
+  for (int64_t begin = 0, end = 0; begin < program.steps.rows; begin = end) {
+    while (end < program.steps.rows && whole(end) == whole(begin)) ++end;
+    const int64_t size = whole(begin) ? tile.count : even_share(tile.count, kRowBlock);
+    for (int64_t i = 0; i < tile.count; i += size) {
+      run_steps({tile.call, tile.request, tile.items.from_row(i), tile.first + i,
+                 std::min(size, tile.count - i), tile.share_begin, tile.share_end},
+                begin, end, true);
+    }
   }
 }
 
@@ -251,15 +308,14 @@ void launch(const RankRequest& call, int threads) {
   const int64_t n = call.out.rows, constants = program.constants.numel();
   float* request = request_row.take<float>(constants);
   std::copy_n(program.constants.row<float>(0), constants, request);
-  run_steps({call, request, {request, 0}, 0, 1}, false);
+  run_steps({call, request, {request, 0}, 0, 1, 0, 1}, 0, program.steps.rows, false);
   if (!n) return;
   Tasks(threads, n, kGrain, n / kFewestItemsPerThread).run([&](int, int64_t begin, int64_t end) {
-    const int64_t tiles = ceil_div(end - begin, program.tile);
-    const int64_t size = std::min(end - begin, round_up(ceil_div(end - begin, tiles), kGroup));
+    const int64_t size = std::min(end - begin, even_share(end - begin, program.tile));
     const RowList items = item_rows.rows(size, program.item_width);
     for (int64_t first = begin; first < end; first += size) {
-      const ItemTile tile{call, request, items, first, std::min(size, end - first)};
-      run_steps(tile, true);
+      const ItemTile tile{call, request, items, first, std::min(size, end - first), begin, end};
+      run_tile(tile);
       for (int64_t i = 0; i < tile.count; ++i)
         std::copy_n(tile[program.result][i], program.result.width, call.out.row<float>(first + i));
     }

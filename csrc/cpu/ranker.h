@@ -37,6 +37,7 @@ struct ItemTile {
   float* request;
   RowList items;
   int64_t first, count;  // which of the call's items these are; (0, 1) for the request's steps
+  int64_t share_begin, share_end;  // all of the items that this thread takes
 
   GK_INLINE RowList operator[](Slot slot) const {
     if (!slot.width) return kZeros;

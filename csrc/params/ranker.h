@@ -55,12 +55,25 @@ struct AddRows {
 };
 
 // out = start + x @ weight, over the columns of x that are not zero. The weight is in panels: see
-// cpu/panels.h.
+// cpu/panels.h. With `rectify`, x first becomes relu(x), in place.
 struct Multiply {
   Slot x;
+  bool rectify;
   Tensor weight;
   Slot start, out;
-  GK_RECORD(Multiply, x, weight, start, out)
+  GK_RECORD(Multiply, x, rectify, weight, start, out)
+};
+
+// out = start + (relu(z) * gate) @ weight, which may be found faster from the knowledge that
+// z = z_start + x @ first. `first` is a plain matrix. `gate`, `z_start` and `start` are the
+// request's. It overwrites z. A program may have only one such step.
+struct MultiplyRectified {
+  Slot z, gate;
+  Tensor weight;
+  Slot start, x;
+  Tensor first;
+  Slot z_start, out;
+  GK_RECORD(MultiplyRectified, z, gate, weight, start, x, first, z_start, out)
 };
 
 // out = activation(x) * times + plus. With `slopes`, the activation is followed by a PReLU.
@@ -115,7 +128,7 @@ struct AddPairs {
 };
 
 using Step = std::variant<ReadNumbers, ReadRows, AddRows, Multiply, Pointwise, ByGroup, DotPairs,
-                          NumberVectors, AddPairs>;
+                          NumberVectors, AddPairs, MultiplyRectified>;
 
 // `steps` holds the bytes of a Step in each row, and `constants` what the request's row starts
 // with. Each item's row has `item_width` floats, and up to `tile` items go through the steps

@@ -248,11 +248,11 @@ def _write_mixture(
     count, tasks = len(body.experts), len(heads)
     if any(head.bias is None or head.weight.shape != (1, heads[0].in_features) for head in heads):
         raise Unsupported
-    experts = [w.layers(x, [expert]) for expert in body.experts]
+    *experts, logits = w.branches(x, [*body.experts, body.tasks])
     each = torch.eye(count, dtype=torch.float32)
     read = w.linear(experts, torch.cat([torch.kron(each, head.weight) for head in heads]))
     gates = w.linear([_write_gate(w, body.gate, code, body.scale)], each.repeat(tasks, 1))
-    shares = w.by_group(w.layers(x, [body.tasks]), count, "softmax")
+    shares = w.by_group(logits, count, "softmax")
     mixed = w.pointwise(w.pointwise(read, times=gates), times=shares)
     sums = torch.eye(tasks, dtype=torch.float32).repeat_interleave(count, 1)
     return w.linear([mixed], sums, torch.cat([head.bias for head in heads]))

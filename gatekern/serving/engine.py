@@ -73,8 +73,21 @@ class AddRows(NamedTuple):
 @kernel("cpu")
 class Multiply(NamedTuple):
     x: Slot
+    rectify: bool
     weight: Tensor
     start: Slot
+    out: Slot
+
+
+@kernel("cpu")
+class MultiplyRectified(NamedTuple):
+    z: Slot
+    gate: Slot
+    weight: Tensor
+    start: Slot
+    x: Slot
+    first: Tensor
+    z_start: Slot
     out: Slot
 
 

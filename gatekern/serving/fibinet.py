@@ -264,7 +264,7 @@ class FiBiNETRanker(Ranker):
         width, gates = x[0].width, self._write_gates(w, x)
         first = w.pointwise(w.constant(self.bias), out=w.slot(len(self.bias), True))
         request, items = self._places
-        numbers = {i: w.slot(1, True) for i in items}
+        numbers = dict(zip(items, w.side_by_side(1, [True] * len(items)), strict=True))
         w.steps += [engine.NumberVectors(x=x[i], out=numbers[i]) for i in items]
         for part in stock(self.pairs, nn.ModuleDict).values():
             for block in stock(part, RequestPairs, MixedPairs, ItemPairs).blocks(request, items):

@@ -9,13 +9,14 @@ and only the items' fields for each item.
 import mmap
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..fields.places import Place, names_of
+from ..fields.places import VALUE_AT_PADDING, Place, names_of
 from ..models.embedding import FieldEmbedding, ReadyEmbeddings
 from ..nn._edits import is_plain
 from ..nn.mlp import MLP, WITHOUT_WEIGHTS, BatchNorm
@@ -25,6 +26,7 @@ from .engine import ABSENT, Column, Engine, Slot
 PADDING, PANEL = 16, 64  # as in csrc/cpu/panels.h
 TILE = 96  # items that go through the layers together, and whose rows stay in the cache
 NARROWEST_TABLE = 128  # for a narrower layer, a field's product costs little more than a lookup
+WIDENING = 3  # a layer widens if it has this many times more units than the items give it inputs
 HUGE_PAGE = 2 << 20
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -106,9 +108,37 @@ def scale_and_shift(module: nn.Module) -> tuple[Tensor, Tensor]:
     return scale, norm.bias - norm.running_mean * scale
 
 
+def _take_linear(layers: list[Any]) -> tuple[Tensor, Tensor]:
+    """Takes a Linear off the list, and any BatchNorm after it. Returns one weight and bias."""
+    linear = stock(layers.pop(0) if layers else None, nn.Linear)
+    weight: Tensor = linear.weight
+    bias = weight.new_zeros(len(weight)) if linear.bias is None else linear.bias
+    if layers and getattr(layers[0], "num_features", None) == len(weight):
+        scale, shift = scale_and_shift(layers.pop(0))
+        return weight * scale[:, None], bias * scale + shift
+    return weight, bias
+
+
 def joined(slots: Sequence[Slot]) -> Slot:
     """One slot for several that lie side by side, in any order."""
     return min(slots)._replace(width=sum(slot.width for slot in slots))
+
+
+class _Part(NamedTuple):
+    """Some inputs of a Linear, and their rows of its transposed weight."""
+
+    slot: Slot
+    rows: Tensor
+
+
+def _runs(parts: Sequence[_Part]) -> list[_Part]:
+    """The sorted parts, with neighbours joined."""
+    runs: list[list[_Part]] = []
+    for part in parts:
+        if not runs or runs[-1][-1].slot.offset + runs[-1][-1].slot.width != part.slot.offset:
+            runs.append([])
+        runs[-1].append(part)
+    return [_Part(joined([p.slot for p in run]), torch.cat([p.rows for p in run])) for run in runs]
 
 
 class Writer:
@@ -122,6 +152,8 @@ class Writer:
         self._columns: dict[Column, int] = {}
         # For each field with few ids: the slot of a sample's id, and every id's vector.
         self._small: dict[Slot, tuple[Slot, Tensor]] = {}
+        # The last widening layer: its result, the request's share of that, and the items' inputs.
+        self._widened: tuple[Slot, Slot, _Part] | None = None
         self.numbers: dict[Any, Slot] = {}  # the inputs of the fields that have no ids
 
     def slot(self, width: int, per_item: bool) -> Slot:
@@ -183,20 +215,22 @@ class Writer:
         The smallest fields, the items' first, will have their rows of a wide layer precomputed.
         Those tables take at most twice the memory of that layer.
         """
-        small, budget = set(), 2 * len(places) * width
+        small, budget = [], 2 * len(places) * width
         for p in sorted(places, key=lambda p: (p.name in self.request, p.rows)):
             if p.kind == "Categorical" and not p.width and p.padding < 0 and p.rows <= budget:
-                small.add(p.name)
+                small.append(p.name)
                 budget -= p.rows
         order = sorted(places, key=lambda p: p.name in small)  # so that the others make one run
         slots = self.side_by_side(width, [p.name not in self.request for p in order])
+        sides = [name not in self.request for name in small]
+        ids = dict(zip(small, self.side_by_side(1, sides), strict=True))
         for p, out in zip(order, slots, strict=True):
             if p.kind in ("Numeric", "Dense"):
                 own = self._numbers(p)
                 matrix = tables[p.width].of(p).rows(p.width or width) if p.rows else None
             else:
                 own, matrix = self.slot(p.width, out.per_item) if p.width else out, None
-                self._read_rows(p, tables[p.width].of(p), p.name in small, own)
+                self._read_rows(p, tables[p.width].of(p), ids.get(p.name, ABSENT), own)
             if p.width:
                 projection = projections[p.width][p.matrix]
                 matrix = projection if matrix is None else (matrix.T * projection).sum(0)[None]
@@ -214,28 +248,28 @@ class Writer:
             self.numbers[p.name] = out
         return self.numbers[p.name]
 
-    def _read_rows(self, p: Place, table: Table, small: bool, out: Slot) -> None:
+    def _read_rows(self, p: Place, table: Table, id_slot: Slot, out: Slot) -> None:
         weight = table.weight.detach().contiguous()
         if weight.shape[1] * (4 if weight.dtype == torch.int32 else 1) < out.width:
             raise Unsupported
-        second = p.second_ids().contiguous() if getattr(p, "firsts", ()) else None
+        second = p.second_ids().contiguous() if p.firsts else None
         step = engine.ReadRows(
             column=self._column(p.name, True, *[None] * (p.kind == "MultiValued")),
             values=p.values,
             unknown=f"hash {p.rule}" if p.unknown == "hash" else p.unknown,
             padding=p.padding,
             negative=p.negative * (p.rule != 1),
-            alias=-(2**31) * getattr(p, "alias", False),
+            alias=VALUE_AT_PADDING * p.alias,
             mean=p.mean,
             table=weight,
             row_of=table.row_of,
             scale=table.scale,
             second=second,
-            id=self.slot(1, out.per_item) if small else ABSENT,
+            id=id_slot,
             out=out,
         )
         self.steps.append(step)
-        if small:
+        if id_slot.width:
             rows = table.rows(out.width)
             self._small[out] = step.id, rows if second is None else rows + rows[second]
 
@@ -247,27 +281,62 @@ class Writer:
         if weight.shape[1] != sum(widths) or not (bias is None or bias.shape == (width,)):
             raise Unsupported
         total = self.constant(weight.new_zeros(width) if bias is None else bias)
-        parts = sorted(zip(x, weight.T.split(widths), strict=True), key=lambda part: part[0])
+        if len(x) == 1 and (out := self._as_second_layer(x[0], weight, total)):
+            return out
+        parts = sorted(map(_Part, x, weight.T.split(widths)), key=attrgetter("slot"))
         for per_item in sorted({slot.per_item for slot in x}):
-            out, own = self.slot(width, per_item), [p for p in parts if p[0].per_item == per_item]
-            small = [p for p in own if p[0] in self._small and width >= NARROWEST_TABLE]
-            if small:
+            own = [part for part in parts if part.slot.per_item == per_item]
+            out, tabled = (
+                self.slot(width, per_item),
+                self._small if width >= NARROWEST_TABLE else (),
+            )
+            if per_item and len(runs := _runs(own)) == 1 and WIDENING * runs[0].slot.width <= width:
+                self._widened = out, total, runs[0]
+            if small := [part for part in own if part.slot in tabled]:
                 self._add_rows(small, total, out)
                 total = out
-            runs: list[list[tuple[Slot, Tensor]]] = []
-            for slot, rows in own:
-                if not any(slot is each for each, _ in small):
-                    if not runs or runs[-1][-1][0].offset + runs[-1][-1][0].width != slot.offset:
-                        runs.append([])
-                    runs[-1].append((slot, rows))
-            for run in runs:
-                packed = in_panels(torch.cat([rows for _, rows in run]))
-                whole = joined([slot for slot, _ in run])
-                self.steps.append(engine.Multiply(x=whole, weight=packed, start=total, out=out))
+            for slot, rows in _runs([part for part in own if part.slot not in tabled]):
+                self._multiply(slot, rows, total, out)
                 total = out
         return total
 
-    def _add_rows(self, parts: Sequence[tuple[Slot, Tensor]], start: Slot, out: Slot) -> None:
+    def _multiply(self, x: Slot, rows: Tensor, start: Slot, out: Slot) -> None:
+        """A product reads x once to find its zeros, and can do a ReLU of x on the way."""
+        last = self.steps[-1]
+        rectify = type(last) is engine.Pointwise and last == (x, "relu", ABSENT, ABSENT, ABSENT, x)
+        if rectify:
+            self.steps.pop()
+        step = engine.Multiply(x=x, rectify=rectify, weight=in_panels(rows), start=start, out=out)
+        self.steps.append(step)
+
+    def _as_second_layer(self, h: Slot, weight: Tensor, bias: Slot) -> Slot | None:
+        """Makes one step of this layer and the ReLU before it, if that is all that has happened to
+        the result of a widening layer. Nothing may read h later.
+
+        csrc/cpu/ranker_second_layer.h explains the gain.
+        """
+        if not self._widened or self._widened[0] != h or len(weight) < NARROWEST_TABLE:
+            return None
+        (_, start, first), last = self._widened, self.steps[-1]
+        after = [step for step in self.steps if step.out == h and type(step) is engine.Pointwise]
+        if len(after) != 1 or after[0] is not last or (last.x, last.activation) != (h, "relu"):
+            return None
+        earlier = any(type(step) is engine.MultiplyRectified for step in self.steps)
+        if earlier or last.slopes.width or last.plus.width or last.times.per_item:
+            return None
+        self.steps[-1] = engine.MultiplyRectified(
+            z=h,
+            gate=last.times if last.times.width else self.constant(weight.new_ones(h.width)),
+            weight=in_panels(weight.T),
+            start=bias,
+            x=first.slot,
+            first=first.rows,
+            z_start=start,
+            out=(out := self.slot(len(weight), True)),
+        )
+        return out
+
+    def _add_rows(self, parts: Sequence[_Part], start: Slot, out: Slot) -> None:
         """A small field's share of a layer is one precomputed row, in place of a product."""
         ids, tables = [], []
         for slot, weight in parts:
@@ -323,21 +392,28 @@ class Writer:
 
     def layers(self, x: Sequence[Slot], modules: Iterable[Any]) -> Slot:
         """Stock layers in a row, on the slots `x` taken as one vector. It leaves x as it is."""
-        layers, given = list(_layers_of(modules)), x
+        return self._in_turn(x, list(_layers_of(modules)), overwrite=False)
+
+    def branches(self, x: Sequence[Slot], stacks: Iterable[nn.Module]) -> list[Slot]:
+        """`layers` for several stacks on the same x, whose first Linears become one product."""
+        rests = [list(_layers_of([stack])) for stack in stacks]
+        weights, biases = zip(*map(_take_linear, rests), strict=True)
+        if len({weight.shape[1] for weight in weights}) != 1:
+            raise Unsupported
+        first, results, offset = self.linear(x, torch.cat(weights), torch.cat(biases)), [], 0
+        for weight, rest in zip(weights, rests, strict=True):
+            results.append(self._in_turn([first.part(offset, len(weight))], rest, overwrite=True))
+            offset += len(weight)
+        return results
+
+    def _in_turn(self, x: Sequence[Slot], layers: list[Any], overwrite: bool) -> Slot:
         while layers:
-            layer = layers.pop(0)
-            if isinstance(layer, nn.Linear):
-                weight, bias = stock(layer, nn.Linear).weight, layer.bias
-                if layers and getattr(layers[0], "num_features", None) == len(weight):
-                    scale, shift = scale_and_shift(layers.pop(0))
-                    weight = weight * scale[:, None]
-                    bias = shift if bias is None else bias * scale + shift
-                x = [self.linear(x, weight, bias)]
-            elif len(x) == 1:
-                out = self.slot(x[0].width, x[0].per_item) if x is given else x[0]
-                x = [self._activation(x[0], layer, out)]
+            if len(x) > 1 or isinstance(layers[0], nn.Linear):
+                x = [self.linear(x, *_take_linear(layers))]
             else:
-                raise Unsupported
+                out = x[0] if overwrite else self.slot(x[0].width, x[0].per_item)
+                x = [self._activation(x[0], layers.pop(0), out)]
+            overwrite = True
         if len(x) != 1:
             raise Unsupported
         return x[0]

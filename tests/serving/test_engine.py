@@ -331,3 +331,45 @@ def test_many_threads_call_one_ranker_which_splits_large_requests(name):
     assert_exact(alone[-1], expected(model, requests[-1]))
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(ranker, requests * 3)), alone * 3)
+
+
+@pytest.mark.parametrize("kind", ["FiBiNET", "POSO", "MultiFS", "compact"])
+def test_buckets_with_values_padded_ids_and_a_history_that_shares_them(kind):
+    fields = [
+        Categorical("count", 6, values=[1, 2, 7], edges=[1.5, 5.0], unknown="row"),
+        Categorical("item", 3, values=["a", "b", "c"], unknown="row"),
+        MultiValued("history", 3, shares="item", unknown="row"),
+        Categorical("padded", 4, padding_idx=2),
+    ]
+    if kind in ("FiBiNET", "POSO"):
+        model = prepared(POSO(fields, 4, ["count"], WIDE) if kind == "POSO" else FiBiNET(fields, 4))
+    else:
+        (model := prepared(MultiFS(fields, 4, 2, hidden_dims=WIDE))).select(keep=0.8)
+        model = model.compact() if kind == "compact" else model
+    raw = {"count": [1, 2, 7, 0, 3, 9, None, 2], "item": "a", "padded": [0, 1, 2, 3] * 2}
+    inputs = model.encode(raw | {"history": [["a", "b"], ["a"], [], ["z", "c"]] * 2})
+    assert (inputs["history"] < -1).any()  # "a" has the id that pads the lists
+    got = natively(model.ranker(["item"]), inputs, *others(model))
+    assert_exact(got, expected(model, inputs, *others(model)))
+
+
+@pytest.mark.usefixtures("_cpu")
+@pytest.mark.parametrize("spread", [0.02, 1.0], ids=["items fire alike", "they do not"])
+@pytest.mark.parametrize("kind", ["POSO", "MultiFS"])
+def test_the_layer_after_a_wide_one(kind, spread):
+    """Where items fire alike, the engine takes the majority's units through it as one matrix."""
+    options = {"hidden_dims": [530, 130], "batch_norm": True}
+    model = (
+        POSO(GATED, 4, ["user"], **options) if kind == "POSO" else MultiFS(GATED, 4, 2, **options)
+    )
+    prepared(model).set_rows("item", spread * model.rows("item"))
+    ranker = model.ranker(["user"])
+    steps = ranker._engines()[1 if others(model) else None].steps
+    assert "MultiplyRectified" in [type(step).__name__ for step in steps]
+    for count in (5, 300, 20):
+        inputs = draw(count, ["user"])
+        inputs["price"] *= spread
+        inputs["price"][-1] = torch.nan
+        assert_exact(
+            natively(ranker, inputs, *others(model)), expected(model, inputs, *others(model))
+        )
