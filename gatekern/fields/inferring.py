@@ -29,6 +29,10 @@ AMOUNT_COUNT = 50  # in an evident amount, a rarer value's own row would only le
 LEAST_MAX_LENGTH = 64
 _SKETCH = 1 << 16  # the most distinct fractions or times of a column that are kept
 _ID_NAME = re.compile(r"(^|[\W_])(?i:ids?)$|[a-z]I[dD]s?$")  # "id", "user_id" or "itemId"
+_AMOUNT_NAME = re.compile(  # "price_cents", "duration_ms" or "viewCount"
+    r"((^|[\W_])|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:price|cents|cost|amount|count|age|days|duration|seconds|ms|time|timestamp)(?![a-z])"
+)
 _ZERO_PADDED = re.compile(r"0[0-9]+")
 _COMMA_LIST = re.compile(r"[0-9]+(,[0-9]+)*")
 _FORMATTED = re.compile(r"[-+]?[$€£¥]? ?(\d{1,3}([,.' ]\d{3})+|\d+)([.,]\d+)? ?[$€£¥%]?")
@@ -291,7 +295,7 @@ def _with_buckets(name: str, known: Any, tally: _Tally, min_count: int) -> Categ
             value = canonical(number_in(value)) if isinstance(value, str) else value
             if isinstance(value, int) and cell not in tally.rounded:
                 own[value] += count
-        if len(numbers) > FEW and _is_amount(numbers, counts):
+        if len(numbers) > FEW and (_AMOUNT_NAME.search(name) or _is_amount(numbers, counts)):
             min_count = max(min_count, AMOUNT_COUNT)
     values = {value for value, count in own.items() if count >= min_count}
     if known is None:

@@ -104,10 +104,11 @@ def test_ids_keep_every_row_that_they_have_as_categories(draw):
     assert field_of(ids).values == field_of(ids, kinds={"x": Categorical}).values
 
 
-def test_a_name_that_says_id_or_a_few_values_need_no_buckets():
-    frame = dict.fromkeys(["user_id", "itemId", "paid"], [*range(50)] * 2) | {"tab": [1, 2] * 50}
-    with_edges = [field.name for field in infer_fields(frame) if field.edges is not None]
-    assert with_edges == ["paid"]
+def test_a_name_settles_what_level_counts_cannot():
+    names = "user_id", "itemId", "paid", "country", "account", "price_cents", "viewCount"
+    fields = infer_fields(dict.fromkeys(names, [*range(50)] * 2) | {"tab": [1, 2] * 50})
+    assert [f.name for f in fields if not f.edges] == ["itemId", "tab", "user_id"]
+    assert [f.name for f in fields if not f.values] == ["price_cents", "viewCount"]
 
 
 PAIRED = Categorical("x", 6, unknown="row", values=[1, 2, 30], edges=[5, 10])
