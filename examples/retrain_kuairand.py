@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 from gatekern.models import POSO, infer_fields, load
 
 BATCH_SIZE = 512
+HISTORY_UNTIL = 20220502  # the first model trains on all days up to this one
 CONTEXT = ["user_id", "video_id", "tab", "hourmin", "duration_ms"]  # the others leak the label
 
 
@@ -52,7 +53,7 @@ def main() -> None:
     except (OSError, KeyError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
     model = None
-    for date, day in log.groupby("date"):
+    for date, day in log.groupby(log.date.clip(lower=HISTORY_UNTIL)):
         frame = day.drop(columns=["date", "is_click"])
         if model:
             with torch.no_grad():

@@ -167,9 +167,7 @@ class FieldLayout(nn.Module):
         columns, single, batch = read(self.places, inputs, table)
         if single:
             columns = [c.expand(batch, *c.shape[1:]) for c in columns]
-        lookup = self._whole[int(self.training)].groups[0][0].locate(columns)
-        # In training, each sample draws its own unknown ids, so no field has one row for all.
-        return lookup._replace(one_row=() if self.training else single)
+        return self._whole[int(self.training)].groups[0][0].locate(columns)
 
 
 def standardised(p: Place, column: Tensor) -> Tensor:

@@ -84,8 +84,7 @@ class Lookup(NamedTuple):
     lengths: tuple[int, ...]  # each field's number of columns, if there are multi-valued fields
     field: Tensor  # [N]: the field of each column
     mean: Tensor  # [N]: whether that field takes the mean of its rows, and not their sum
-    one_row: tuple[bool, ...] = ()  # as in `Embedded`
-    second: tuple[int, ...] = ()  # for each field, which second row is its own, from 1; or else 0
+    paired: tuple[int, ...] = ()  # the fields that have a second row
 
     def reordered(self, order: Tensor) -> "Lookup":
         numbers, present = (t if t is None else t[order] for t in (self.numbers, self.present))
@@ -117,15 +116,13 @@ class Lookup(NamedTuple):
 
     def first(self, t: Tensor) -> Tensor:
         """`[B, N, ...]` without the columns of the second rows."""
-        return t[:, : -max(self.second)] if self.second else t
+        return t[:, : -len(self.paired)] if self.paired else t
 
     def pool(self, vectors: Tensor) -> Tensor:
         """From the vectors of `rows`, `[B, N, D]`, to one for each field, `[B, F, D]`."""
         dtype, scale = vectors.dtype, None if self.numbers is None else self.numbers.unsqueeze(2)
-        if self.second:
-            vectors, second = vectors.split(
-                [vectors.shape[1] - max(self.second), max(self.second)], 1
-            )
+        if count := len(self.paired):
+            vectors, second = vectors.split([vectors.shape[1] - count, count], 1)
         if self.present is not None:
             vectors, present = (
                 vectors.to(torch.promote_types(dtype, torch.float32)),
@@ -134,9 +131,9 @@ class Lookup(NamedTuple):
             counted = (self.mean * present).unsqueeze(2).to(vectors.dtype)
             vectors, counts = self._sums(present, vectors, counted)
             scale = (1 if scale is None else scale) / counts.clamp(min=1)
-        if self.second:  # the fields that have none add the zeros in front
-            which = constants((self.second,), vectors.device)[0]
-            vectors = vectors + F.pad(second, (0, 0, 1, 0)).index_select(1, which)
+        if self.paired:
+            paired = constants((self.paired,), vectors.device)[0]
+            vectors = vectors.index_add(1, paired, second.to(vectors.dtype))
         return vectors if scale is None else (vectors * scale).to(dtype)
 
 
@@ -157,8 +154,6 @@ class Group:
         self.number = tuple(n if kinds[i] == "Numeric" else 0 for i, n in enumerate(numbered))
         self.alias = any(p.alias for p in places)
         self.paired = tuple(i for i, p in enumerate(places) if p.firsts)
-        numbered = accumulate(int(bool(p.firsts)) for p in places)
-        self.second = tuple(n if p.firsts else 0 for p, n in zip(places, numbered, strict=True))
         # Those fields' `firsts` as rows of the table, filled up to one length with a row past it.
         most = max(len(p.firsts) for p in places)
         self.firsts = tuple(
@@ -227,7 +222,7 @@ class Group:
         rows, present = torch.cat([lookup.rows, buckets + passed], 1), lookup.present
         if present is not None:
             present = torch.cat([present, passed >= 0], 1)
-        return lookup._replace(rows=rows, present=present, second=self.second)
+        return lookup._replace(rows=rows, present=present, paired=self.paired)
 
     def ids(self, lookup: Lookup) -> Tensor:
         """`[B, F]`: each field's one row, or -1 for a field that pools several."""

@@ -175,7 +175,7 @@ def _embed(
         scales = joined(
             [one if p.scales is None else p.scales for p, one in zip(parts, ones, strict=True)]
         )
-    return Embedded(joined([part.vectors for part in parts]), ids, scales, one_row)
+    return Embedded(joined([part.vectors for part in parts]), ids, scales)
 
 
 @leaf

@@ -33,7 +33,6 @@ class Embedded(NamedTuple):
     vectors: Tensor
     ids: Tensor | None = None
     scales: Tensor | None = None
-    one_row: tuple[bool, ...] = ()
 
     def scaled(self) -> Tensor:
         """The fields as a model's formula reads them, `[B, F, D]`."""

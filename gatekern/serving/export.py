@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..fields.encoding import keyword
 from ..fields.layout import FieldLayout
 from ..fields.places import Place
+from .ranker import for_example
 
 
 def _filled(t: Tensor, place: Place | None) -> Tensor:
@@ -59,7 +60,8 @@ def export(
     NaN as a missing number, as `encode` does.
 
     Args:
-        model: a model or a ranker.
+        model: a model or a ranker. If some fields have one row, a model is exported as its ranker,
+            which does their share of the work once.
         example: a batch. Its tensors with one row keep one row, and the others take any number.
         others: the model's further arguments, such as `scenario`.
 
@@ -83,6 +85,7 @@ def export(
     for t in named.values():
         rows = torch.export.Dim.DYNAMIC if len(t) > 1 else torch.export.Dim.STATIC
         shapes[t] = [rows, *[torch.export.Dim.AUTO] * (t.dim() - 1)]
+    model = for_example(model, example, others.values())
     modes = {module: module.training for module in model.modules()}
     try:
         wrapped = _by_name(model, list(named), list(others)).eval()

@@ -591,3 +591,14 @@ def test_a_categorical_padding_reads_zeros_and_learns_nothing(as_matrix):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["FiBiNET", "FiBiNETPlus", "POSO", "compact"])
+@pytest.mark.parametrize("request_fields", [["user", "tags"], ["city", "price"]])
+def test_a_ranker_reads_second_rows_and_shared_lists(name, request_fields):
+    frame = log() | {"seen": [["Lima", "Oslo"], ["Lima"], [], ["Bern"]] * 100}
+    fields = infer_fields(frame, shares={"seen": "city"})
+    model = BUILD[name]([*fields, Categorical("padded", 3, padding_idx=1)]).eval()
+    batch = model.encode(frame | {"user": frame["user"] + 20, "padded": np.arange(400) % 3})
+    batch |= {key: batch[key][:1] for key in request_fields}
+    assert_close(model.ranker(request_fields)(batch), model(batch), rtol=1e-4, atol=1e-4)

@@ -374,4 +374,4 @@ def test_daily_retraining_grows_and_learns(source, command, monkeypatch):
         monkeypatch.setattr(retrain_kuairand, "BATCH_SIZE", batch_size)
     days = re.findall(r"AUC (\S+) .* knows (\d+)", command(retrain_kuairand, "--data", folder).out)
     assert int(days[0][1]) < int(days[-1][1])
-    assert float(days[-1][0]) >= 0.722
+    assert min(float(auc) for auc, _ in days) >= 0.722

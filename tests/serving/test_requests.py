@@ -125,7 +125,7 @@ def test_the_requests_fields_meet_the_first_layer_once(kind, exported):
     others = {} if kind == "POSO" else {"scenario": torch.tensor([1])}
     model = POSO(fields, 32, ["a"], [16]) if kind == "POSO" else MultiFS(fields, 32, 3, "dnn", [16])
     ranker = model.ranker(list("abd"))
-    program = export(ranker, inputs, **others).module()
+    program = export(model, inputs, **others).module()
     with Products() as counter:  # under which the ranker runs in plain ops
         program(**inputs, **others) if exported else ranker(inputs, **others)
     assert 1 < counter.terms / (100 * 32 * 16) < 1.2  # of 4 on whole rows
