@@ -200,13 +200,14 @@ class FiBiNET(FieldModel):
             RuntimeError: a layer whose work the ranker rearranges has a hook or another `forward`.
         """
         _edits.settle(model := frozen(self._whole()))
-        for name, kinds in {
+        rearranged: dict[str, list[type[nn.Module]]] = {
             "": [FiBiNET],
             "embedding": [FieldEmbedding, ReadyEmbeddings],
             "senet": [SENet],
             "bilinear": [_Matrices, nn.ParameterList],
             "dense": [_Halves, nn.ParameterList, nn.Linear],
-        }.items():
+        }
+        for name, kinds in rearranged.items():
             if edit := _edits.why_not_plain(model.get_submodule(name), *kinds, copying=True):
                 raise RuntimeError(
                     f"ranker() rearranges the work of {name or 'the model'}, which {edit}. "

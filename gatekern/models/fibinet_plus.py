@@ -21,7 +21,7 @@ from ..ops.bilinear_interaction import count_pairs, weight_shape
 from ..runtime.checks import Device, Factory, check_positive, check_widths
 from ..runtime.tracing import leaf
 from ..serving.engine import DotPairs, Slot
-from ..serving.ranker import ModelRanker, Ranker, check_request, with_ranker
+from ..serving.ranker import ModelRanker, Ranker, check_request, names_of_fields, with_ranker
 from ..serving.writer import Unsupported, Writer, joined, scale_and_shift, stock
 from .embedding import embedding_for, reordered
 from .field_model import FieldModel
@@ -198,7 +198,7 @@ class FiBiNETPlusRanker(ModelRanker):
 
     def _in_plain_ops(self, inputs: Inputs) -> Tensor:
         by_name = next(self._layouts(), None) is not None
-        return self.model(check_request(inputs, self.request_fields, by_name))  # type: ignore[no-any-return]
+        return self.model(check_request(inputs, self.request_fields, by_name))
 
     def _write(self, w: Writer, scenario: int | None) -> Slot:
         model = stock(self.model, FiBiNETPlus)
@@ -210,10 +210,8 @@ class FiBiNETPlusRanker(ModelRanker):
 
     def _write_norm(self, w: Writer, x: Sequence[Slot]) -> list[Slot]:
         norm, width = stock(self.model.norm, _FieldNorm), x[0].width
-        layout = next(self._layouts(), None)
-        names = [p.name for p in layout.places] if layout else range(len(x))
         results = w.side_by_side(width, [slot.per_item for slot in x])
-        for name, slot, out in zip(names, x, results, strict=True):
+        for name, slot, out in zip(names_of_fields(self.model), x, results, strict=True):
             if name in self.model._numeric:
                 slot = w.by_group(slot, width, "normalise", 1e-5)
                 if self.model.numeric_size:
@@ -239,7 +237,7 @@ class FiBiNETPlusRanker(ModelRanker):
             matrix = {"all": 0, "each": a, "interaction": p}[self.model.kind]
             flipped = x[a].per_item and not x[b].per_item
             uses.append(((b, matrix, True), a) if flipped else ((a, matrix, False), b))
-        projected = {}
+        projected: dict[tuple[int, int, bool], Slot] = {}
         for field, group in groupby(sorted({use for use, _ in uses}), itemgetter(0)):
             own = list(group)
             weight = torch.cat([matrices[m] if flipped else matrices[m].T for _, m, flipped in own])

@@ -197,13 +197,13 @@ class POSO(FieldModel):
 
 
 class POSORanker(ModelRanker):
-    """The request's fields meet the first layer once, and so does a code of them each gate."""
+    """The request's fields pass the first layer once, and its code each gate once."""
 
     def _in_plain_ops(self, inputs: Inputs) -> Tensor:
         model, inputs = self.model, check_request(inputs, self.request_fields, True)
         body = model.body
         if not (is_plain(model, POSO) and is_plain(model.embedding, FieldEmbedding)):
-            return model(inputs)  # type: ignore[no-any-return]
+            return model(inputs)
         x = model.embedding(inputs)
         code, group = _codes(model.codes, inputs, not model.context)
         given = code, group, x.flatten(1) if model.context else None
@@ -217,7 +217,7 @@ class POSORanker(ModelRanker):
             h = body._mixed(torch.stack(experts, 1), x.flatten(1), *given)
         else:
             h = body(x.flatten(1), *given)
-        return model._logits(h)  # type: ignore[no-any-return]
+        return model._logits(h)
 
     def _write(self, w: Writer, scenario: int | None) -> Slot:
         model = stock(self.model, POSO)
@@ -226,7 +226,7 @@ class POSORanker(ModelRanker):
         heads = [stock(head, nn.Linear) for head in model.heads]
         if isinstance(model.body, POSOMMoE):
             return _write_mixture(w, stock(model.body, POSOMMoE), x, code, heads)
-        body = stock(model.body, POSOMLP)
+        body: Any = stock(model.body, POSOMLP)
         for i, (layer, gate) in enumerate(zip(body.layers, body.gates, strict=True)):
             h = w.layers(x, [layer, *body.unfused[i : i + 1], body.dropout])
             x = [w.pointwise(h, gate.activation, times=_write_gate(w, gate, code, gate.scale))]

@@ -5,7 +5,7 @@ what each step computes. The steps hold the addresses of the packed weights, so 
 native call, which releases the GIL.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -199,6 +199,7 @@ class Engine:
     ) -> None:
         self.program, self.steps, self.columns = program, steps, columns
         self._keys = [column.key for column in columns]
+        self._is_list = isinstance(self._keys[0], int)  # of ready embeddings
         self._arrange = lru_cache(1024)(partial(_arrange, columns))
         self._ids = [i for i, column in enumerate(columns) if column.holds_ids]
         self._numbers = [i for i, column in enumerate(columns) if not column.holds_ids]
@@ -208,6 +209,8 @@ class Engine:
     def __call__(self, backend: backends.CpuBackend, inputs: Any) -> Tensor | None:
         """The logits, or None if the inputs are wrong or are not plain CPU tensors. The ranker
         then runs in plain ops, which take them or say what is wrong."""
+        if self._is_list and (isinstance(inputs, Mapping) or len(inputs) != len(self._keys)):
+            return None
         try:
             given = [inputs[key] for key in self._keys]
             if not (arranged := self._arrange(tuple(map(_SIGNATURE, given)))):
@@ -219,7 +222,7 @@ class Engine:
                 ids = torch.cat([given[i] for i in self._ids]).long()
             if self._numbers:
                 numbers = torch.cat([given[i] for i in self._numbers]).float()
-        except (LookupError, AttributeError, TypeError, RuntimeError):
+        except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
             return None
         if not (in_memory([ids, numbers]) and ids.is_cpu and numbers.is_cpu):
             return None
@@ -228,6 +231,6 @@ class Engine:
         call = RankRequest(program=self.program, ids=ids, numbers=numbers, columns=columns, out=out)
         try:
             backend.launch(call)
-        except IndexError:
+        except IndexError:  # an id is out of range
             return None
         return out

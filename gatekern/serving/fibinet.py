@@ -267,7 +267,8 @@ class FiBiNETRanker(Ranker):
         numbers = dict(zip(items, w.side_by_side(1, [True] * len(items)), strict=True))
         w.steps += [engine.NumberVectors(x=x[i], out=numbers[i]) for i in items]
         for part in stock(self.pairs, nn.ModuleDict).values():
-            for block in stock(part, RequestPairs, MixedPairs, ItemPairs).blocks(request, items):
+            own: Any = stock(part, RequestPairs, MixedPairs, ItemPairs)
+            for block in own.blocks(request, items):
                 count = len(block.pairs)
                 shapes = (2, count, width, width), (2, count * width, first.width)
                 if (block.matrices.shape, block.dense.shape) != shapes:

@@ -19,6 +19,7 @@ from ..fields.lookup import constants
 from ..io.checkpoint import Model
 from ..io.config import Class, Config, frozen, register
 from ..io.held import Held
+from ..models.embedding import ReadyEmbeddings
 from ..nn import _edits
 from ..nn.mlp import run_layers
 from ..runtime import checks, private, selection, tracing
@@ -41,7 +42,7 @@ class _Packed:
         inner = [m for m in ranker.modules() if m is not ranker and not isinstance(m, FieldLayout)]
         self.owner = id(ranker)
         self.dicts = [d for module in (ranker, *inner) for d in private.contents(module)]
-        self.dicts += [vars(module) for module in inner]
+        self.dicts += [vars(module) for module in inner if _may_be_stock(module)]
         self.copies = [dict(d) for d in self.dicts]
         weights = [*ranker.parameters(), *ranker.buffers()]
         every = weights + [module.value for module in inner if isinstance(module, Held)]
@@ -65,9 +66,16 @@ class _Packed:
     def fits(self, ranker: "Ranker") -> bool:
         try:
             same = self.owner == id(ranker) and self.copies == self.dicts
-        except RuntimeError:  # a tensor was replaced, so == compared its values
+        except (RuntimeError, ValueError):  # an array was replaced, so == compared its values
             return False
         return same and self.stamp == self._stamp()
+
+
+def _may_be_stock(module: nn.Module) -> bool:
+    """No other module's settings matter to the engine, and they may change in every call."""
+    return type(module).__module__.startswith(("torch.nn.", "gatekern.")) and _edits.is_plain(
+        module
+    )
 
 
 def _is_finite_float32(t: Tensor) -> bool:
@@ -81,13 +89,17 @@ def _cpu_backend() -> CpuBackend | None:
     """The backend for this call, if the engine may take it."""
     if torch.is_autocast_enabled("cpu") or private.has_global_hooks():
         return None
-    forced = selection.forced_backend()
-    backend = (
-        selection.DEFAULT_CPU
-        if forced is None
-        else forced.startswith("cpu") and selection.load(forced)
-    )
+    if (forced := selection.forced_backend()) is None:
+        return selection.DEFAULT_CPU
+    backend = selection.load(forced) if forced.startswith("cpu") else None
     return backend if isinstance(backend, CpuBackend) else None
+
+
+def names_of_fields(model: Any) -> Sequence[Any]:
+    """For a model of ready embeddings, their indices."""
+    if layout := next(model._layouts(), None):
+        return [p.name for p in layout.places]
+    return range(next(m for m in model.modules() if isinstance(m, ReadyEmbeddings)).sizes[0])
 
 
 def _indices(chosen: Iterable[Any], names: Sequence[Any]) -> list[int]:
@@ -145,11 +157,7 @@ class Ranker(Model):
         super().__init__()
         config = model._config() if model._built_from.named else model._built_from  # a pickle's
         self._built_from, self._code = replace(config, model=_name(config.model)), model._code
-        layout = next(model._layouts(), None)
-        ready = (getattr(module, "sizes", None) for module in model.modules())
-        names: Sequence[Any] = (
-            [p.name for p in layout.places] if layout else range(next(filter(None, ready))[0])
-        )
+        names = names_of_fields(model)
         request = _indices(request_fields, names)
         self.request_fields = tuple(names[i] for i in request)
         # The request's fields and the items', by index. Averaging would change a buffer.
@@ -174,6 +182,7 @@ class Ranker(Model):
         return packed.engines
 
     def _natively(self, inputs: Inputs, scenario: int | None = None) -> Tensor | None:
+        """The logits from the engine, or None if this call must run in plain ops."""
         if tracing.mode() != "eager" or not isinstance(inputs, Mapping | list | tuple):
             return None
         if not (backend := _cpu_backend()) or not (engine := self._engines().get(scenario)):
@@ -220,7 +229,7 @@ class ModelRanker(Ranker):
         return self.model._current_code()
 
     def _answers(self) -> Tensor | None:
-        return self.model._answers()  # type: ignore[no-any-return]
+        return self.model._answers()
 
     def _first_layer(self, linear: Any, x: Tensor) -> Tensor:
         """`linear(x.flatten(1))` for `x [N, F, D]`, which multiplies the request's fields once."""
@@ -270,8 +279,7 @@ def for_example(model: Any, example: Mapping[str, Tensor], others: Iterable[Tens
     """
     if not hasattr(model, "ranker") or any(len(t) != 1 for t in others):
         return model
-    names = [p.name for layout in model._layouts() for p in layout.places]
-    if request := [name for name in names if len(example.get(name, ())) == 1]:
+    if request := [name for name in names_of_fields(model) if len(example.get(name, ())) == 1]:
         with suppress(RuntimeError):  # FiBiNET has an edit that only the whole model keeps
             return model.ranker(request)
     return model

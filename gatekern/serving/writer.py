@@ -39,7 +39,7 @@ def stock(module: Any, *kinds: type[Module]) -> Module:
     """The module, if it is one of `kinds`, has no edit and is in eval mode."""
     if not is_plain(module, *kinds) or module.training:
         raise Unsupported
-    return module  # type: ignore[no-any-return]
+    return module
 
 
 def in_panels(matrix: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _layers_of(modules: Iterable[Any]) -> Iterator[Any]:
             yield module
 
 
-def scale_and_shift(module: nn.Module) -> tuple[Tensor, Tensor]:
+def scale_and_shift(module: Any) -> tuple[Tensor, Tensor]:
     """A BatchNorm in eval mode is `x * scale + shift`."""
     norm: Any = stock(module, BatchNorm, nn.BatchNorm1d)
     if norm.running_var is None or norm.weight is None or norm.bias is None:
@@ -338,14 +338,13 @@ class Writer:
 
     def _add_rows(self, parts: Sequence[_Part], start: Slot, out: Slot) -> None:
         """A small field's share of a layer is one precomputed row, in place of a product."""
-        ids, tables = [], []
+        ids: list[list[int]] = []
+        tables: list[Tensor] = []
         for slot, weight in parts:
             id_slot, vectors = self._small[slot]
-            ids.append([id_slot.offset, sum(map(len, tables))])
-            tables.append(
-                F.pad((vectors.double() @ weight.double()).float(), (0, -out.width % PADDING))
-            )
-        table = torch.cat(tables)
+            ids.append([id_slot.offset, sum(len(t) for t in tables)])
+            tables.append(vectors.double() @ weight.double())  # whatever the matmul precision is
+        table = F.pad(torch.cat(tables).float(), (0, -out.width % PADDING))
         self.steps.append(engine.AddRows(table=table, ids=torch.tensor(ids), start=start, out=out))
 
     def pointwise(
@@ -382,7 +381,7 @@ class Writer:
 
     def by_field(self, x: Sequence[Slot], size: int, rule: str, eps: float = 0.0) -> list[Slot]:
         """`by_group` of each of the fields that one `side_by_side` gave."""
-        results = {}
+        results: dict[Slot, Slot] = {}
         for side in {slot.per_item for slot in x}:
             own = sorted(slot for slot in x if slot.per_item == side)
             out = self.by_group(joined(own), size, rule, eps)
@@ -423,7 +422,7 @@ class Writer:
             scale, shift = map(self.constant, scale_and_shift(layer))
             return self.pointwise(x, times=scale, plus=shift, out=out)
         if isinstance(layer, nn.PReLU):
-            slopes = stock(layer, nn.PReLU).weight
+            slopes: Tensor = stock(layer, nn.PReLU).weight
             slopes = slopes.expand(x.width) if slopes.numel() == 1 else slopes
             return self.pointwise(x, slopes=self.constant(slopes), out=out)
         names: dict[Any, str] = {kind: name for name, kind in WITHOUT_WEIGHTS.items()}

@@ -4,11 +4,12 @@ import copy
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
 from model_cases import GATED, RICH, own_tower, rich_columns, scrambled
-from support import FUSED
+from support import CPU_BACKENDS, on_gpu_backends
 from torch import nn
 from torch.testing import assert_close
 
@@ -32,7 +33,7 @@ WIDE = [130, 70]  # past a table's narrowest layer and one panel, and no multipl
 SCENARIO = torch.tensor([1])
 
 
-@pytest.fixture(params=[name for name in FUSED if name.startswith("cpu")])
+@pytest.fixture(params=CPU_BACKENDS)
 def _cpu(request):
     with gatekern.use_backend(request.param):
         yield
@@ -373,3 +374,54 @@ def test_the_layer_after_a_wide_one(kind, spread):
         assert_exact(
             natively(ranker, inputs, *others(model)), expected(model, inputs, *others(model))
         )
+
+
+def test_too_many_ready_embeddings_are_refused():
+    with pytest.raises(ValueError, match=r"\[B, 3, 4\]"):
+        FiBiNETPlus(3, 4, [5]).ranker([0])([torch.randn(1, 4)] * 4)
+
+
+def test_a_tower_that_keeps_state_is_not_packed_again_for_each_request():
+    class Tower(nn.Linear):
+        def forward(self, x):
+            self.last = x.numpy()
+            return super().forward(x.flatten(1))
+
+    ranker = MultiFS(GATED, 4, 2, lambda fields, width: Tower(fields * width, 1)).ranker(REQUEST)
+    packed = ranker._packed
+    for _ in range(3):
+        ranker(draw(5), SCENARIO)
+    assert ranker._packed is packed
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
+@pytest.mark.usefixtures("_fresh_compiler")
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *product(["FiBiNET++", "POSO", "POSO-MMoE", "compact"], ["jit", "fx"]),
+        *product(["POSO", "compact"], ["compile"]),
+    ],
+)
+def test_a_tracer_records_plain_ops(name, way):
+    model = MODELS[name]()
+    ranker, rest = model.ranker(REQUEST), others(model)
+    if way == "compile":
+        graph = torch.compile(ranker, backend="eager", fullgraph=not rest)
+    elif way == "jit":
+        graph = torch.jit.trace(ranker, (draw(5), *rest), check_trace=False)
+    else:
+        graph = torch.fx.symbolic_trace(ranker)
+    inputs = draw(9)
+    assert_exact(graph(inputs, *rest), expected(model, inputs, *rest))
+
+
+@on_gpu_backends
+@pytest.mark.parametrize("name", ["FiBiNET++", "POSO", "POSO-MMoE", "MultiFS", "compact"])
+def test_on_the_gpu_backends(name, fused_device):
+    with gatekern.use_backend("reference"):
+        model, inputs = MODELS[name](), draw(9)
+        ranker, wanted = model.ranker(REQUEST), expected(model, inputs, *others(model))
+    given = {key: t.to(fused_device) for key, t in inputs.items()}
+    got = ranker.to(fused_device)(given, *(t.to(fused_device) for t in others(model)))
+    assert_close(got.cpu(), wanted.float(), rtol=1e-4, atol=1e-4)

@@ -218,7 +218,8 @@ class CompactMultiFS(FieldModel):
 
     def _table_of(self, scenario: int) -> tuple[Table, int]:
         """For the ranker's engine: the table as this scenario reads it, and D."""
-        weight, width = self.weight, self.weight.shape[1]
+        weight: Tensor = self.weight
+        width = weight.shape[1]
         scale = self.kept[:, scenario].float() if self.scenario is None else None
         if self.scale is not None:
             own = self.scale.flatten().expand(len(weight))
