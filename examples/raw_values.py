@@ -20,7 +20,7 @@ def text_of(cell: Any) -> str:
     """The text by which a value is known: 39, 39.0 and " 39" are "39". A missing one is ""."""
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
-    text = "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
+    text = "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip()
     if text in ("True", "true", "TRUE", "False", "false", "FALSE"):
         return str(int(text.lower() == "true"))
     return "" if text in ("nan", "<NA>") else re.sub(r"^(0|-?[1-9][0-9]*)\.0$", r"\1", text)

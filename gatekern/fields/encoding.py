@@ -41,7 +41,9 @@ class _Ids:
             if found >= 0:
                 return np.array([found], np.int64)
         if self.edges is not None and not self.values:
-            ids = self._buckets(columns.numbers_of(cells))
+            ids = self._buckets(numbers := columns.numbers_of(cells))
+            if len(ids) >= LARGE_BATCH and self._in_another_unit(numbers):
+                self._warn("is far outside its buckets", f"numbers near {self.edges[0]:.3g}", 5)
         else:
             ids = self._listed(cells)
         if len(ids) >= LARGE_BATCH:
@@ -53,6 +55,13 @@ class _Ids:
         ids = self.edges.searchsorted(numbers, "right") + len(self.values)
         ids[np.isnan(numbers)] = self.field.num_values
         return ids
+
+    def _in_another_unit(self, numbers: np.ndarray) -> bool:
+        """Times lie close together, so one in other units would quietly read an outer bucket."""
+        edges: Any = self.edges
+        if len(edges) < 2 or not 0 < edges[-1] < 2 * edges[0]:
+            return False
+        return bool((numbers < edges[0] / 10).all() or (numbers > 10 * edges[-1]).all())
 
     def _listed(self, cells: Cells) -> np.ndarray:
         if isinstance(cells, np.ndarray):
@@ -123,11 +132,14 @@ class _Ids:
             return
         if usually_known or any(tidy(cell) is not None for cell in cells):
             known = "numbers" if example is None else f"values such as {example!r}"
-            warnings.warn(
-                f"gatekern: every cell of column {field.name!r} reads the unknown row. In training "
-                f"it held {known}: has its format changed?",
-                stacklevel=5 + isinstance(field, MultiValued),  # the caller of `model.encode`
-            )
+            self._warn("reads the unknown row", known, 6)
+
+    def _warn(self, what: str, known: str, stacklevel: int) -> None:
+        warnings.warn(
+            f"gatekern: every cell of column {self.field.name!r} {what}. In training it held "
+            f"{known}: has its format changed?",
+            stacklevel=stacklevel + isinstance(self.field, MultiValued),  # the caller of `encode`
+        )
 
 
 class _Lists:

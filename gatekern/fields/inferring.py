@@ -77,7 +77,7 @@ def _is_amount(numbers: np.ndarray, counts: np.ndarray) -> bool:
     counts of neighbours differ by more than chance. If they are equally popular, the counts are
     level. If they are ranks, the counts fall steeply from the first.
     """
-    gaps, total = np.diff(numbers), counts.sum()
+    gaps = np.diff(numbers)
     adjacent = gaps == gaps.min()
     # Each count beside its right neighbour's, and those with no left neighbour beside a 0.
     alone = counts[1:][~adjacent]
@@ -85,12 +85,16 @@ def _is_amount(numbers: np.ndarray, counts: np.ndarray) -> bool:
     b = np.concatenate([counts[1:] * adjacent, 0 * alone])
     # By chance alone (a - b)² / (a + b) averages 1. It is capped, or one spike would decide.
     scatter = ((a - b) ** 2 / (a + b)).clip(max=10)[a + b > 1]
-    if len(scatter) and scatter.mean() > 1.25:
+    if len(scatter) and not 0.6 < scatter.mean() < 1.25:  # ids sorted by count differ by less
         return False
-    if any(1e9 * unit < numbers[0] and numbers[-1] < 3e9 * unit for unit in (1, 1e3, 1e6, 1e9)):
-        return True  # Unix times, which may well be level
-    tenths = numbers[counts.cumsum().searchsorted(total * np.linspace(0.05, 0.95, 10))]
-    level = np.diff(tenths).max() < 2 * np.diff(tenths).min()
+    is_time = any(1.2e9 * u < numbers[0] < numbers[-1] < 2.2e9 * u for u in (1, 1e3, 1e6, 1e9))
+    if is_time and counts.mean() < 2:
+        return True  # Unix times, which are level, and repeat only by chance
+    # The repeats in each tenth of the distinct numbers, but for spikes such as a guest's id.
+    repeats = [
+        part.sum() for part in np.array_split(counts.clip(max=np.quantile(counts, 0.95)) - 1, 10)
+    ]
+    level = max(repeats) < 4 * min(repeats) + 30
     ranked = counts[1:4].mean() > 2 * counts[20:FEW].mean() and counts[:4].max() == counts.max()
     return not (level or ranked)
 

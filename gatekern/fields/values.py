@@ -73,9 +73,9 @@ def canonical(cell: object) -> Value:
 
 
 def tidy(cell: object) -> Value:
-    """The canonical form, with no surrounding spaces and in Unicode's normal form C."""
+    """The canonical form, in Unicode's normal form KC and with no surrounding spaces."""
     value = canonical(cell)
-    if isinstance(value, str) and (text := unicodedata.normalize("NFC", value.strip())) != value:
+    if isinstance(value, str) and (text := unicodedata.normalize("NFKC", value).strip()) != value:
         return canonical(text)
     return value
 

@@ -96,8 +96,12 @@ def test_amounts_score_as_their_signal_does_and_ids_as_categories(name):
         lambda rng: rng.permutation(5000)[rng.zipf(1.2, 30_000) % 5000],
         lambda rng: (5000 * rng.random(30_000) ** 2).astype(int),
         lambda rng: rng.integers(2**63, size=5000)[rng.integers(5000, size=30_000)],
+        lambda rng: 1_500_000_000 + rng.integers(5000, size=30_000),
+        lambda rng: rng.integers(2000, size=30_000) + 10**6 * rng.integers(3, size=30_000),
+        lambda rng: rng.integers(5000, size=30_000) * (rng.random(30_000) < 0.6),
+        lambda rng: 10**15 + rng.integers(45, size=200),
     ],
-    ids=["level", "ranked", "shuffled", "gently ranked", "hashed"],
+    ids=["level", "ranked", "shuffled", "gentle", "hashed", "as times", "blocks", "guests", "few"],
 )
 def test_ids_keep_every_row_that_they_have_as_categories(draw):
     ids = draw(np.random.default_rng(0))
@@ -413,7 +417,7 @@ def test_a_history_of_items_with_buckets_reads_their_own_rows():
 
 def test_spaces_and_normal_forms_do_not_matter_and_an_exact_match_comes_first():
     composed, apart = "Köln", unicodedata.normalize("NFD", "Köln")
-    assert field_of([composed, f" {apart}\n", "7 ", 7]).values == (7, composed)
+    assert field_of([composed, f" {apart}\n", "7 ", "\uff17"]).values == (7, composed)
     stored = [Categorical("x", 4, values=[" a", "a", apart, " b"], unknown="row")]
     assert encoded([" a", "a", "a ", composed, "b", "b\u00a0", "c"], stored) == [
         0,
@@ -448,6 +452,10 @@ def test_a_column_that_is_unknown_throughout_is_named():
         encoded([None] * 500, days)
     encoded(["01/02/2024"] * 499 + [date(2024, 1, 2)], days)
     encoded(["01/02/2024"] * 20, days)
+    with pytest.warns(UserWarning, match="every cell of column 'x' is far outside") as caught:
+        encoded([1.7e12] * 500, [field_of(TIMES)])
+    assert caught[0].filename == __file__
+    encoded([datetime(2040, 1, 1)] * 500, [field_of(TIMES)])
     encoded([None] * 500, [field_of(["a", "a", None])])
 
 
