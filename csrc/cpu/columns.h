@@ -6,6 +6,11 @@
 
 namespace gatekern::GK_TARGET {
 
+// The processor's own prefetcher does not follow narrow pieces of long rows.
+GK_INLINE void prefetch_piece(const Tensor& t, int64_t row, int64_t column, int64_t n) {
+  for (int64_t i = 0; i < n; i += 16) prefetch_at(t.data, 4 * (row * t.stride + column + i));
+}
+
 // Reads one row of an operand, a vector at a time.
 class OperandRow {
  public:
@@ -47,6 +52,10 @@ class Columns {
   int64_t size() const { return int64_t(kept_.size()); }
   int64_t operator[](int64_t i) const { return kept_[size_t(i)]; }
   bool all() const { return size() == width_; }
+
+  GK_INLINE void prefetch(const Operand& a, int64_t row) const {
+    prefetch_piece(a.values, row, first_, width_);
+  }
 
   // Leaves a vector of zeros after the last.
   GK_INLINE void gather(OperandRow row, float* to) const {

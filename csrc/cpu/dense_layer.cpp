@@ -4,14 +4,18 @@
 #include "cpu/columns.h"
 #include "cpu/entry.h"
 #include "cpu/epilogue.h"
+#include "cpu/sharing.h"
 #include "cpu/skipping.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
 
-constexpr int64_t kTileRows = 192;     // of a product, which share each panel while it is in cache
-constexpr int64_t kTileSamples = 256;  // of a sum over the batch
-constexpr float kTiny = 0x1p-90f;      // times a small gradient, it is subnormal
+constexpr int64_t kTileRows = 192;  // of a product, which share each panel while it is in cache
+constexpr int64_t kFewestTileRows = 48;
+constexpr int64_t kAllTiles = 4 << 20;        // floats that all tasks' tiles of a product may hold
+constexpr int64_t kAllPartialSums = 2 << 20;  // likewise, for sums over parts of the batch
+constexpr int64_t kCachedFloats = 1 << 16;    // stay in the second-level cache beside other work
+constexpr float kTiny = 0x1p-90f;             // times a small gradient, it is subnormal
 
 struct Tally {
   std::vector<int64_t> counts;
@@ -51,26 +55,28 @@ Tally tally(const Census& p, int64_t begin, int64_t end) {
 
 void launch(const Census& p, int threads) {
   const Tensor& values = p.of.values;
-  const Tasks tasks(threads, values.rows, values.width());
+  const size_t width = size_t(values.width());
+  const Tasks tasks(threads, values.rows, values.width(), values.rows / 32);
   std::vector<Tally> tallies(size_t(tasks.count()));
   if (p.masked.present()) ask_for_huge_pages(p.masked);
   tasks.run([&](int task, int64_t begin, int64_t end) {
     const FlushSubnormals flush;
     tallies[size_t(task)] = tally(p, begin, end);
   });
+  Tally& all = tallies[0];
+  for (auto part = tallies.begin() + 1; part < tallies.end(); ++part) {
+    for (size_t i = 0; i < width; ++i) all.counts[i] += part->counts[i];
+    for (size_t i = 0; i < width && p.sums.present(); ++i) all.sums[i] += part->sums[i];
+    all.finite &= part->finite, all.tiny |= part->tiny;
+  }
   int64_t nonzeros = 0, live = 0;
-  for (int64_t i = 0; i < values.width(); ++i) {
-    int64_t count = 0;
-    double sum = 0;
-    for (const Tally& t : tallies) count += t.counts[size_t(i)], sum += t.sums[size_t(i)];
-    *p.of.counts.row<int64_t>(i) = count;
-    if (p.sums.present()) *p.sums.row<float>(i) = float(sum);
-    nonzeros += count, live += count > 0;
+  for (size_t i = 0; i < width; ++i) {
+    *p.of.counts.row<int64_t>(int64_t(i)) = all.counts[i];
+    if (p.sums.present()) *p.sums.row<float>(int64_t(i)) = float(all.sums[i]);
+    nonzeros += all.counts[i], live += all.counts[i] > 0;
   }
   int64_t* summary = p.summary.row<int64_t>(0);
-  summary[0] = nonzeros, summary[1] = live;
-  summary[2] = std::all_of(tallies.begin(), tallies.end(), [](auto& t) { return t.finite; });
-  summary[3] = std::any_of(tallies.begin(), tallies.end(), [](auto& t) { return t.tiny; });
+  summary[0] = nonzeros, summary[1] = live, summary[2] = all.finite, summary[3] = all.tiny;
 }
 
 void launch(const FinishProduct& p, int threads) {
@@ -96,19 +102,17 @@ Panels panels_of(const SkippingProduct& p, const Columns& inner, const Columns& 
     });
     return panels;
   }
-  const Tasks tasks(threads, panels.slices.count, p.b.width() * kPanelVectors * kLanes);
-  tasks.run([&](int, int64_t begin, int64_t end) {
-    Matrix packed = scratch(kPanelVectors * kLanes, inner.size());
-    for (int64_t s = begin; s < end; ++s) {
-      const int64_t first = panels.slices.first(s);
-      const int64_t rows = std::min(panels.slices.width(s), outer.size() - first);
-      for (int64_t j = 0; j < rows; ++j) inner.gather({b, outer[first + j]}, packed[j]);
-      for (int64_t k = 0; k < inner.size(); k += kDepth) {
-        const int64_t depth = std::min(kDepth, inner.size() - k);
-        transpose(tensor_of(at(packed, 0, k), rows, depth), at(panels.slice(s), k));
-      }
-    }
-  });
+  Tasks(threads, panels.slices.vectors, p.b.width() * kLanes)
+      .run([&](int, int64_t begin, int64_t end) {
+        Matrix packed = scratch(kLanes, inner.size());
+        for (int64_t first = begin * kLanes, s = 0; first < end * kLanes; first += kLanes) {
+          while (panels.slices.first(s + 1) <= first) ++s;
+          const int64_t rows = std::min<int64_t>(kLanes, outer.size() - first);
+          for (int64_t j = 0; j < rows; ++j) inner.gather({b, outer[first + j]}, packed[j]);
+          transpose(tensor_of(packed, rows, inner.size()),
+                    at(panels.slice(s), 0, first - panels.slices.first(s)));
+        }
+      });
   return panels;
 }
 
@@ -118,9 +122,12 @@ void launch(const SkippingProduct& p, int threads) {
   const int64_t depth = inner.size();
   Panels panels = panels_of(p, inner, outer, threads);
   ask_for_huge_pages(p.then.out);
-  Tasks(threads, a.rows, a.width() + p.then.out.width()).run([&](int, int64_t begin, int64_t end) {
+  const Tasks tasks(threads, a.rows, a.width() + p.then.out.width());
+  const int64_t fitting = kAllTiles / (tasks.count() * (depth + outer.size() + 1));
+  const int64_t most_rows = std::clamp(fitting, kFewestTileRows, kTileRows);
+  tasks.run([&](int, int64_t begin, int64_t end) {
     const FlushSubnormals flush;
-    const int64_t tile = ceil_div(end - begin, ceil_div(end - begin, kTileRows));
+    const int64_t tile = ceil_div(end - begin, ceil_div(end - begin, most_rows));
     NonZeros left(tile, depth);
     Floats packed(depth + kLanes);
     Matrix product = scratch(tile, outer.size());
@@ -140,68 +147,141 @@ void launch(const SkippingProduct& p, int threads) {
   });
 }
 
-// The first of a's columns for each task, so that the tasks have about the same work.
-std::vector<int64_t> shares_of(const Operand& a, int tasks) {
-  const int64_t width = a.values.width();
-  std::vector<int64_t> before{0}, firsts;
-  for (int64_t i = 0; i < width; ++i) {
-    const int64_t count = a.counts.index(i);
-    before.push_back(before.back() + (count ? count + a.values.rows / 8 : 0));
+// What each vector of an operand's columns costs: `each` for every column that is not all zeros,
+// and with `by_value`, 1 for every non-zero value.
+std::vector<int64_t> costs_of(const Operand& a, int64_t each, bool by_value) {
+  std::vector<int64_t> costs(size_t(ceil_div(a.values.width(), kLanes)));
+  for (int64_t i = 0; i < a.values.width(); ++i) {
+    if (const int64_t count = a.counts.index(i))
+      costs[size_t(i / kLanes)] += each + by_value * count;
   }
-  for (int task = 0; task < tasks; ++task) {
-    const auto found = std::lower_bound(before.begin(), before.end(), before.back() * task / tasks);
-    firsts.push_back((found - before.begin()) / kLanes * kLanes);
-  }
-  firsts.push_back(width);
-  return firsts;
+  return costs;
 }
 
-// Each task sums the whole batch for some rows of the result, so nothing is merged.
-void launch(const SkippingSum& p, int threads) {
-  const int64_t batch = p.a.values.rows, width = p.b.values.width();
-  const Columns outer(p.b.counts, 0, width);
-  const Tasks tasks(threads, ceil_div(p.a.values.width(), 2 * kLanes), batch * width);
-  const std::vector<int64_t> shares = shares_of(p.a, tasks.count());
-  tasks.run([&](int task, int64_t, int64_t) {
-    const FlushSubnormals flush;
-    const int64_t top = shares[size_t(task)], bottom = shares[size_t(task) + 1];
-    const Columns units(p.a.counts, top, bottom);
-    const int64_t rows = units.size();
-    Matrix gathered = scratch(kTileSamples, rows), turned = scratch(kLanes, kTileSamples);
-    Matrix piece = scratch(rows, outer.size());
+// A tile of a^T b, summed over some of the samples. It holds only live rows and columns.
+class PartialSum {
+ public:
+  PartialSum(const SkippingSum& p, Range rows, Range columns, Range samples)
+      : p_(p),
+        rows_(rows),
+        columns_(columns),
+        units_(p.a.counts, rows.begin, rows.end),
+        outer_(p.b.counts, columns.begin, columns.end),
+        total_(scratch(units_.size(), outer_.size())) {
+    if (!units_.size() || !outer_.size()) return;
     // A piece is a running sum of one term for each kDepth samples.
     constexpr int64_t kPiece = 4 * kTermsPerPiece * kDepth;
-    Matrix earlier = scratch(batch > kPiece ? rows : 0, outer.size());
-    NonZeros left(rows, kTileSamples);
-    Panels panels(kTileSamples, outer.size());
-    Floats packed(outer.size() + kLanes);
-    for (int64_t first = 0; rows && first < batch; first += kTileSamples) {
-      const int64_t samples = std::min(kTileSamples, batch - first);
-      for (int64_t k = 0; k < samples; ++k) {
-        units.gather({p.a, first + k}, gathered[k]);
-        outer.gather({p.b, first + k}, packed);
-        panels.set_row(k, packed);
+    sum(p, {samples.begin, std::min(samples.begin + kPiece, samples.end)}, total_);
+    Matrix piece = scratch(samples.size() > kPiece ? units_.size() : 0, outer_.size());
+    for (int64_t first = samples.begin + kPiece; first < samples.end; first += kPiece) {
+      sum(p, {first, std::min(first + kPiece, samples.end)}, piece);
+      for (int64_t r = 0; r < units_.size(); ++r) add_row(r, piece[r]);
+    }
+  }
+
+  // Adds up `count` sums of one tile, and writes share number `index` of the tile's rows.
+  static void finish(std::unique_ptr<PartialSum>* parts, int64_t count, int64_t index) {
+    PartialSum& all = *parts[0];
+    const SkippingSum& p = all.p_;
+    const Range own = part_of(all.rows_.size(), count, index, kLanes), columns = all.columns_;
+    const int64_t end = all.rows_.begin + own.end, width = columns.size(), stride = p.out.stride;
+    Matrix block = scratch(kLanes, width);
+    for (int64_t first = all.rows_.begin + own.begin, r = 0; first < end; first += kLanes) {
+      const int64_t rows = std::min<int64_t>(kLanes, end - first);
+      for (int64_t row = first; row < first + rows; ++row) {
+        while (r < all.units_.size() && all.units_[r] < row) ++r;
+        const bool live = r < all.units_.size() && all.units_[r] == row;
+        for (int64_t k = 1; live && k < count; ++k) all.add_row(r, parts[k]->total_[r]);
+        for (int64_t i = 0; i < width; i += kLanes)
+          store(block[row - first] + i, live ? all.outer_.spread(all.total_[r], i) : V{});
       }
-      for (int64_t row = 0; row < rows; row += kLanes) {
-        transpose(tensor_of(at(gathered, 0, row), samples, kLanes), turned);
-        for (int64_t r = 0; r < std::min<int64_t>(kLanes, rows - row); ++r)
-          left.set_row(row + r, turned[r], samples);
+      if (p.transposed) {
+        store_transposed(block,
+                         matrix_in(p.out, columns.begin * stride + first, width, rows, stride));
+      } else {
+        store_block(block, matrix_in(p.out, first * stride + columns.begin, rows, width, stride));
       }
-      left.multiply(rows, samples, panels, piece, first % kPiece > 0);
-      if (batch > kPiece && ((first + samples) % kPiece == 0 || first + samples == batch)) {
-        for (int64_t r = 0; r < rows; ++r) {
-          for (int64_t i = 0; i < outer.size(); i += kLanes)
-            add_to(earlier[r] + i, load(piece[r] + i));
+    }
+  }
+
+ private:
+  GK_INLINE void add_row(int64_t r, const float* from) {
+    for (int64_t i = 0; i < outer_.size(); i += kLanes) add_to(total_[r] + i, load(from + i));
+  }
+
+  void sum(const SkippingSum& p, Range samples, Rows to) const {
+    const int64_t rows = units_.size();
+    // A sum that the cache cannot hold takes more samples each time that it passes through.
+    const int64_t step = rows * outer_.size() > kCachedFloats ? 4 * kDepth : kDepth;
+    Matrix gathered = scratch(kDepth, rows), turned = scratch(kLanes, kDepth);
+    NonZeros left(rows, step);
+    Panels panels(step, outer_.size());
+    Floats packed(outer_.size() + kLanes);
+    for (int64_t first = samples.begin; first < samples.end; first += step) {
+      const int64_t depth = std::min(step, samples.end - first);
+      for (int64_t start = 0; start < depth; start += kDepth) {
+        const int64_t n = std::min(kDepth, depth - start);
+        for (int64_t k = 0; k < n; ++k) {
+          const int64_t sample = first + start + k;
+          units_.prefetch(p.a, sample + kRowsAhead), outer_.prefetch(p.b, sample + kRowsAhead);
+          units_.gather({p.a, sample}, gathered[k]);
+          outer_.gather({p.b, sample}, packed);
+          panels.set_row(start + k, packed);
+        }
+        for (int64_t row = 0; row < rows; row += kLanes) {
+          transpose(tensor_of(at(gathered, 0, row), n, kLanes), turned);
+          for (int64_t r = 0; r < std::min<int64_t>(kLanes, rows - row); ++r)
+            left.set_row(row + r, turned[r], n, start);
         }
       }
+      left.multiply(rows, depth, panels, to, first > samples.begin);
     }
-    const Rows total = batch > kPiece ? earlier : piece;
-    for (int64_t row = top, r = 0; row < bottom; ++row) {
-      const float* from = r < rows && units[r] == row ? total[r++] : nullptr;
-      for_lanes(width, [&](int64_t i, auto lanes) GK_LAMBDA {
-        store(p.out.row<float>(row) + i, from ? outer.spread(from, i) : V{}, lanes);
-      });
-    }
+  }
+
+  static constexpr int64_t kRowsAhead = 4;
+
+  const SkippingSum& p_;
+  Range rows_, columns_;
+  Columns units_, outer_;
+  Matrix total_;
+};
+
+// Tasks that cut the result into tiles each gather their columns of the whole batch. Tasks that cut
+// the batch gather each value once, but each holds a whole result. So the batch is cut as far as
+// kAllPartialSums allows, and the result is cut for the rest of the threads.
+void launch(const SkippingSum& p, int threads) {
+  const int64_t batch = p.a.values.rows, height = p.a.values.width(), width = p.b.values.width();
+  const auto total = [](const auto& list) { return std::reduce(list.begin(), list.end()); };
+  const std::vector<int64_t> by_row = costs_of(p.a, batch / 8, true);
+  const std::vector<int64_t> by_column = costs_of(p.b, 1, false);
+  const int64_t terms = total(by_row), live_columns = total(by_column);
+  const int64_t live = total(costs_of(p.a, 1, false)) * live_columns;
+
+  const int64_t tasks = Tasks(threads, batch, height + width).count();
+  const int64_t most_parts = std::min({tasks, batch / kDepth, kAllPartialSums / (live + 1)});
+  const SharedGrid cut = SharedGrid::cheapest(most_parts, [&](int64_t k) {
+    // In cycles, roughly: the products, gathering the two operands, and adding up the parts.
+    const auto cost = [&](int64_t rows, int64_t columns) {
+      const int64_t vectors = ceil_div(live_columns, columns * kLanes);
+      const double products = double(terms * (vectors + 2 * ceil_div(vectors, kPanelVectors)));
+      const double gathers = double(batch * (10 * height / rows + 6 * width / columns)) / kLanes;
+      return (0.7 * products / double(rows) + gathers) / double(k) +
+             double(6 * live / kLanes / (rows * columns));
+    };
+    return Grid::cheapest(tasks / k, ceil_div(height, 2 * kLanes), ceil_div(width, 2 * kLanes),
+                          cost);
+  });
+
+  const std::vector<Range> rows = balanced(by_row, cut.grid.rows);
+  const std::vector<Range> columns = balanced(by_column, cut.grid.columns);
+  const auto in_columns = [](Range vectors, int64_t n) {
+    return Range{std::min(vectors.begin * kLanes, n), std::min(vectors.end * kLanes, n)};
+  };
+  cut.run<PartialSum>(threads, [&](int64_t row, int64_t column, int64_t part) {
+    const FlushSubnormals flush;
+    return std::make_unique<PartialSum>(p, in_columns(rows[size_t(row)], height),
+                                        in_columns(columns[size_t(column)], width),
+                                        part_of(batch, cut.shares, part, kDepth));
   });
 }
 

@@ -2,18 +2,24 @@
 //
 // Forward multiplies each of those once, into a table, and a sample adds up its rows of the table.
 // Backward adds each sample's gradient to its rows, and multiplies those sums. Tasks take the
-// layer's units in slices, whose tables stay in the cache.
+// layer's units in slices, whose tables stay in the cache. Where threads outnumber the slices,
+// forward also cuts the batch, and backward the blocks, so that no two tasks add to one result.
 #include "cpu/blocks.h"
 #include "cpu/columns.h"
 #include "cpu/entry.h"
 #include "cpu/epilogue.h"
 #include "cpu/numbering.h"
+#include "cpu/sharing.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
 
 constexpr int64_t kBlock = 16, kSlice = 64, kTileRows = 32;
 constexpr int kSliceVectors = kSlice / kLanes;
+constexpr int64_t kPerTerm = 3;  // adding a row of a table costs so many multiply-adds
+
+// The rows of one task's table. All the tables together hold 16 MiB, or 256 KiB for each task.
+int64_t table_room(int64_t tasks) { return std::clamp<int64_t>(65536 / tasks, 1024, 8192); }
 
 int64_t width_of(const Tensor& x, int64_t block) {
   return std::min(kBlock, x.width() - block * kBlock);
@@ -50,7 +56,12 @@ void launch(const NumberBlocks& p, int threads) {
   });
 }
 
-// x as the distinct rows of the blocks that repeat, and the other blocks side by side.
+// What one unit costs in multiply-adds, for a block with so many distinct rows and samples.
+int64_t cost_of(int64_t rows, int64_t most, int64_t samples) {
+  return rows > most ? kBlock * samples : kBlock * rows + kPerTerm * samples;
+}
+
+// x as the distinct rows of the blocks that have at most `most`, and the other blocks side by side.
 struct Blocks {
   struct Block {
     int64_t index, column, width;
@@ -59,30 +70,30 @@ struct Blocks {
 
   std::vector<Block> repeating, others;
   int64_t table_rows = 0, rest_width = 0;
-  Matrix distinct{0, 0}, rest{0, 0};
-  std::vector<int32_t> terms;  // each sample's rows of `distinct`
+  UnsetMatrix distinct{0, 0}, rest{0, 0};
+  std::unique_ptr<int32_t[]> terms;  // [samples, repeating]: each sample's rows of `distinct`
 
-  Blocks(const Repeats& p, int threads) {
+  Blocks(const Repeats& p, int64_t most, int threads) {
     const int64_t batch = p.x.rows;
     for (int64_t i = 0; i < p.numbering.codes.rows; ++i) {
       const int64_t rows = p.numbering.counts.index(i), width = width_of(p.x, i);
-      int64_t& total = rows > p.most ? rest_width : table_rows;
-      (rows > p.most ? others : repeating).push_back({i, i * kBlock, width, total, rows});
-      total += rows > p.most ? width : rows;
+      int64_t& total = rows > most ? rest_width : table_rows;
+      (rows > most ? others : repeating).push_back({i, i * kBlock, width, total, rows});
+      total += rows > most ? width : rows;
     }
-    distinct = Matrix(table_rows, kBlock), rest = Matrix(batch, rest_width);
-    terms.resize(size_t(batch) * repeating.size());
-    for (const Block& block : repeating) {
-      const int32_t* codes = p.numbering.codes.row<int32_t>(block.index);
-      for (int64_t b = 0, next = 0; next < block.rows; ++b) {
-        if (codes[b] == next) copy(p.x, b, block, distinct[block.first + next++]);
-      }
-    }
-    Tasks(threads, batch, p.x.width() / 4).run([&](int, int64_t begin, int64_t end) {
-      for (size_t k = 0; k < repeating.size(); ++k) {
-        const int32_t* codes = p.numbering.codes.row<int32_t>(repeating[k].index);
-        for (int64_t b = begin; b < end; ++b)
-          terms[size_t(b) * repeating.size() + k] = int32_t(repeating[k].first) + codes[b];
+    distinct = UnsetMatrix(table_rows, kBlock), rest = UnsetMatrix(batch, rest_width);
+    const int64_t each = int64_t(repeating.size());
+    terms.reset(new int32_t[size_t(batch * each)]);
+    const Tasks tasks(threads, batch, p.x.width() / 4);
+    tasks.run([&](int task, int64_t begin, int64_t end) {
+      for (int64_t k = 0; k < each; ++k) {
+        const Block& block = repeating[size_t(k)];
+        const int32_t* codes = p.numbering.codes.row<int32_t>(block.index);
+        for (int64_t b = begin; b < end; ++b) terms[b * each + k] = int32_t(block.first) + codes[b];
+        // Codes count up in the order in which their rows first appear.
+        for (int64_t b = 0, next = 0; k % tasks.count() == task && next < block.rows; ++b) {
+          if (codes[b] == next) copy(p.x, b, block, distinct[block.first + next++]);
+        }
       }
       for (int64_t b = begin; b < end; ++b) {
         for (const Block& block : others) copy(p.x, b, block, rest[b] + block.first);
@@ -90,25 +101,48 @@ struct Blocks {
     });
   }
 
+  // The rows of `distinct` that some repeating blocks have, and the columns of `rest` that some
+  // others have.
+  Range rows_of(Range blocks) const {
+    return {start(repeating, blocks.begin, table_rows), start(repeating, blocks.end, table_rows)};
+  }
+  Range columns_of(Range blocks) const {
+    return {start(others, blocks.begin, rest_width), start(others, blocks.end, rest_width)};
+  }
+
+  // Cuts some repeating blocks into groups whose rows fit in one table. There is at least one.
+  std::vector<Range> groups(Range blocks, int64_t room) const {
+    std::vector<Range> found{{blocks.begin, blocks.begin}};
+    for (int64_t k = blocks.begin; k < blocks.end; found.back().end = ++k) {
+      if (rows_of({found.back().begin, k + 1}).size() > room) found.push_back({k, k});
+    }
+    return found;
+  }
+
+ private:
+  static int64_t start(const std::vector<Block>& list, int64_t i, int64_t end) {
+    return size_t(i) < list.size() ? list[size_t(i)].first : end;
+  }
+
   GK_INLINE static void copy(const Tensor& x, int64_t row, const Block& block, float* to) {
     for_lanes(block.width, [&](int64_t i, auto lanes) GK_LAMBDA {
-      store(to + i, load(x.row<float>(row) + block.column + i, lanes));
+      store(to + i, load(x.row<float>(row) + block.column + i, lanes), lanes);
     });
   }
 };
 
-// Adds each sample's rows of the table to its row of the tile, or with kBack the other way round.
+// Adds each sample's rows of a group's table to its row of the tile, or with kBack the other way.
 template <bool kBack>
-__attribute__((noinline)) void add_terms(const Blocks& x, int64_t first, int64_t samples,
-                                         float* table, Rows tile) {
-  const size_t each = x.repeating.size();
-  const int32_t* term = x.terms.data() + size_t(first) * each;
-  for (int64_t r = 0; r < samples; ++r) {
+__attribute__((noinline)) void add_terms(const Blocks& x, Range group, int64_t first,
+                                         int64_t samples, float* table, Rows tile) {
+  const int64_t each = int64_t(x.repeating.size()), top = x.rows_of(group).begin;
+  const int32_t* terms = x.terms.get() + first * each + group.begin;
+  for (int64_t r = 0; r < samples; ++r, terms += each) {
     V own[kSliceVectors];
 #pragma GCC unroll 16
     for (int j = 0; j < kSliceVectors; ++j) own[j] = load(tile[r] + j * kLanes);
-    for (const int32_t* last = term + each; term < last; ++term) {
-      float* row = table + *term * kSlice;
+    for (const int32_t *term = terms, *last = terms + group.size(); term < last; ++term) {
+      float* row = table + (*term - top) * kSlice;
 #pragma GCC unroll 16
       for (int j = 0; j < kSliceVectors; ++j) {
         if (kBack) add_to(row + j * kLanes, own[j]);
@@ -120,103 +154,155 @@ __attribute__((noinline)) void add_terms(const Blocks& x, int64_t first, int64_t
   }
 }
 
-// The processor's own prefetcher does not follow narrow pieces of long rows.
-GK_INLINE void prefetch_piece(const Tensor& t, int64_t row, int64_t column, int64_t n) {
-  for (int64_t i = 0; i < n; i += 16) prefetch_at(t.data, 4 * (row * t.stride + column + i));
-}
-
-void launch(const RepeatsProduct& p, int threads) {
-  Blocks x(p.of, threads);
+// Writes some slices of units for some samples. Between groups, the sums so far wait in the result.
+void multiply_slices(const RepeatsProduct& p, const Blocks& x, int64_t room, Range samples,
+                     Range slices) {
+  const FlushSubnormals flush;
   const Tensor &weight = p.weight, &out = p.then.out;
-  ask_for_huge_pages(out);
-  const Tasks tasks(threads, ceil_div(weight.rows, kSlice), p.of.x.numel());
-  tasks.run([&](int, int64_t begin, int64_t end) {
-    const FlushSubnormals flush;
-    Matrix table(x.table_rows, kSlice), tile(kTileRows, kSlice);
-    Matrix block(kBlock, kSlice), rest(x.rest_width + 1, kSlice);
-    for (int64_t unit = begin * kSlice; unit < end * kSlice; unit += kSlice) {
-      const int64_t units = std::min(kSlice, weight.rows - unit);
-      const auto lay_out = [&](const Blocks::Block& b, Rows to) {
-        transpose(matrix_in(weight, unit * weight.stride + b.column, units, b.width, weight.stride),
-                  to);
-      };
-      for (const auto& b : x.others) lay_out(b, at(rest, b.first));
-      for (const auto& b : x.repeating) {
+  const std::vector<Range> groups = x.groups({0, int64_t(x.repeating.size())}, room);
+  Matrix table(std::min(room, x.table_rows), kSlice), tile(kTileRows, kSlice);
+  Matrix block(kBlock, kSlice), rest(x.rest_width + 1, kSlice);
+  for (int64_t unit = slices.begin * kSlice; unit < slices.end * kSlice; unit += kSlice) {
+    const int64_t units = std::min(kSlice, weight.rows - unit);
+    const auto lay_out = [&](const Blocks::Block& b, Rows to) {
+      transpose(matrix_in(weight, unit * weight.stride + b.column, units, b.width, weight.stride),
+                to);
+    };
+    for (const auto& b : x.others) lay_out(b, at(rest, b.first));
+    for (const Range& group : groups) {
+      for (int64_t k = group.begin, top = x.rows_of(group).begin; k < group.end; ++k) {
+        const Blocks::Block& b = x.repeating[size_t(k)];
         lay_out(b, block);
         for (int64_t u = 0; u < b.rows; u += kTileRows) {
-          multiply(as_is(at(x.distinct, b.first + u)), block, at(table, b.first + u),
+          multiply(as_is(at(x.distinct, b.first + u)), block, at(table, b.first - top + u),
                    std::min(kTileRows, b.rows - u), b.width, units);
         }
       }
-      for (int64_t first = 0; first < out.rows; first += kTileRows) {
-        const int64_t samples = std::min(kTileRows, out.rows - first);
-        multiply(as_is(at(x.rest, first)), rest, tile, samples, x.rest_width, kSlice);
-        add_terms<false>(x, first, samples, table[0], tile);
-        for (int64_t r = 0; r < samples; ++r) {
+      for (int64_t first = samples.begin; first < samples.end; first += kTileRows) {
+        const int64_t n = std::min(kTileRows, samples.end - first);
+        const Tensor so_far = matrix_in(out, first * out.stride + unit, n, units, out.stride);
+        if (&group == &groups.front()) {
+          multiply(as_is(at(x.rest, first)), rest, tile, n, x.rest_width, kSlice);
+        } else {
+          load_block(so_far, tile);
+        }
+        add_terms<false>(x, group, first, n, table[0], tile);
+        if (&group != &groups.back()) store_block(tile, so_far);
+        for (int64_t r = 0; r < n; ++r) {
           const float* from = tile[r];
           prefetch_piece(out, first + r + kTileRows, unit, units);
+          if (&group != &groups.back()) continue;
           finish_row(p.then, first + r, unit, units,
                      [=](int64_t i, auto) GK_LAMBDA { return load(from + i); });
         }
       }
     }
+  }
+}
+
+void launch(const RepeatsProduct& p, int threads) {
+  const Tensor& counts = p.of.numbering.counts;
+  const int64_t batch = p.of.x.rows, slices = ceil_div(p.weight.rows, kSlice);
+  const int64_t tasks = Tasks(threads, batch * slices, p.of.x.width()).count();
+  const int64_t room = table_room(tasks);
+  // Each part of the batch makes whole tables, which few samples may not repay.
+  const auto most = [&](int64_t parts) {
+    return std::min({p.of.most, room, batch / parts * 3 / 4});
+  };
+  const auto cost = [&](int64_t sample_parts, int64_t slice_parts) {
+    int64_t each = 0;
+    for (int64_t i = 0; i < counts.rows; ++i)
+      each += cost_of(counts.index(i), most(sample_parts), batch / sample_parts) + 4 * kBlock;
+    return double(each * ceil_div(slices, slice_parts));
+  };
+  const Grid grid = Grid::cheapest(tasks, batch / kTileRows, slices, cost);
+  const Blocks x(p.of, most(grid.rows), threads);
+  ask_for_huge_pages(p.then.out);
+  grid.run(threads, [&](int64_t row, int64_t column) {
+    multiply_slices(p, x, room, part_of(batch, grid.rows, row),
+                    part_of(slices, grid.columns, column));
   });
 }
 
 // Ranges of the units, each with up to kSlice that have a gradient.
-std::vector<int64_t> live_slices(const Tensor& counts) {
-  std::vector<int64_t> firsts{0};
+std::vector<Range> live_slices(const Tensor& counts) {
+  std::vector<Range> slices{{0, 0}};
   for (int64_t first = 0, held = 0; first < counts.rows; first += kLanes) {
+    const int64_t end = std::min(first + kLanes, counts.rows);
     int64_t live = 0;
-    for (int64_t i = first; i < std::min(first + kLanes, counts.rows); ++i)
-      live += counts.index(i) > 0;
-    if (held + live > kSlice) firsts.push_back(first), held = 0;
-    held += live;
+    for (int64_t i = first; i < end; ++i) live += counts.index(i) > 0;
+    if (held + live > kSlice) slices.push_back({first, first}), held = 0;
+    held += live, slices.back().end = end;
   }
-  firsts.push_back(counts.rows);
-  return firsts;
+  return slices;
+}
+
+// Adds to the result for one slice of units, a group of repeating blocks and some of the others.
+void sum_slice(const RepeatsSum& p, const Blocks& x, Range slice, Range group, Range others,
+               Rows table) {
+  const Columns units(p.grad.counts, slice.begin, slice.end);
+  const Range rows = x.rows_of(group), columns = x.columns_of(others);
+  Matrix tile(kTileRows, kSlice + 16), rest(columns.size() + 1, kSlice);
+  Matrix block(kBlock, kSlice), turned(kSlice, kBlock);
+  std::fill(table[0], table[rows.size()], 0.f);
+  for (int64_t first = 0, batch = p.of.x.rows; first < batch; first += kTileRows) {
+    const int64_t samples = std::min(kTileRows, batch - first);
+    for (int64_t r = 0; r < samples; ++r) {
+      units.prefetch(p.grad, first + r + kTileRows);
+      units.gather({p.grad, first + r}, tile[r]);
+    }
+    add_terms<true>(x, group, first, samples, table[0], tile);
+    multiply<true>(transposed(at(x.rest, first, columns.begin)), tile, rest, columns.size(),
+                   samples, units.size());
+  }
+  const auto add_to_result = [&](const Blocks::Block& b, Rows from) {
+    transpose(tensor_of(from, b.width, units.size()), turned);
+    for (int64_t r = 0; r < units.size(); ++r) {
+      float* to = p.out.row<float>(units[r]) + b.column;
+      for_lanes(b.width, [&](int64_t i, auto lanes)
+                             GK_LAMBDA { add_to(to + i, load(turned[r] + i), lanes); });
+    }
+  };
+  for (int64_t k = others.begin; k < others.end; ++k)
+    add_to_result(x.others[size_t(k)], at(rest, x.others[size_t(k)].first - columns.begin));
+  for (int64_t k = group.begin; k < group.end; ++k) {
+    const Blocks::Block& b = x.repeating[size_t(k)];
+    std::fill(block[0], block[kBlock], 0.f);
+    for (int64_t u = 0; u < b.rows; u += kTileRows) {
+      multiply<true>(transposed(at(x.distinct, b.first + u)), at(table, b.first - rows.begin + u),
+                     block, b.width, std::min(kTileRows, b.rows - u), units.size());
+    }
+    add_to_result(b, block);
+  }
 }
 
 void launch(const RepeatsSum& p, int threads) {
-  Blocks x(p.of, threads);
-  const int64_t batch = p.of.x.rows;
-  const std::vector<int64_t> slices = live_slices(p.grad.counts);
-  const Tasks tasks(threads, int64_t(slices.size()) - 1, p.of.x.numel());
-  tasks.run([&](int, int64_t begin, int64_t end) {
+  const std::vector<Range> slices = live_slices(p.grad.counts);
+  const int64_t batch = p.of.x.rows, count = int64_t(slices.size());
+  const int64_t tasks = Tasks(threads, batch * count, p.of.x.width()).count();
+  const int64_t room = table_room(tasks), most = std::min(p.of.most, room);
+  const Blocks x(p.of, most, threads);
+
+  // The repeating blocks, and then the others. Adding to a table's row both reads and writes it.
+  std::vector<int64_t> costs;
+  for (const auto& b : x.repeating) costs.push_back(cost_of(b.rows, most, batch) + batch);
+  costs.resize(costs.size() + x.others.size(), kBlock * batch);
+  const int64_t total = std::reduce(costs.begin(), costs.end()), gathering = 16 * batch;
+  const Grid grid = Grid::cheapest(
+      tasks, int64_t(costs.size()), count, [&](int64_t block_parts, int64_t slice_parts) {
+        return double((total / block_parts + gathering) * ceil_div(count, slice_parts));
+      });
+  const std::vector<Range> shares = balanced(costs, grid.rows);
+  grid.run(threads, [&](int64_t row, int64_t column) {
     const FlushSubnormals flush;
-    Matrix table(x.table_rows, kSlice), tile(kTileRows, kSlice + 16);
-    Matrix block(kBlock, kSlice), rest(x.rest_width + 1, kSlice), turned(kSlice, kBlock);
-    for (size_t s = size_t(begin); s < size_t(end); ++s) {
-      const Columns units(p.grad.counts, slices[s], slices[s + 1]);
-      std::fill(table[0], table[x.table_rows], 0.f), std::fill(rest[0], rest[x.rest_width], 0.f);
-      for (int64_t first = 0; first < batch; first += kTileRows) {
-        const int64_t samples = std::min(kTileRows, batch - first);
-        for (int64_t r = 0; r < samples; ++r) {
-          prefetch_piece(p.grad.values, first + r + kTileRows, slices[s],
-                         slices[s + 1] - slices[s]);
-          units.gather({p.grad, first + r}, tile[r]);
-        }
-        add_terms<true>(x, first, samples, table[0], tile);
-        multiply<true>(transposed(at(x.rest, first)), tile, rest, x.rest_width, samples,
-                       units.size());
-      }
-      const auto add_to_result = [&](const Blocks::Block& b, Rows from) {
-        transpose(tensor_of(from, b.width, units.size()), turned);
-        for (int64_t r = 0; r < units.size(); ++r) {
-          float* to = p.out.row<float>(units[r]) + b.column;
-          for_lanes(b.width, [&](int64_t i, auto lanes)
-                                 GK_LAMBDA { add_to(to + i, load(turned[r] + i), lanes); });
-        }
-      };
-      for (const auto& b : x.others) add_to_result(b, at(rest, b.first));
-      for (const auto& b : x.repeating) {
-        std::fill(block[0], block[kBlock], 0.f);
-        for (int64_t u = 0; u < b.rows; u += kTileRows) {
-          multiply<true>(transposed(at(x.distinct, b.first + u)), at(table, b.first + u), block,
-                         b.width, std::min(kTileRows, b.rows - u), units.size());
-        }
-        add_to_result(b, block);
-      }
+    const Range own = shares[size_t(row)], own_slices = part_of(count, grid.columns, column);
+    const int64_t n = int64_t(x.repeating.size());
+    const Range repeating{std::min(own.begin, n), std::min(own.end, n)};
+    const UnsetMatrix table(std::min(room, x.rows_of(repeating).size()), kSlice);
+    for (int64_t s = own_slices.begin; own.size() && s < own_slices.end; ++s) {
+      Range others{std::max(own.begin, n) - n, std::max(own.end, n) - n};
+      for (const Range group : x.groups(repeating, room))
+        sum_slice(p, x, slices[size_t(s)], group, std::exchange(others, {0, 0}), table);
     }
   });
 }

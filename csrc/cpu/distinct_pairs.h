@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cpu/blocks.h"
+#include "cpu/sharing.h"
 #include "params/distinct_pairs.h"
 
 namespace gatekern::GK_TARGET {
@@ -35,10 +36,10 @@ struct Runs {
   }
 };
 
-// A batch as each field's distinct vectors, which all tasks read.
+// A batch as each field's distinct vectors and each field's scales, which all tasks read.
 class PairedFields {
  public:
-  explicit PairedFields(const DistinctPairs& p)
+  PairedFields(const DistinctPairs& p, int threads)
       : p_(p),
         batch(p.x.rows),
         count(p.x.middle),
@@ -46,37 +47,48 @@ class PairedFields {
         starts_(starts_of(p)),
         samples_(size_t(total())),
         vectors_(total(), width),
-        scales_(p.scale.present() ? Matrix::transpose_of(p.scale) : Matrix(0, 0)) {
-    for (int64_t f = 0; f < count; ++f) {
-      one_sample_each(f, &samples_[size_t(start(f))]);
-      for (int64_t id = start(f); id < start(f + 1); ++id)
-        std::copy_n(p.x.row<float>(sample(id)) + f * width, width, vectors_[id]);
-    }
+        scales_(p.scale.present() ? count : 0, batch) {
+    const Tasks tasks(threads, count, batch);
+    tasks.run([&](int task, int64_t begin, int64_t end) {
+      for (int64_t f = begin; f < end; ++f) {
+        const int32_t* code = codes(f);
+        int32_t* samples = &samples_[size_t(start(f))];
+        for (int32_t b = 0; b < batch; ++b) samples[code[b]] = b;
+        for (int64_t id = start(f); id < start(f + 1); ++id) {
+          const float* from = p.x.row<float>(sample(id)) + f * width;
+          for_lanes(width, [&](int64_t d, auto lanes)
+                               GK_LAMBDA { store(vectors_[id] + d, load(from + d, lanes)); });
+        }
+      }
+      if (!p.scale.present()) return;
+      const Range own = part_of(batch, tasks.count(), task, kLanes);
+      const int64_t stride = p.scale.stride;
+      transpose(matrix_in(p.scale, own.begin * stride, own.size(), count, stride),
+                at(scales_, 0, own.begin));
+    });
   }
 
   // The fields' distinct ids are numbered one after the other.
   int64_t start(int64_t field) const { return starts_[size_t(field)]; }
   int64_t total() const { return starts_.back(); }
-  int64_t sample(int64_t id) const { return samples_[size_t(id)]; }
+  int64_t sample(int64_t id) const { return samples_[size_t(id)]; }  // one that has the id
 
   // A row is a field, or `count` plus a pair's index.
   int64_t distinct(int64_t row) const { return p_.numbering.counts.index(row); }
   const int32_t* codes(int64_t row) const { return p_.numbering.codes.row<int32_t>(row); }
-  void one_sample_each(int64_t row, int32_t* samples) const {
-    const int32_t* code = codes(row);
-    for (int32_t b = 0; b < batch; ++b) samples[code[b]] = b;
-  }
 
   bool by_sample(Pair pair) const { return distinct(count + pair.index) > p_.most; }
-  Rows vectors(int64_t field) { return at(vectors_, start(field)); }
-  const float* scale(int64_t field) { return scales_[field]; }
+  Rows vectors(int64_t field) const { return at(vectors_, start(field)); }
+  const float* scale(int64_t field) const { return scales_[field]; }
 
-  // Each sample's scale for the pair.
-  void scales(Pair pair, float* to) {
-    for (int64_t b = 0; b < batch; b += kLanes) {
-      store(to + b, p_.scale.present() ? load(scale(pair.left) + b) * load(scale(pair.right) + b)
-                                       : splat(1.f));
-    }
+  Tensor matrix(Pair pair) const {
+    return matrix_in(p_.weight, pair.index * p_.weight.stride, width, width, width);
+  }
+
+  // The pair's scales for a vector of samples. `first` is a multiple of kLanes.
+  GK_INLINE V scales(Pair pair, int64_t first) const {
+    if (!p_.scale.present()) return splat(1.f);
+    return load(scale(pair.left) + first) * load(scale(pair.right) + first);
   }
 
  private:
@@ -95,48 +107,14 @@ class PairedFields {
  private:
   std::vector<int64_t> starts_;
   std::vector<int32_t> samples_;
-  Matrix vectors_, scales_;
+  UnsetMatrix vectors_, scales_;
 };
 
-// One task's view of one pair of fields at a time.
-class PairVectors {
- public:
-  PairVectors(const DistinctPairs& p, PairedFields& fields)
-      : weight_(p.weight),
-        fields_(fields),
-        matrix_(fields.width, fields.width),
-        projected_(fields.batch, fields.width) {}
-
-  Tensor matrix(Pair pair) const {
-    const int64_t width = fields_.width;
-    return matrix_in(weight_, pair.index * weight_.stride, width, width, width);
-  }
-
-  // Multiplies each distinct left vector by the pair's matrix.
-  void start(Pair pair) {
-    load_block(matrix(pair), matrix_);
-    multiply(as_is(fields_.vectors(pair.left)), matrix_, projected_, fields_.distinct(pair.left),
-             fields_.width, fields_.width);
-    left_ = fields_.codes(pair.left), right_ = fields_.codes(pair.right);
-    others_ = fields_.vectors(pair.right);
-  }
-
-  GK_INLINE const float* left(int64_t sample) { return projected_[left_[sample]]; }
-  GK_INLINE const float* right(int64_t sample) const { return others_[right_[sample]]; }
-
-  // Writes whole vectors.
-  GK_INLINE void write(int64_t sample, float scale, float* to) {
-    const float *a = left(sample), *b = right(sample);
-    for (int64_t d = 0; d < others_.stride; d += kLanes)
-      store(to + d, load(a + d) * load(b + d) * scale);
-  }
-
- private:
-  const Tensor& weight_;
-  PairedFields& fields_;
-  Matrix matrix_, projected_;
-  const int32_t *left_ = nullptr, *right_ = nullptr;
-  Rows others_{};
-};
+// to = left * right * scale, in whole vectors.
+GK_INLINE void write_pair(const float* left, const float* right, float scale, int64_t width,
+                          float* to) {
+  for (int64_t d = 0; d < width; d += kLanes)
+    store(to + d, load(left + d) * load(right + d) * scale);
+}
 
 }  // namespace gatekern::GK_TARGET

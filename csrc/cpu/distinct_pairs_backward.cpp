@@ -1,7 +1,6 @@
 // The samples of each distinct pair of ids add up their gradients, and that sum meets the pair's
-// block of `dense` once. Tasks share out the pairs of fields.
-#include <memory>
-
+// block of `dense` once. Tasks share out the pairs of fields. Each keeps sums only for the fields
+// of its own pairs, and a last pass adds those up in the tasks' order.
 #include "cpu/columns.h"
 #include "cpu/distinct_pairs.h"
 #include "cpu/entry.h"
@@ -13,11 +12,35 @@ namespace {
 constexpr int64_t kTileRows = 32;
 constexpr int64_t kSamplesAhead = 8;
 
+// Reduces each sample's vector of partial dots to one number, a vector of samples at a time.
+class Dots {
+ public:
+  explicit Dots(int64_t batch) : totals(batch) {}
+
+  GK_INLINE void put(int64_t sample, V terms) {
+    samples_[held_] = sample, terms_[held_] = terms;
+    if (++held_ == kLanes) flush();
+  }
+
+  __attribute__((noinline)) void flush() {
+    const V sums = reduce_each(kLanes, Sum{}, [&](int r) GK_LAMBDA { return terms_[r]; });
+    for (int r = 0; r < held_; ++r) totals[samples_[r]] = sums[r];
+    held_ = 0;
+  }
+
+  Floats totals;  // by sample
+
+ private:
+  V terms_[kLanes] = {};
+  int64_t samples_[kLanes];
+  int held_ = 0;
+};
+
 // Adds N samples' scaled gradients to `sum`. With kDots, each one's products with `row` go to
 // `dots`.
 template <int N, bool kDots>
 GK_INLINE void add_samples(Rows grad, int64_t columns, const int32_t* samples, const float* scales,
-                           const float* row, float* sum, V* dots) {
+                           const float* row, float* sum, Dots& dots) {
   const float *from[N], *next[N];
   V scale[N], dot[N] = {};
 #pragma GCC unroll 4
@@ -37,12 +60,21 @@ GK_INLINE void add_samples(Rows grad, int64_t columns, const int32_t* samples, c
     store(sum + i, total);
   }
 #pragma GCC unroll 4
-  for (int k = 0; k < N && kDots; ++k) dots[samples[k]] = dot[k];
+  for (int k = 0; k < N && kDots; ++k) dots.put(samples[k], dot[k]);
 }
+
+// One task's sums for one field. They are empty until one of its pairs has that field.
+struct FieldSums {
+  bool used = false;
+  Matrix dids{0, 0};
+  Floats dscales;
+};
 
 class Task {
  public:
-  Task(const DistinctPairsBackward& p, PairedFields& fields, const Columns& live, Rows grad)
+  // No field of the task's pairs has more than `most_ids` distinct ids.
+  Task(const DistinctPairsBackward& p, const PairedFields& fields, const Columns& live, Rows grad,
+       int64_t most_ids, FieldSums* by_field)
       : p_(p),
         fields_(fields),
         live_(live),
@@ -50,34 +82,36 @@ class Task {
         batch_(fields.batch),
         width_(fields.width),
         columns_(live.size()),
-        pair_(p, fields),
         block_(columns_, width_),
         turned_(width_, columns_),
         dblock_(width_, columns_),
         square_(width_, width_),
         vectors_(kTileRows, width_),
         dvectors_(kTileRows, width_),
-        products_(kTileRows, columns_),
+        products_(p.dscale.present() ? kTileRows : 0, columns_),
         sums_(kTileRows, columns_),
-        dprojected_(batch_, width_),
-        dright_(batch_, width_),
+        by_id_(3 * most_ids, width_),
         scales_(batch_),
-        dots_(size_t(p.dscale.present() ? round_up(batch_, kLanes) : 0)),
-        dids(p.dx.present() ? fields.total() : 0, width_),
-        dscales(p.dscale.present() ? fields.count : 0, batch_) {}
+        dots_(p.dscale.present() ? batch_ : 0),
+        by_field_(by_field) {}
 
   void add(Pair pair) {
     const int64_t first_column = pair.index * width_, left_ids = fields_.distinct(pair.left);
-    pair_.start(pair), fields_.scales(pair, scales_);
+    const int64_t right_ids = fields_.distinct(pair.right);
+    projected_ = by_id_, dprojected_ = at(projected_, left_ids);
+    dright_ = at(dprojected_, left_ids), rights_ = fields_.vectors(pair.right);
+    left_ = fields_.codes(pair.left), right_ = fields_.codes(pair.right);
+    load_block(fields_.matrix(pair), square_);
+    multiply(as_is(fields_.vectors(pair.left)), square_, projected_, left_ids, width_, width_);
+    for (int64_t b = 0; b < batch_; b += kLanes) store(scales_ + b, fields_.scales(pair, b));
     for (int64_t h = 0; h < columns_; ++h) {
       const float* from = p_.dense.row<float>(live_[h]) + first_column;
       for_lanes(width_, [&](int64_t d, auto lanes)
                             GK_LAMBDA { store(block_[h] + d, load(from + d, lanes)); });
     }
     std::fill(dblock_[0], dblock_[width_], 0.f);
-    std::fill(dprojected_[0], dprojected_[left_ids], 0.f);
-    std::fill(dright_[0], dright_[fields_.distinct(pair.right)], 0.f);
-    fields_.by_sample(pair) ? add_by_sample(pair) : add_distinct(pair);
+    std::fill(dprojected_[0], dright_[right_ids], 0.f);
+    fields_.by_sample(pair) ? add_by_sample() : add_distinct(pair);
 
     if (p_.ddense.present()) {
       transpose(tensor_of(dblock_, width_, columns_), block_);
@@ -90,27 +124,38 @@ class Task {
       for (int64_t d = 0; d < width_; ++d)
         add_row(p_.dweight.row<float>(pair.index) + d * width_, square_[d]);
     }
+    FieldSums &of_left = sums_of(pair.left), &of_right = sums_of(pair.right);
     if (p_.dx.present()) {
-      for (int64_t id = 0; id < fields_.distinct(pair.right); ++id)
-        add_row(dids[fields_.start(pair.right) + id], dright_[id]);
-      transpose(pair_.matrix(pair), square_);
-      multiply<true>(as_is(dprojected_), square_, at(dids, fields_.start(pair.left)), left_ids,
-                     width_, width_);
+      for (int64_t id = 0; id < right_ids; ++id) add_row(of_right.dids[id], dright_[id]);
+      transpose(fields_.matrix(pair), square_);
+      multiply<true>(as_is(dprojected_), square_, of_left.dids, left_ids, width_, width_);
     }
+    dots_.flush();
     for (int64_t b = 0; p_.dscale.present() && b < batch_; b += kLanes) {
-      const V dot =
-          reduce_each(kLanes, Sum{}, [&](int r) GK_LAMBDA { return dots_[size_t(b + r)]; });
-      add_to(dscales[pair.left] + b, dot * load(fields_.scale(pair.right) + b));
-      add_to(dscales[pair.right] + b, dot * load(fields_.scale(pair.left) + b));
+      const V dot = load(dots_.totals + b);
+      add_to(of_left.dscales + b, dot * load(fields_.scale(pair.right) + b));
+      add_to(of_right.dscales + b, dot * load(fields_.scale(pair.left) + b));
     }
   }
 
+ private:
   GK_INLINE void add_row(float* to, const float* from) const {
     for_lanes(width_,
               [&](int64_t d, auto lanes) GK_LAMBDA { add_to(to + d, load(from + d), lanes); });
   }
 
- private:
+  FieldSums& sums_of(int64_t field) {
+    FieldSums& sums = by_field_[field];
+    if (std::exchange(sums.used, true)) return sums;
+    if (p_.dx.present()) sums.dids = Matrix(fields_.distinct(field), width_);
+    if (p_.dscale.present()) sums.dscales.resize(batch_);
+    return sums;
+  }
+
+  GK_INLINE void write_vector(int64_t sample, float scale, float* to) const {
+    write_pair(projected_[left_[sample]], rights_[right_[sample]], scale, width_, to);
+  }
+
   // From the gradients of n rows of the result to those of their vectors, and of the block.
   void multiply_tile(Rows sums, int64_t n) {
     multiply(as_is(sums), block_, dvectors_, n, columns_, width_);
@@ -119,10 +164,9 @@ class Task {
   }
 
   // Takes a vector's gradient to its two factors. Gives the terms of its dot with the vector.
-  GK_INLINE V add_to_factors(Pair pair, int64_t sample, const float* dvector, float scale) {
-    const float *left = pair_.left(sample), *right = pair_.right(sample);
-    float* dleft = dprojected_[fields_.codes(pair.left)[sample]];
-    float* dright = dright_[fields_.codes(pair.right)[sample]];
+  GK_INLINE V add_to_factors(int64_t sample, const float* dvector, float scale) {
+    const float *left = projected_[left_[sample]], *right = rights_[right_[sample]];
+    float *dleft = dprojected_[left_[sample]], *dright = dright_[right_[sample]];
     V dot{};
     for_lanes(width_, [&](int64_t d, auto lanes) GK_LAMBDA {
       const V g = load(dvector + d), a = load(left + d), by_right = g * load(right + d);
@@ -133,14 +177,14 @@ class Task {
     return dot;
   }
 
-  void add_by_sample(Pair pair) {
+  void add_by_sample() {
     for (int64_t first = 0; first < batch_; first += kTileRows) {
       const int64_t n = std::min(kTileRows, batch_ - first);
-      for (int64_t r = 0; r < n; ++r) pair_.write(first + r, scales_[first + r], vectors_[r]);
+      for (int64_t r = 0; r < n; ++r) write_vector(first + r, scales_[first + r], vectors_[r]);
       multiply_tile(at(grad_, first), n);
       for (int64_t r = 0; r < n; ++r) {
-        const V dot = add_to_factors(pair, first + r, dvectors_[r], scales_[first + r]);
-        if (p_.dscale.present()) dots_[size_t(first + r)] = dot;
+        const V dot = add_to_factors(first + r, dvectors_[r], scales_[first + r]);
+        if (p_.dscale.present()) dots_.put(first + r, dot);
       }
     }
   }
@@ -155,11 +199,9 @@ class Task {
       int64_t at = runs_.starts[size_t(first + r)];
       const int64_t end = runs_.starts[size_t(first + r + 1)];
       for (; at + 4 <= end; at += 4)
-        add_samples<4, kDots>(grad, columns, order + at, scales_, products_[r], sums_[r],
-                              dots_.data());
+        add_samples<4, kDots>(grad, columns, order + at, scales_, products_[r], sums_[r], dots_);
       for (; at < end; ++at)
-        add_samples<1, kDots>(grad, columns, order + at, scales_, products_[r], sums_[r],
-                              dots_.data());
+        add_samples<1, kDots>(grad, columns, order + at, scales_, products_[r], sums_[r], dots_);
     }
   }
 
@@ -171,66 +213,99 @@ class Task {
     if (p_.dscale.present()) transpose(tensor_of(block_, columns_, width_), turned_);
     for (int64_t first = 0; first < distinct; first += kTileRows) {
       const int64_t n = std::min(kTileRows, distinct - first);
-      for (int64_t r = 0; r < n; ++r) pair_.write(sample(first + r), 1.f, vectors_[r]);
+      for (int64_t r = 0; r < n; ++r) write_vector(sample(first + r), 1.f, vectors_[r]);
       if (p_.dscale.present()) multiply(as_is(vectors_), turned_, products_, n, width_, columns_);
       p_.dscale.present() ? sum_runs<true>(first, n) : sum_runs<false>(first, n);
       multiply_tile(sums_, n);
-      for (int64_t r = 0; r < n; ++r) add_to_factors(pair, sample(first + r), dvectors_[r], 1.f);
+      for (int64_t r = 0; r < n; ++r) add_to_factors(sample(first + r), dvectors_[r], 1.f);
     }
   }
 
   const DistinctPairsBackward& p_;
-  PairedFields& fields_;
+  const PairedFields& fields_;
   const Columns& live_;
   const Rows grad_;
   const int64_t batch_, width_, columns_;
-  PairVectors pair_;
   Runs runs_;
   Matrix block_, turned_, dblock_, square_;      // of the pair's weights
   Matrix vectors_, dvectors_, products_, sums_;  // of a tile
-  Matrix dprojected_, dright_;                   // of the pair's distinct ids
+  UnsetMatrix by_id_;                            // holds the next three
+  Rows projected_{}, dprojected_{}, dright_{};   // of the pair's distinct ids
+  Rows rights_{};
+  const int32_t *left_ = nullptr, *right_ = nullptr;  // each sample's id
   Floats scales_;
-  std::vector<V> dots_;
-
- public:
-  Matrix dids, dscales;
+  Dots dots_;
+  FieldSums* by_field_;
 };
 
+// Adds the tasks' sums, [tasks, fields], to dx and dscale.
+void add_up(const DistinctPairsBackward& p, const PairedFields& fields,
+            std::vector<FieldSums>& sums, int threads) {
+  const Tasks tasks(threads, fields.batch, p.x.width() / 4);
+  tasks.run([&](int task, int64_t, int64_t) {
+    const Range ids = part_of(p.dx.present() ? fields.total() : 0, tasks.count(), task);
+    const Range samples =
+        part_of(p.dscale.present() ? fields.batch : 0, tasks.count(), task, kLanes);
+    std::vector<FieldSums*> parts;
+    for (int64_t f = 0; f < fields.count; ++f) {
+      parts.clear();
+      for (size_t i = size_t(f); i < sums.size(); i += size_t(fields.count)) {
+        if (sums[i].used) parts.push_back(&sums[i]);
+      }
+      const int64_t start = fields.start(f), end = std::min(ids.end, fields.start(f + 1));
+      for (int64_t id = std::max(ids.begin, start); id < end; ++id) {
+        float* to = p.dx.row<float>(fields.sample(id)) + f * fields.width;
+        for_lanes(fields.width, [&](int64_t d, auto lanes) GK_LAMBDA {
+          V total{};
+          for (FieldSums* part : parts) total += load(part->dids[id - start] + d);
+          add_to(to + d, total, lanes);
+        });
+      }
+      for (int64_t b = samples.begin; b < samples.end; b += kLanes) {
+        V total{};
+        for (FieldSums* part : parts) total += load(part->dscales + b);
+        for (int64_t i = 0; i < std::min<int64_t>(kLanes, samples.end - b); ++i)
+          p.dscale.row<float>(b + i)[f] += total[i];
+      }
+    }
+  });
+}
+
 void launch(const DistinctPairsBackward& p, int threads) {
-  PairedFields fields(p);
   const Columns live(p.live, 0, p.grad.width());
   if (!live.size()) return;
-  Matrix grad(fields.batch, live.size() + kLanes);
+  const PairedFields fields(p, threads);
+  const UnsetMatrix grad(fields.batch, live.size() + kLanes);
   Tasks(threads, fields.batch, p.grad.width()).run([&](int, int64_t begin, int64_t end) {
     for (int64_t b = begin; b < end; ++b) live.gather({{p.grad, {}, {}}, b}, grad[b]);
   });
 
-  // A pair costs its products, and adding up its samples about as much as an eighth of theirs.
+  // The unit of cost is one sample's products with `dense`. Adding a sample to its row costs a
+  // fifth of that, a distinct row has a third product if the scales learn, and an id costs about 3
+  // D / H.
   const std::vector<Pair> pairs = all_pairs(fields.count);
-  std::vector<int64_t> before{0};
+  std::vector<int64_t> costs;
   for (const Pair pair : pairs) {
-    const int64_t distinct = fields.batch / 8 + fields.distinct(fields.count + pair.index) * 4 / 3;
-    before.push_back(before.back() + (fields.by_sample(pair) ? fields.batch : distinct + 1));
+    const int64_t rows =
+        fields.distinct(fields.count + pair.index) * (p.dscale.present() ? 10 : 7) / 6;
+    const int64_t ids = fields.distinct(pair.left) + fields.distinct(pair.right);
+    costs.push_back((fields.by_sample(pair) ? fields.batch : fields.batch / 5 + rows) +
+                    3 * ids * fields.width / (live.size() + fields.width));
   }
-  const Tasks tasks(threads, before.back(), live.size(), int64_t(pairs.size()));
-  std::vector<std::unique_ptr<Task>> parts(size_t(tasks.count()));
-  tasks.run([&](int task, int64_t begin, int64_t end) {
-    parts[size_t(task)] = std::make_unique<Task>(p, fields, live, grad);
-    for (size_t n = 0; n < pairs.size(); ++n) {
-      if (begin <= before[n] && before[n] < end) parts[size_t(task)]->add(pairs[n]);
+  const Tasks tasks(threads, int64_t(pairs.size()), fields.batch * live.size() / 4);
+  const std::vector<Range> shares = balanced(costs, tasks.count());
+  std::vector<FieldSums> sums(size_t(tasks.count() * fields.count));
+  tasks.run([&](int task, int64_t, int64_t) {
+    const Range own = shares[size_t(task)];
+    int64_t most_ids = 0;
+    for (int64_t n = own.begin; n < own.end; ++n) {
+      const Pair pair = pairs[size_t(n)];
+      most_ids = std::max({most_ids, fields.distinct(pair.left), fields.distinct(pair.right)});
     }
+    Task part(p, fields, live, grad, most_ids, &sums[size_t(task * fields.count)]);
+    for (int64_t n = own.begin; n < own.end; ++n) part.add(pairs[size_t(n)]);
   });
-
-  Tasks(threads, fields.count, 4 * fields.batch).run([&](int, int64_t begin, int64_t end) {
-    for (int64_t f = begin; f < end; ++f) {
-      for (const auto& part : parts) {
-        for (int64_t id = fields.start(f); p.dx.present() && id < fields.start(f + 1); ++id)
-          part->add_row(p.dx.row<float>(fields.sample(id)) + f * fields.width, part->dids[id]);
-        for (int64_t b = 0; p.dscale.present() && b < fields.batch; ++b)
-          p.dscale.row<float>(b)[f] += part->dscales[f][b];
-      }
-    }
-  });
+  add_up(p, fields, sums, threads);
 }
 
 }  // namespace

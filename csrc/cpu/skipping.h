@@ -73,9 +73,11 @@ class NonZeros {
         words_(size_t(most_rows * ceil_div(most_depth, kDepth))),
         values_(int64_t(words_.size() + 2) * kDepth) {}
 
-  // `from` has zeros from `depth` to the end of that vector.
-  GK_INLINE void set_row(int64_t row, const float* from, int64_t depth) {
-    for (int64_t k = 0, n = row; k < depth; k += kDepth, n += most_rows_) {
+  // Sets `depth` columns of a row from `first` on, which is a multiple of kDepth. `from` has zeros
+  // from `depth` to the end of that vector.
+  GK_INLINE void set_row(int64_t row, const float* from, int64_t depth, int64_t first = 0) {
+    int64_t n = row + first / kDepth * most_rows_;
+    for (int64_t k = 0; k < depth; k += kDepth, n += most_rows_) {
       uint64_t word = 0;
       float* to = values_ + n * kDepth;
       for (int64_t i = 0; i < std::min(kDepth, depth - k); i += kLanes) {

@@ -43,11 +43,12 @@ struct SkippingProduct {
   GK_RECORD(SkippingProduct, a, b, transposed, wanted, then)
 };
 
-// out = a^T b, over a's non-zero values and b's non-zero columns.
+// out = a^T b, or its transpose, over a's non-zero values and b's non-zero columns.
 struct SkippingSum {
   Operand a, b;
+  bool transposed;
   Tensor out;
-  GK_RECORD(SkippingSum, a, b, out)
+  GK_RECORD(SkippingSum, a, b, transposed, out)
 };
 
 // Each row of `codes [n, B]` numbers the samples' distinct somethings from 0, and `counts [n]` says

@@ -53,6 +53,7 @@ class SkippingProduct(NamedTuple):
 class SkippingSum(NamedTuple):
     a: Operand
     b: Operand
+    transposed: bool
     out: Tensor
 
 

@@ -170,11 +170,9 @@ def _write_dweight(
     if repeating and repeating.cost(dh.live) < best:
         repeating.sum_over_batch(backend, dh.operand, dweight)
     elif by_dh == best:
-        backend.launch(SkippingSum(a=dh.operand, b=x.operand, out=dweight))
+        backend.launch(SkippingSum(a=dh.operand, b=x.operand, transposed=False, out=dweight))
     elif by_x == best:
-        turned = backend.empty(dweight.t())
-        backend.launch(SkippingSum(a=x.operand, b=dh.operand, out=turned))
-        dweight.copy_(turned.t())
+        backend.launch(SkippingSum(a=x.operand, b=dh.operand, transposed=True, out=dweight))
     else:
         return False
     return True
