@@ -96,7 +96,7 @@ class Clicks:
         self._batch = [column[self._order[0]] for column in self._columns]
         self.ids, self.rows, self.labels, self.group, self.scenario = self._batch
 
-    def advance(self) -> None:
-        chosen = self._order.index_select(0, self._next.add_(1).remainder_(BATCHES))[0]
+    def advance(self, steps: int = 1) -> None:
+        chosen = self._order.index_select(0, self._next.add_(steps).remainder_(BATCHES))[0]
         for column, batch in zip(self._columns, self._batch, strict=True):
             torch.index_select(column, 0, chosen, out=batch)

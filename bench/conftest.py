@@ -35,6 +35,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--batch", type=int, help="another batch size for the whole steps")
     add("--trained", type=int, default=100, help="steps before the whole steps are timed")
+    add("--weights", type=Path, metavar="DIR", help="keep those trained models here, to use again")
+    add(
+        "--threads",
+        type=lambda text: [int(count) for count in text.split(",")],
+        metavar="1,8,32",
+        help="give each whole step's lead over eager at these counts, simulated past the cores",
+    )
+    add("--autocast", action="store_true", help="race the whole steps under bfloat16 autocast")
     add("--seed", type=int, default=0, help="of sweep.py's draw")
     add("--cases", type=int, default=40, help="that sweep.py draws for each op")
     add("--targets", action="store_true", help="also show the speed-ups that workloads.py aims for")
@@ -69,6 +77,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.option.device = config.option.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if config.option.cuda_graphs and config.option.device != "cuda":
         raise pytest.UsageError("--cuda-graphs needs a GPU, and --device cuda")
+    if config.option.threads and (config.option.device != "cpu" or config.option.autocast):
+        raise pytest.UsageError("--threads is for float32 steps with --device cpu")
     if config.option.report:
         config.option.report.mkdir(parents=True, exist_ok=True)
         config.option.suite = config.option.suite or ["main", "shapes", "batches"]

@@ -53,6 +53,14 @@ def check_gradients(model: nn.Module, ours: Loss, others: Iterable[Loss]) -> Non
             assert torch.dist(a.double(), b) <= 1e-2 * a.double().norm(), name
 
 
+def _rivals(spellings: Sequence[Loss], option: Any) -> dict[str, list[Loss]]:
+    torch.compiler.reset()
+    rivals = {"eager": list(spellings)}
+    if option.compile != "never":
+        rivals["compiled"] = [torch.compile(f, fullgraph=True, dynamic=False) for f in spellings]
+    return rivals
+
+
 def against_plain(
     model: nn.Module,
     ours: Loss,
@@ -62,12 +70,33 @@ def against_plain(
 ) -> dict[str, Step | list[Step]]:
     """For `race`: our step, and each plain spelling's, eager and compiled, once their gradients
     agree. All train the one model."""
-    torch.compiler.reset()
-    rivals = {"eager": list(spellings)}
-    if option.compile != "never":
-        rivals["compiled"] = [torch.compile(f, fullgraph=True, dynamic=False) for f in spellings]
+    rivals = _rivals(spellings, option)
     check_gradients(model, ours, [loss for losses in rivals.values() for loss in losses])
     optimizer = optimizer or fused_adam(model)
     return {"gatekern": training_step(ours, optimizer)} | {
         name: [training_step(loss, optimizer) for loss in losses] for name, losses in rivals.items()
+    }
+
+
+def against_autocast(
+    model: nn.Module,
+    ours: Loss,
+    spellings: Sequence[Loss],
+    option: Any,
+    optimizer: torch.optim.Optimizer,
+) -> dict[str, Step | list[Step]]:
+    """The same under bfloat16 autocast, and beside them our step without it."""
+    device = next(model.parameters()).device.type
+
+    def cast(loss: Loss) -> Loss:
+        return torch.autocast(device, torch.bfloat16)(loss)
+
+    check_gradients(model, ours, spellings)  # in float32, where a wrong rival stands out
+    rivals = _rivals(spellings, option)
+    return {
+        "gatekern": training_step(cast(ours), optimizer),
+        "gatekern in float32": training_step(ours, optimizer),
+    } | {
+        name: [training_step(cast(loss), optimizer) for loss in losses]
+        for name, losses in rivals.items()
     }

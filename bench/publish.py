@@ -41,6 +41,9 @@ def _with_setup(table: str, rows: Rows) -> str:
 
 TABLES: dict[str, Callable[[Rows], str]] = {
     "headlines": lambda rows: report.headlines(_of(rows, "steps.json", "steps_avx2.json")),
+    "leads": lambda rows: report.leads(_of(rows, "threads.json")),
+    "threads": lambda rows: _with_setup(report.leads_in_full(rows), _of(rows, "threads.json")),
+    "autocast": lambda rows: report.under_autocast(_of(rows, "steps_autocast.json")),
     "fields": lambda rows: _with_setup(
         report.by_fields(rows), [{"setup": row["setup"]} for row in _of(rows, "by_fields.json")]
     ),

@@ -30,7 +30,8 @@ def heading(option: Any) -> str:
             f"{option.processor or processor()}, {torch.backends.cpu.get_cpu_capability()}, "
             f"{torch.get_num_threads()} of {os.cpu_count()} cores, {heap}"
         )
-    return f"{hardware}; gatekern {gatekern.__version__}, torch {torch.__version__}; {option.dtype}"
+    dtype = "bfloat16 autocast" if option.autocast else option.dtype
+    return f"{hardware}; gatekern {gatekern.__version__}, torch {torch.__version__}; {dtype}"
 
 
 def markdown(rows: list[Cells]) -> str:
@@ -172,6 +173,60 @@ def headlines(rows: Rows) -> str:
     return markdown(list(table.values()))
 
 
+def _threads(at: Row) -> str:
+    return f"{at['threads']} thread{'s' * (at['threads'] > 1)}" + ", simulated" * at["simulated"]
+
+
+def leads(rows: Rows) -> str:
+    """Each step's speed-up over eager, by thread count."""
+    return markdown(
+        [
+            {"step": row["step"]} | {_threads(at): f"{at['lead']:.1f}" for at in row["by_threads"]}
+            for row in rows
+            if "by_threads" in row
+        ]
+    )
+
+
+def leads_in_full(rows: Rows) -> str:
+    """The same with the times, and with each kernel that has a twentieth of ours."""
+    return markdown(
+        [
+            {
+                "step": row["step"] if at is row["by_threads"][0] else "",
+                "on": _threads(at),
+                "gatekern, ms": _ms(at["seconds"]["ours"]),
+                "eager, ms": _ms(at["seconds"]["eager"]),
+                "speed-up": _ratio(at["lead"]),
+                "% of the first speed-up": _percent(at["lead"], row["by_threads"][0]["lead"]),
+                "% of our time": ", ".join(
+                    f"{name} {100 * share:.0f}"
+                    for name, share in at["shares"].items()
+                    if share >= 0.05
+                ),
+            }
+            for row in rows
+            for at in row.get("by_threads", [])
+        ]
+    )
+
+
+def under_autocast(rows: Rows) -> str:
+    """Our speed-up over the better rival under autocast, with autocast ourselves and without."""
+    return markdown(
+        [
+            {
+                "step": row["model"],
+                "gatekern under autocast": f"{over_the_best(row):.1f}",
+                "gatekern in float32": (
+                    f"{over_the_best(row) / row['speed_up']['gatekern in float32']:.1f}"
+                ),
+            }
+            for row in rows
+        ]
+    )
+
+
 def curves(rows: Rows) -> dict[str, dict[int, float]]:
     """For each contest, its speed-up by the number of fields."""
     found: dict[str, dict[int, float]] = {}
@@ -234,6 +289,14 @@ def losses(rows: Rows) -> str:
 
 def everything(rows: Rows) -> str:
     ops, whole = ([row for row in rows if key in row] for key in ("workload", "model"))
-    data = "\n".join(dict.fromkeys(f"Steps on {row['data']}." for row in whole if row.get("data")))
-    tables = data, steps(whole), times(ops), floors(ops), memory(ops), serving(rows)
+    data = "\n".join(dict.fromkeys(f"Steps on {row['data']}." for row in rows if row.get("data")))
+    tables = (
+        data,
+        steps(whole),
+        leads_in_full(rows),
+        times(ops),
+        floors(ops),
+        memory(ops),
+        serving(rows),
+    )
     return "\n\n".join(filter(None, tables))

@@ -8,12 +8,23 @@ from typing import Any
 import baselines
 import plain_models
 import pytest
+import threads
 import torch
 from clicks import GROUPS, SCENARIOS, Clicks, Log, log
 from measuring import Step, race, takes_onednn, without_onednn
-from optimizing import Loss, against_plain, click_loss, fused_adam, on_new_batches, training_step
+from optimizing import (
+    Loss,
+    against_autocast,
+    against_plain,
+    check_gradients,
+    click_loss,
+    fused_adam,
+    on_new_batches,
+    training_step,
+)
 from report import PRODUCTS_ALONE
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from workloads import dots, senet_plus
 
 import gatekern
@@ -65,15 +76,47 @@ class Contest:
     def loss(self, logits: Callable[..., Tensor], *arguments: Any) -> Loss:
         return click_loss(partial(logits, *arguments), self.clicks.labels)
 
+    def train(self, name: str, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
+        """A new model's ReLUs have fewer zeros than they will for the rest of its training."""
+        option = self.config.option
+        label = f"{name}, {self.clicks.about}, {option.trained} steps.pt"
+        if option.weights and (option.weights / label).exists():
+            weights, state = torch.load(option.weights / label, self.device)
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+            return self.clicks.advance(option.trained)
+        for _ in range(option.trained):
+            self.clicks.advance()
+            training_step(loss, optimizer)()
+        if option.weights:
+            option.weights.mkdir(parents=True, exist_ok=True)
+            torch.save((model.state_dict(), optimizer.state_dict()), option.weights / label)
+
+    def run_by_threads(
+        self, name: str, model: nn.Module, optimizer: Optimizer, ours: Loss, plain: list[Loss]
+    ) -> None:
+        check_gradients(model, ours, plain)
+        option, every = self.config.option, [training_step(f, optimizer) for f in (ours, *plain)]
+        step, *rivals = on_new_batches({"all": every}, self.clicks)["all"]
+        self.benchmark.pedantic(step)
+        seconds = float(option.benchmark_max_time) / 2
+        leads = [threads.lead(step, rivals, count, seconds) for count in option.threads]
+        self.benchmark.extra_info.update(step=name, data=self.clicks.about, by_threads=leads)
+
     def run(
         self, name: str, model: nn.Module, ours: Loss, plain: list[Loss], dense: list[Layer]
     ) -> None:
         option = self.config.option
         groups = model.parameter_groups(LEARNING_RATE) if isinstance(model, MultiFS) else None
         optimizer = fused_adam(model, groups, LEARNING_RATE)
-        for _ in range(option.trained):
-            self.clicks.advance()
-            training_step(ours, optimizer)()
+        self.train(name, model, optimizer, ours)
+        if option.threads:
+            return self.run_by_threads(name, model, optimizer, ours, plain)
+        if option.autocast:
+            steps = on_new_batches(
+                against_autocast(model, ours, plain, option, optimizer), self.clicks
+            )
+            return race(self.benchmark, name, steps, self.config, data=self.clicks.about)
         steps = on_new_batches(against_plain(model, ours, plain, option, optimizer), self.clicks)
         if takes_onednn(self.device):
             steps["gatekern without oneDNN"] = without_onednn(steps["gatekern"])
