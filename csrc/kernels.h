@@ -1,6 +1,7 @@
 // Every kernel, by its record. Only the two module.cpp include this.
 #pragma once
 
+#include "params/batch_norm.h"
 #include "params/bilinear_dot.h"
 #include "params/bilinear_interaction.h"
 #include "params/bilinear_wide.h"
@@ -23,6 +24,8 @@ namespace gatekern {
 template <class Cpu, class Gpu>
 void for_each_kernel(Cpu cpu, Gpu gpu) {
   const auto both = [&](auto record) { cpu(record), gpu(record); };
+
+  cpu(BatchNormForward{}), cpu(BatchNormBackward{});
 
   both(BilinearForward{}), cpu(BilinearBackward{}), gpu(BilinearBackwardInParts{});
   gpu(BilinearFactors{}), gpu(BilinearPairs{}), gpu(BilinearFields{});

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined, unused-ignore]
 
 from ..distributed import tensors
+from ..ops.batch_norm import batch_norm
 from ..ops.common import compute_type
-from ..runtime import checks
+from ..runtime import checks, tracing
 from ..runtime.checks import Factory
+from ..runtime.selection import forced_backend
 from ..runtime.tracing import leaf
 from ._edits import is_plain
 from .linear import flat, fuses, through
@@ -87,7 +89,8 @@ class BatchNorm(nn.BatchNorm1d):
     """BatchNorm of `[B, H]` that also trains on a batch of one row or none.
 
     Such a batch has no variance, so it is normalised by the running statistics, which stay as they
-    are. A rare scenario of MultiFS often has one.
+    are. A rare scenario of MultiFS often has one. On a CPU, its sums over a batch of any size do
+    not drift, as those of `nn.BatchNorm1d` do.
     """
 
     joins_ranks = False  # whether the batch is that of all processes together
@@ -100,6 +103,26 @@ class BatchNorm(nn.BatchNorm1d):
         return _normalise_any_rows(self, x, counted)
 
 
+_LONGEST_SUM = 8192  # rows, over which a running float32 sum stays within 1e-4
+
+
+def _drifts(x: Tensor) -> bool:
+    """Whether PyTorch's CPU kernel would run, where we may run ours. A trace keeps the stock op."""
+    on_cpu = x.is_cpu and forced_backend() not in ("triton", "cuda")
+    return on_cpu and x.dim() == 2 and tracing.mode() in ("eager", "compile")
+
+
+def _track(norm: Any, mean: Tensor, unbiased: Tensor, counts: Tensor | bool) -> None:
+    """Moves the running statistics towards a batch's, as `nn.BatchNorm1d` does."""
+    if not norm.track_running_stats:
+        return
+    with torch.no_grad():
+        steps = norm.num_batches_tracked.add_(counts)
+        rate = 1 / steps.clamp(min=1) if norm.momentum is None else norm.momentum
+        norm.running_mean.add_(rate * (mean - norm.running_mean))
+        norm.running_var.add_(rate * (unbiased - norm.running_var))
+
+
 @leaf
 def _normalise(norm: Any, x: Tensor) -> Tensor:
     if norm.joins_ranks:
@@ -110,6 +133,13 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
 
         if not statically_known_true(enough):
             return _normalise_any_rows(norm, x)
+    if enough and _drifts(x):
+        if norm.training:
+            out, (mean, variance) = batch_norm(x, norm.weight, norm.bias, norm.eps)
+            _track(norm, mean, variance * (x.shape[0] / (x.shape[0] - 1)), True)
+            return out
+        if torch.is_grad_enabled() and tracing.mode() == "eager" and x.shape[0] > _LONGEST_SUM:
+            return _normalise_any_rows(norm, x)  # the gradients of weight and bias are sums too
     if enough or not norm.training:
         return nn.BatchNorm1d.forward(norm, x)
     # They are copied because backward reads them, and another batch may update them before that.
@@ -136,11 +166,7 @@ def _normalise_any_rows(norm: Any, x: Tensor, counted: Tensor | None = None) -> 
         mean = torch.where(enough, own_mean, mean)
         unbiased = torch.where(enough, squares / (count - 1), variance)
         variance = torch.where(enough, squares / count, variance)
-        with torch.no_grad():
-            steps = norm.num_batches_tracked.add_(enough)
-            rate = 1 / steps.clamp(min=1) if norm.momentum is None else norm.momentum
-            norm.running_mean.add_(rate * (mean - norm.running_mean))
-            norm.running_var.add_(rate * (unbiased - norm.running_var))
+        _track(norm, mean, unbiased, enough)
     centred = wide - mean if counted is None else torch.where(counted, wide - mean, 0)
     return (centred * (variance + norm.eps).rsqrt() * norm.weight + norm.bias).to(x.dtype)
 

@@ -123,12 +123,6 @@ def test_one_gradient_alone(route, name):
     assert_accurate(case)
 
 
-@pytest.mark.usefixtures("_threads")
-def test_two_runs_are_identical(route):
-    case = embedded(layer(700, 130, 150)()).learning()
-    assert_identical(evaluate(case)[0], evaluate(case)[0])
-
-
 def dense(case):
     return replace(case, tensors=case.tensors | {"x": torch.randn_like(case.tensors["x"])})
 
@@ -143,6 +137,7 @@ def dense(case):
     ],
     ids=["after a ReLU", "embeddings", "nothing to skip", "a small batch"],
 )
+@pytest.mark.parametrize("_threads", [1, 64], indirect=True)
 @pytest.mark.usefixtures("_threads")
 def test_the_batch_chooses_the_route(build, expected):
     case = build().learning()
@@ -167,3 +162,34 @@ def test_under_autocast_it_is_like_linear(monkeypatch, native):
     for name, expected in exact.items():
         assert outcome[name].dtype == (torch.bfloat16 if name == "result 0" else torch.float32)
         assert (outcome[name] - expected).norm() <= 1.6e-2 * expected.norm()
+
+
+# Each shape makes the kernels cut the batch, the result or the blocks, and leaves uneven parts.
+@pytest.mark.parametrize("_threads", [5, 64], indirect=True)
+@pytest.mark.parametrize("sizes", [(2100, 131, 197), (1500, 500, 40), (300, 230, 700)], ids=str)
+@pytest.mark.usefixtures("_threads", "_poisoned")
+def test_many_threads_give_the_formula_and_repeat_exactly(route, sizes):
+    case = embedded(layer(*sizes)()).learning()
+    with launched() as kernels:
+        outcome, grads = evaluate(case)
+    assert {*kernels} & ALL == route
+    assert_accurate(case, outcome, grads)
+    assert_identical(evaluate(case)[0], outcome)
+
+
+@pytest.mark.parametrize("_threads", [1, 16], indirect=True)
+@pytest.mark.usefixtures("_threads", "_poisoned")
+def test_more_distinct_rows_than_one_table_holds(route):
+    case = layer(2048, 200, 70, activation="identity")()
+    case.tensors["x"].copy_(torch.randn(1000, 200)[torch.randint(1000, (2048,))])
+    assert_accurate(case.learning())
+
+
+@pytest.mark.parametrize("sparse", ["x", "grad"])
+@pytest.mark.parametrize("_threads", [1, 12], indirect=True)
+@pytest.mark.usefixtures("_threads", "_poisoned")
+def test_the_sum_over_the_batch_skips_either_factors_zeros(route, sparse):
+    case, grad = dense(layer(1100, 150, 110, activation="identity")()), torch.randn(1100, 110)
+    t = case.tensors["x"] if sparse == "x" else grad
+    t.mul_(torch.rand_like(t) < 0.1)[:, 20:70] = 0
+    assert_accurate(case := case.learning(), *evaluate(case, lambda _: [grad]))

@@ -112,10 +112,15 @@ def test_equal_terms_do_not_drift():
 
 
 @always
-@pytest.mark.usefixtures("_threads")
-def test_two_runs_are_identical():
-    case = by_ids(600, [2, 150, 1, 9, 0, 40], 16, 83).learning()
-    assert_identical(evaluate(case)[0], evaluate(case)[0])
+@pytest.mark.parametrize("_threads", [3, 16, 64], indirect=True)
+@pytest.mark.parametrize(("width", "hidden"), [(16, 250), (10, 21)])
+@pytest.mark.usefixtures("_threads", "_poisoned")
+def test_many_threads_give_the_formula_and_repeat_exactly(width, hidden):
+    """The tasks cut the samples, the columns and the pairs, and renumber their own samples."""
+    case = by_ids(1101, [2, 300, 1, 9, 0, 40, 3, 25, 2], width, hidden).learning()
+    outcome, grads = evaluate(case, after_a_relu)
+    assert_accurate(case, outcome, grads)
+    assert_identical(evaluate(case, after_a_relu)[0], outcome)
 
 
 @pytest.mark.parametrize(("values", "expected"), [([4] * 5, KERNELS), ([512] * 5, set())])

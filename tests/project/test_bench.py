@@ -15,6 +15,7 @@ import publish
 import pytest
 import scale
 import steps
+import threads
 import torch
 import workloads
 from bench_ops import Contest
@@ -23,6 +24,7 @@ from optimizing import check_gradients
 from routes import launched
 from support import ROOT
 
+import gatekern
 from gatekern import __version__
 from gatekern.models import Categorical, MultiFS
 from gatekern.ops.dense_layer import routes
@@ -131,6 +133,7 @@ def test_a_plain_model_has_our_gradients_and_none_of_our_kernels(monkeypatch, be
         raced.append(name)
 
     raced, option = [], SimpleNamespace(device="cpu", batch=256, trained=2, compile="never")
+    option.weights = option.threads = option.autocast = None
     monkeypatch.setattr(routes, "SMALLEST", 1 << 16)
     monkeypatch.setattr(routes, "NARROWEST", 8)
     monkeypatch.setattr(steps, "HIDDEN", (32, 32))
@@ -139,6 +142,36 @@ def test_a_plain_model_has_our_gradients_and_none_of_our_kernels(monkeypatch, be
     monkeypatch.setattr(steps, "race", race)
     bench(None, *names, "cpu", SimpleNamespace(option=option))  # it compares the gradients
     assert len(raced) == 1
+
+
+@pytest.mark.parametrize("cores", [2, 3])
+def test_threads_past_the_cores_are_simulated_and_say_so(monkeypatch, cores):
+    monkeypatch.setattr(threads, "cores", lambda: cores)
+    h, before = torch.randn(1024, 1024), torch.get_num_threads()
+    ours, rival = (
+        lambda f=f: f(h, h, activation="gelu")
+        for f in (gatekern.gate_multiply, baselines.gate_multiply)
+    )
+    at = threads.lead(ours, [rival], 3, 0.1)
+    assert torch.get_num_threads() == before
+    assert at["shares"].keys() == {"GateMultiplyForward", threads.REST}
+    assert sum(at["shares"].values()) == pytest.approx(1)
+    rows = [{"step": "S", "by_threads": [at], "source": "threads.json", "setup": "A; float32"}]
+    for table in ("leads", "threads"):
+        page = publish.filled(f"<!-- figures: {table} -->\n<!-- end -->", rows)
+        assert ("3 threads, simulated" in page) == (cores == 2)
+
+
+def test_a_simulated_step_takes_as_long_as_its_busiest_thread():
+    readings = iter([[1.0, 5.0, 2.0], [1.5, 5.25, 4.0]])
+    assert threads.busiest(lambda: None, lambda: next(readings), 0) == 2
+
+
+def test_under_autocast_both_our_steps_meet_the_better_rival():
+    ratios = {"ours": 1, "eager": 3, "compiled": 2, "gatekern in float32": 0.5}
+    row = {"model": "M", "speed_up": ratios, "source": "steps_autocast.json"}
+    page = publish.filled("<!-- figures: autocast -->\n<!-- end -->", [row])
+    assert "|M|2.0|4.0|" in page.replace(" ", "")
 
 
 def test_each_step_gets_a_new_batch_with_kuairands_repeats():

@@ -53,24 +53,6 @@ def command(monkeypatch, capsys):
     return run
 
 
-def assert_each_step_follows_the_reference(model, data, batch_size):
-    """Both start each of 50 steps from the same weights, so no rounding can grow."""
-    optimizer = training.prepared(model, 1e-3)[1]
-    for step, index in enumerate(torch.randperm(len(data.train)).split(batch_size)[:50]):
-        found = []
-        for backend in ("reference", "cpu"):
-            torch.manual_seed(step)
-            optimizer.zero_grad()
-            with gatekern.use_backend(backend):
-                (loss := training.loss_of(model, data.train[index])).backward()
-            found.append((loss.item(), [p.grad for p in model.parameters()]))
-        optimizer.step()
-        (expected, wanted), (fused, grads) = found
-        assert fused == pytest.approx(expected, rel=1e-5)
-        for a, b in zip(grads, wanted, strict=True):  # a few ReLUs are within rounding of zero
-            assert torch.dist(a, b) <= 1e-2 * b.norm()
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_model_learns_and_fused_training_follows_the_reference(source, name, command, tmp_path):
     folder, data, batch_size = source
@@ -82,15 +64,11 @@ def test_model_learns_and_fused_training_follows_the_reference(source, name, com
         with gatekern.use_backend(backend):
             return list(islice(steps, 50))
 
-    real = folder == REAL
-    if real and name == "fibinet-plus":  # chaotic: the reference itself drifts 2e-3 from float64
-        assert_each_step_follows_the_reference(MODELS[name](data.fields), data, batch_size)
-    else:
-        fused = losses("cpu")
-        assert len(fused) == 50
-        assert fused == pytest.approx(losses("reference"), rel=1e-3)
+    fused = losses("cpu")
+    assert len(fused) == 50
+    assert fused == pytest.approx(losses("reference"), rel=1e-3)
 
-    saved = tmp_path / "figures.json"
+    saved, real = tmp_path / "figures.json", folder == REAL
     options = ["--epochs", 1] if real else ["--batch-size", 128, "--epochs", 2]
     if name == "poso-mmoe" or (real and name == "senet"):  # these train until they stop
         options = options[:-2]

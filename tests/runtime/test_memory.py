@@ -1,6 +1,7 @@
 """Memory stays flat as batch sizes come and go, and as threads are added. Each is a new process."""
 
 import pytest
+from suite import python_path
 from support import output_of, python
 
 pytestmark = pytest.mark.slow
@@ -65,3 +66,46 @@ for threads in (1, 64):
     process = python("-c", PRELUDE + script, OMP_WAIT_POLICY="passive")
     one, many = map(float, output_of(process).split())
     assert many < one + 50
+
+
+ROUTES = {
+    "zeros": """
+x, weight = torch.randn(4096, 1200).sub(1).relu().requires_grad_(), *leaves((512, 1200))
+run, kernel = lambda: gatekern.dense_layer(x, weight), "SkippingSum"
+""",
+    "repeats": """
+x = torch.randn(900, 1200)[torch.randint(900, (4096,))].requires_grad_()
+(weight,) = leaves((512, 1200))
+gatekern.ops.dense_layer.routes.Repeating.cost = lambda *_: 0
+x.data[:128] = x.data[0].clone()
+run, kernel = lambda: gatekern.dense_layer(x, weight), "RepeatsSum"
+""",
+    "distinct pairs": """
+from gatekern.ops.distinct_pairs import number_ids, pairs_by_ids
+ids = torch.stack([torch.randint(n, (4096,)) for n in [3000] + [2, 5, 9, 20] * 5], 1)
+x, weight, dense, scale = leaves((4096, 21, 16), (210, 16, 16), (200, 210 * 16), (4096, 21))
+numbering, kernel = number_ids(ids, 16, 200), "DistinctPairsBackward"
+run = lambda: pairs_by_ids(x, weight, dense, None, scale, numbering, "interaction")
+""",
+}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_a_routes_scratch_does_not_follow_the_threads(name):
+    script = """
+from routes import launched
+for threads in (1, 64):
+    torch.set_num_threads(threads)
+    for _ in range(2):  # the first starts the threads
+        before = mebibytes("VmRSS")
+        open("/proc/self/clear_refs", "w").write("5")
+        with launched() as kernels:
+            torch.autograd.grad(run().sum(), [x, weight])
+    assert kernel in kernels, kernels
+    print(mebibytes("VmHWM") - before)
+"""
+    # Each thread's own heap would keep what that thread has freed.
+    environment = {"OMP_WAIT_POLICY": "passive", "MALLOC_ARENA_MAX": "1"}
+    process = python("-c", PRELUDE + ROUTES[name] + script, PYTHONPATH=python_path(), **environment)
+    one, many = map(float, output_of(process).split())
+    assert many < one + 32

@@ -85,7 +85,7 @@ def test_records_are_built_by_keyword():
 
 
 def test_every_op_is_public_and_has_cases():
-    public = OPS.keys() - {"distinct_pairs", "number_ids", "field_gates"}  # see test_distinct_pairs
+    public = OPS.keys() - {"distinct_pairs", "number_ids", "field_gates", "batch_norm"}
     assert public <= set(gatekern.__all__)
     assert public == dict(samples(1)).keys()
     assert public - {"bilinear_linear", "dense_layer"} <= set(map(op_of, BENCH))

@@ -5,14 +5,14 @@
 - The repeats' kernels serve a layer on embeddings, where a block of x's columns has few distinct
   rows in a batch. They multiply each distinct row once, and a sample adds up its products.
 
-The unit of cost is one multiply-add of BLAS. The constants were fitted on AVX2.
+The unit of cost is one multiply-add of BLAS. The constants were fitted on AVX2. Every route divides
+among the threads, so the choice does not depend on their number.
 """
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...runtime.records import Backend
@@ -70,13 +70,13 @@ class Repeating(NamedTuple):
 
     def cost(self, units: int) -> float:
         """Of a product with so many units, judged by the batch's first part."""
-        first, threads = next(self._parts())[1], torch.get_num_threads()
+        first = next(self._parts())[1]
         rows = len(first.x)
         each = sum(
             1.3 * BLOCK * rows if n > first.most else _PER_TERM * rows + _PER_DISTINCT * n
             for n in first.numbering.counts.tolist()
         )
-        padded = -(-units // (SLICE * threads)) * SLICE * threads  # an idle thread counts as busy
+        padded = -(-units // SLICE) * SLICE
         return each * padded * len(self.x) / rows + _PER_HASHED_VALUE * self.x.numel()
 
     def multiply(self, backend: Backend, weight: Tensor, then: Epilogue) -> None:
