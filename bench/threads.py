@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 from measuring import Step
 
+from gatekern.ops.dense_layer import routes
 from gatekern.runtime.backends import CpuBackend
 
 ROUNDS = 3
@@ -74,7 +75,7 @@ def shares(step: Step, calls: int = 3) -> dict[str, float]:
     def timed(backend: CpuBackend, record: Any) -> None:
         charge(REST)
         launch(backend, record)
-        charge(type(record).__name__)
+        charge(" + ".join(routes.routines(record)) or type(record).__name__)
 
     with mock.patch.object(CpuBackend, "launch", timed):
         for _ in range(calls):

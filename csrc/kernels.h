@@ -35,8 +35,8 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
 
   cpu(NumberPairs{}), cpu(DistinctPairsForward{}), cpu(DistinctPairsBackward{});
 
-  cpu(Census{}), cpu(FinishProduct{}), cpu(SkippingProduct{}), cpu(SkippingSum{});
-  cpu(NumberBlocks{}), cpu(RepeatsProduct{}), cpu(RepeatsSum{});
+  cpu(Census{}), cpu(AllFinite{}), cpu(FinishProduct{});
+  cpu(DenseProduct{}), cpu(DenseGradients{});
 
   both(GateMultiplyForward{}), cpu(GateMultiplyBackward{});
   gpu(GateMultiplyBackwardBySample{}), gpu(GateMultiplyBackwardByGroup{});

@@ -8,19 +8,23 @@ namespace gatekern::GK_TARGET {
 
 // The processor's own prefetcher does not follow narrow pieces of long rows.
 GK_INLINE void prefetch_piece(const Tensor& t, int64_t row, int64_t column, int64_t n) {
-  for (int64_t i = 0; i < n; i += 16) prefetch_at(t.data, 4 * (row * t.stride + column + i));
+  const int64_t size = t.item_size(), first = size * (row * t.stride + column);
+  for (int64_t i = 0; i < n * size; i += 64) prefetch_at(t.data, first + i);
 }
 
 // Reads one row of an operand, a vector at a time.
 class OperandRow {
  public:
   GK_INLINE OperandRow(const Operand& a, int64_t row)
-      : values_(a.values.row<float>(row)),
+      : values_(static_cast<char*>(a.values.data) + row * a.values.stride * a.values.item_size()),
+        float32_(a.values.dtype == DType::kFloat32),
         fired_(a.fired.present() ? a.fired.row<uint32_t>(row) : nullptr) {}
 
   template <class Lanes>
   GK_INLINE V operator()(int64_t column, Lanes lanes) const {
-    const V v = load(values_ + column, lanes);
+    const V v = __builtin_expect(float32_, 1)
+                    ? load(static_cast<const float*>(values_) + column, lanes)
+                    : load(static_cast<const BFloat16*>(values_) + column, lanes);
     if (!fired_) return v;
     const Bits word = Bits{} + (fired_[column >> 5] >> (column & 31));
     const Bits own = (Bits{} + 1u) << Bits(kLaneNumbers);
@@ -28,7 +32,8 @@ class OperandRow {
   }
 
  private:
-  const float* values_;
+  const void* values_;
+  bool float32_;
   const uint32_t* fired_;
 };
 

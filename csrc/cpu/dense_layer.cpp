@@ -1,294 +1,246 @@
-// A dense layer's three products, without the columns and the single values that are zero.
+// A dense layer's passes. Each product takes the cheapest of three routes.
+//
+// - BLAS multiplies everything. That is left to the caller.
+// - The skipping routines leave out the zeros that a ReLU made, in x or in the gradient.
+// - The repeats' routines serve a layer on embeddings, where a block of x's columns has few
+//   distinct rows in a batch. They multiply each of those once.
+//
+// The unit of cost is one float32 multiply-add of BLAS, and the constants were fitted on AVX2.
+// Every route divides among the threads, so the choice does not depend on their number. It is made
+// here and not in Python, because on many cores each return to Python takes as long as a product.
 #include "params/dense_layer.h"
+
+#include <cmath>
+#include <memory>
+#include <numeric>
+
 #include "cpu/blocks.h"
+#include "cpu/census.h"
 #include "cpu/columns.h"
+#include "cpu/dense_routes.h"
 #include "cpu/entry.h"
 #include "cpu/epilogue.h"
-#include "cpu/sharing.h"
-#include "cpu/skipping.h"
+#include "cpu/row_sums.h"
 
 namespace gatekern::GK_TARGET {
 namespace {
 
-constexpr int64_t kTileRows = 192;  // of a product, which share each panel while it is in cache
-constexpr int64_t kFewestTileRows = 48;
-constexpr int64_t kAllTiles = 4 << 20;        // floats that all tasks' tiles of a product may hold
-constexpr int64_t kAllPartialSums = 2 << 20;  // likewise, for sums over parts of the batch
-constexpr int64_t kCachedFloats = 1 << 16;    // stay in the second-level cache beside other work
-constexpr float kTiny = 0x1p-90f;             // times a small gradient, it is subnormal
+constexpr int64_t kSample = 32;  // rows, whose zeros show whether counting them all is worthwhile
+constexpr double kPerNonZero = 1.1;  // multiplying one non-zero value into one column of the result
+constexpr double kPerLive = 0.15;    // passing over one value of a column that is not all zeros
+constexpr double kPerWeight = 48;    // laying out one weight
+constexpr double kPerValue = 16;     // gathering one value of an operand
 
-struct Tally {
-  std::vector<int64_t> counts;
-  std::vector<double> sums;
-  bool finite = true, tiny = false;
-};
+constexpr int64_t kHashedSample = 128;  // rows, whose repeats show whether to number them all
+constexpr double kPerTerm = 4;          // adding a distinct row's product to a sample
+constexpr double kPerDistinct = 2 * kBlockColumns;  // making that product
+constexpr double kPerHashedValue = 40;
 
-Tally tally(const Census& p, int64_t begin, int64_t end) {
-  const int64_t width = p.of.values.width();
-  Tally total{std::vector<int64_t>(size_t(width)), std::vector<double>(size_t(width))};
-  Floats count_piece(width), sum_piece(width);
-  float *counts = count_piece, *sums = sum_piece;
-  Bits largest{}, smallest = ~Bits{};  // magnitudes. Zero wraps around in the second.
-  for (int64_t first = begin; first < end; first += kTermsPerPiece) {
-    for (int64_t row = first; row < std::min(first + kTermsPerPiece, end); ++row) {
-      const OperandRow from(p.of, row);
-      float* masked = p.masked.present() ? p.masked.row<float>(row) : nullptr;
-      for_lanes(width, [&](int64_t i, auto lanes) GK_LAMBDA {
-        const V v = from(i, lanes);
-        const Bits size = Bits(v) & 0x7fffffffu;
-        largest = size > largest ? size : largest;
-        smallest = size - 1u < smallest ? size - 1u : smallest;
-        add_to(counts + i, size == 0u ? V{} : splat(1.f));
-        add_to(sums + i, v);
-        if (masked) store(masked + i, v, lanes);
-      });
-    }
-    for (int64_t i = 0; i < width; ++i) {
-      total.counts[size_t(i)] += int64_t(std::exchange(counts[i], 0.f));
-      total.sums[size_t(i)] += std::exchange(sums[i], 0.f);
-    }
-  }
-  total.finite = !lane_bits(largest >= 0x7f800000u);
-  total.tiny = lane_bits(smallest < Bits(splat(kTiny)));
-  return total;
+// n rows of t, from `first` on and `step` apart. An absent tensor stays absent.
+Tensor rows_of(const Tensor& t, int64_t first, int64_t n, int64_t step = 1) {
+  return t.present() ? matrix_in(t, first * t.stride, n, t.width(), step * t.stride) : t;
 }
 
-void launch(const Census& p, int threads) {
-  const Tensor& values = p.of.values;
-  const size_t width = size_t(values.width());
-  const Tasks tasks(threads, values.rows, values.width(), values.rows / 32);
-  std::vector<Tally> tallies(size_t(tasks.count()));
-  if (p.masked.present()) ask_for_huge_pages(p.masked);
-  tasks.run([&](int task, int64_t begin, int64_t end) {
-    const FlushSubnormals flush;
-    tallies[size_t(task)] = tally(p, begin, end);
-  });
-  Tally& all = tallies[0];
-  for (auto part = tallies.begin() + 1; part < tallies.end(); ++part) {
-    for (size_t i = 0; i < width; ++i) all.counts[i] += part->counts[i];
-    for (size_t i = 0; i < width && p.sums.present(); ++i) all.sums[i] += part->sums[i];
-    all.finite &= part->finite, all.tiny |= part->tiny;
-  }
-  int64_t nonzeros = 0, live = 0;
-  for (size_t i = 0; i < width; ++i) {
-    *p.of.counts.row<int64_t>(int64_t(i)) = all.counts[i];
-    if (p.sums.present()) *p.sums.row<float>(int64_t(i)) = float(all.sums[i]);
-    nonzeros += all.counts[i], live += all.counts[i] > 0;
-  }
-  int64_t* summary = p.summary.row<int64_t>(0);
-  summary[0] = nonzeros, summary[1] = live, summary[2] = all.finite, summary[3] = all.tiny;
+// The cost of skipping zeros, for a batch as sparse as `a` and a result of so many columns.
+double by_zeros(const DenseFactors& p, const Counted& a, int64_t columns) {
+  const double rows = double(p.x.rows), live = double(a.live);
+  const double each = kPerNonZero * double(a.nonzeros) / double(a.values.rows) + kPerLive * live;
+  return p.factors.zeros * ((each * rows + kPerWeight * live) * double(columns) +
+                            kPerValue * rows * double(a.values.width() + columns));
 }
 
-void launch(const FinishProduct& p, int threads) {
-  Tasks(threads, p.product.rows, p.product.width()).run([&](int, int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const float* from = p.product.row<float>(row);
-      finish_row(p.then, row, 0, p.product.width(),
-                 [=](int64_t i, auto lanes) GK_LAMBDA { return load(from + i, lanes); });
-    }
-  });
+// Subnormal float32 results are slow, and only our routines flush them.
+double by_blas(const DenseFactors& p, bool tiny) {
+  if (tiny && p.x.dtype == DType::kFloat32) return INFINITY;
+  return p.factors.blas * double(p.x.rows) * double(p.weight.numel());
 }
 
-// The part of b that the product reads.
-Panels panels_of(const SkippingProduct& p, const Columns& inner, const Columns& outer,
-                 int threads) {
-  Panels panels(inner.size(), outer.size());
-  const Operand b{p.b, {}, {}};
-  if (!p.transposed) {
-    Tasks(threads, inner.size(), p.b.width()).run([&](int, int64_t begin, int64_t end) {
-      Floats packed(outer.size() + kLanes);
-      for (int64_t k = begin; k < end; ++k)
-        outer.gather({b, inner[k]}, packed), panels.set_row(k, packed);
-    });
-    return panels;
-  }
-  Tasks(threads, panels.slices.vectors, p.b.width() * kLanes)
-      .run([&](int, int64_t begin, int64_t end) {
-        Matrix packed = scratch(kLanes, inner.size());
-        for (int64_t first = begin * kLanes, s = 0; first < end * kLanes; first += kLanes) {
-          while (panels.slices.first(s + 1) <= first) ++s;
-          const int64_t rows = std::min<int64_t>(kLanes, outer.size() - first);
-          for (int64_t j = 0; j < rows; ++j) inner.gather({b, outer[first + j]}, packed[j]);
-          transpose(tensor_of(packed, rows, inner.size()),
-                    at(panels.slice(s), 0, first - panels.slices.first(s)));
-        }
-      });
-  return panels;
-}
-
-void launch(const SkippingProduct& p, int threads) {
-  const Tensor& a = p.a.values;
-  const Columns inner(p.a.counts, 0, a.width()), outer(p.wanted, 0, p.then.out.width());
-  const int64_t depth = inner.size();
-  Panels panels = panels_of(p, inner, outer, threads);
-  ask_for_huge_pages(p.then.out);
-  const Tasks tasks(threads, a.rows, a.width() + p.then.out.width());
-  const int64_t fitting = kAllTiles / (tasks.count() * (depth + outer.size() + 1));
-  const int64_t most_rows = std::clamp(fitting, kFewestTileRows, kTileRows);
-  tasks.run([&](int, int64_t begin, int64_t end) {
-    const FlushSubnormals flush;
-    const int64_t tile = ceil_div(end - begin, ceil_div(end - begin, most_rows));
-    NonZeros left(tile, depth);
-    Floats packed(depth + kLanes);
-    Matrix product = scratch(tile, outer.size());
-    for (int64_t first = begin; first < end; first += tile) {
-      const int64_t rows = std::min(tile, end - first);
-      for (int64_t r = 0; r < rows; ++r) {
-        inner.gather({p.a, first + r}, packed);
-        left.set_row(r, packed, depth);
-      }
-      left.multiply(rows, depth, panels, product, false);
-      for (int64_t r = 0; r < rows; ++r) {
-        const float* from = product[r];
-        finish_row(p.then, first + r, 0, p.then.out.width(),
-                   [&](int64_t i, auto) GK_LAMBDA { return outer.spread(from, i); });
-      }
-    }
-  });
-}
-
-// What each vector of an operand's columns costs: `each` for every column that is not all zeros,
-// and with `by_value`, 1 for every non-zero value.
-std::vector<int64_t> costs_of(const Operand& a, int64_t each, bool by_value) {
-  std::vector<int64_t> costs(size_t(ceil_div(a.values.width(), kLanes)));
-  for (int64_t i = 0; i < a.values.width(); ++i) {
-    if (const int64_t count = a.counts.index(i))
-      costs[size_t(i / kLanes)] += each + by_value * count;
-  }
-  return costs;
-}
-
-// A tile of a^T b, summed over some of the samples. It holds only live rows and columns.
-class PartialSum {
+// x in parts, with the distinct rows of each of its blocks numbered.
+class Repeating {
  public:
-  PartialSum(const SkippingSum& p, Range rows, Range columns, Range samples)
-      : p_(p),
-        rows_(rows),
-        columns_(columns),
-        units_(p.a.counts, rows.begin, rows.end),
-        outer_(p.b.counts, columns.begin, columns.end),
-        total_(scratch(units_.size(), outer_.size())) {
-    if (!units_.size() || !outer_.size()) return;
-    // A piece is a running sum of one term for each kDepth samples.
-    constexpr int64_t kPiece = 4 * kTermsPerPiece * kDepth;
-    sum(p, {samples.begin, std::min(samples.begin + kPiece, samples.end)}, total_);
-    Matrix piece = scratch(samples.size() > kPiece ? units_.size() : 0, outer_.size());
-    for (int64_t first = samples.begin + kPiece; first < samples.end; first += kPiece) {
-      sum(p, {first, std::min(first + kPiece, samples.end)}, piece);
-      for (int64_t r = 0; r < units_.size(); ++r) add_row(r, piece[r]);
+  // It has no parts if few rows repeat, or if so few units cannot repay finding them.
+  Repeating(const DenseFactors& p, int64_t units, int threads) : p_(p), units_(units) {
+    if (p.rectified || double(units) < 2 * kPerHashedValue * p.factors.repeats) return;
+    const int64_t batch = p.x.rows, parts = ceil_div(batch, p.part_rows);
+    Numbering all = p.numbering;
+    const bool hashes = !all.codes.present();
+    if (hashes) {
+      const int64_t blocks = ceil_div(p.x.width(), kBlockColumns);
+      hashed_.reset(new int32_t[size_t(blocks * (batch + parts))]);
+      all = {{&hashed_[0], DType::kInt32, blocks, batch, 1, batch},
+             {&hashed_[size_t(blocks * batch)], DType::kInt32, parts, blocks, 1, blocks}};
+      *p.ran.row<int32_t>(0) |= kNumberBlocks;
+      if (batch >= 2 * kHashedSample && !sample_repeats(part(all, 0, 0, kHashedSample))) return;
+    }
+    for (int64_t i = 0, size = ceil_div(batch, parts); i * size < batch; ++i) {
+      parts_.push_back(part(all, i, i * size, std::min(size, batch - i * size)));
+      if (hashes) run(NumberBlocks{parts_.back().x, parts_.back().numbering}, threads);
     }
   }
 
-  // Adds up `count` sums of one tile, and writes share number `index` of the tile's rows.
-  static void finish(std::unique_ptr<PartialSum>* parts, int64_t count, int64_t index) {
-    PartialSum& all = *parts[0];
-    const SkippingSum& p = all.p_;
-    const Range own = part_of(all.rows_.size(), count, index, kLanes), columns = all.columns_;
-    const int64_t end = all.rows_.begin + own.end, width = columns.size(), stride = p.out.stride;
-    Matrix block = scratch(kLanes, width);
-    for (int64_t first = all.rows_.begin + own.begin, r = 0; first < end; first += kLanes) {
-      const int64_t rows = std::min<int64_t>(kLanes, end - first);
-      for (int64_t row = first; row < first + rows; ++row) {
-        while (r < all.units_.size() && all.units_[r] < row) ++r;
-        const bool live = r < all.units_.size() && all.units_[r] == row;
-        for (int64_t k = 1; live && k < count; ++k) all.add_row(r, parts[k]->total_[r]);
-        for (int64_t i = 0; i < width; i += kLanes)
-          store(block[row - first] + i, live ? all.outer_.spread(all.total_[r], i) : V{});
-      }
-      if (p.transposed) {
-        store_transposed(block,
-                         matrix_in(p.out, columns.begin * stride + first, width, rows, stride));
-      } else {
-        store_block(block, matrix_in(p.out, first * stride + columns.begin, rows, width, stride));
-      }
+  // Judged by the batch's first part.
+  double cost() const {
+    if (parts_.empty()) return INFINITY;
+    const Repeats& first = parts_[0];
+    const double rows = double(first.x.rows);
+    double each = 0;
+    for (int64_t i = 0; i < first.numbering.counts.rows; ++i) {
+      const int64_t n = first.numbering.counts.index(i);
+      each +=
+          n > first.most ? 1.3 * kBlockColumns * rows : kPerTerm * rows + kPerDistinct * double(n);
     }
+    return p_.factors.repeats * (each * double(round_up(units_, kSliceUnits) * p_.x.rows) / rows +
+                                 kPerHashedValue * double(p_.x.numel()));
+  }
+
+  // Calls f(part, its first sample).
+  template <class F>
+  void each(F f) const {
+    for (size_t i = 0; i < parts_.size(); ++i) f(parts_[i], int64_t(i) * parts_[0].x.rows);
   }
 
  private:
-  GK_INLINE void add_row(int64_t r, const float* from) {
-    for (int64_t i = 0; i < outer_.size(); i += kLanes) add_to(total_[r] + i, load(from + i));
+  // A block in which over half of the rows are distinct is multiplied for each sample.
+  Repeats part(const Numbering& all, int64_t index, int64_t first, int64_t n) const {
+    const int64_t blocks = all.codes.rows;
+    return {rows_of(p_.x, first, n),
+            {matrix_in(all.codes, first, blocks, n, all.codes.stride),
+             matrix_in(all.counts, index * all.counts.stride, blocks, 1, 1)},
+            n / 2};
   }
 
-  void sum(const SkippingSum& p, Range samples, Rows to) const {
-    const int64_t rows = units_.size();
-    // A sum that the cache cannot hold takes more samples each time that it passes through.
-    const int64_t step = rows * outer_.size() > kCachedFloats ? 4 * kDepth : kDepth;
-    Matrix gathered = scratch(kDepth, rows), turned = scratch(kLanes, kDepth);
-    NonZeros left(rows, step);
-    Panels panels(step, outer_.size());
-    Floats packed(outer_.size() + kLanes);
-    for (int64_t first = samples.begin; first < samples.end; first += step) {
-      const int64_t depth = std::min(step, samples.end - first);
-      for (int64_t start = 0; start < depth; start += kDepth) {
-        const int64_t n = std::min(kDepth, depth - start);
-        for (int64_t k = 0; k < n; ++k) {
-          const int64_t sample = first + start + k;
-          units_.prefetch(p.a, sample + kRowsAhead), outer_.prefetch(p.b, sample + kRowsAhead);
-          units_.gather({p.a, sample}, gathered[k]);
-          outer_.gather({p.b, sample}, packed);
-          panels.set_row(start + k, packed);
-        }
-        for (int64_t row = 0; row < rows; row += kLanes) {
-          transpose(tensor_of(at(gathered, 0, row), n, kLanes), turned);
-          for (int64_t r = 0; r < std::min<int64_t>(kLanes, rows - row); ++r)
-            left.set_row(row + r, turned[r], n, start);
-        }
-      }
-      left.multiply(rows, depth, panels, to, first > samples.begin);
-    }
+  static bool sample_repeats(const Repeats& sample) {
+    run(NumberBlocks{sample.x, sample.numbering}, 1);
+    const int32_t* counts = sample.numbering.counts.row<int32_t>(0);
+    const int64_t blocks = sample.numbering.counts.rows;
+    return std::accumulate(counts, counts + blocks, 0.0) <= 0.97 * double(kHashedSample * blocks);
   }
 
-  static constexpr int64_t kRowsAhead = 4;
-
-  const SkippingSum& p_;
-  Range rows_, columns_;
-  Columns units_, outer_;
-  Matrix total_;
+  const DenseFactors& p_;
+  int64_t units_;
+  std::unique_ptr<int32_t[]> hashed_;
+  std::vector<Repeats> parts_;
 };
 
-// Tasks that cut the result into tiles each gather their columns of the whole batch. Tasks that cut
-// the batch gather each value once, but each holds a whole result. So the batch is cut as far as
-// kAllPartialSums allows, and the result is cut for the rest of the threads.
-void launch(const SkippingSum& p, int threads) {
-  const int64_t batch = p.a.values.rows, height = p.a.values.width(), width = p.b.values.width();
-  const auto total = [](const auto& list) { return std::reduce(list.begin(), list.end()); };
-  const std::vector<int64_t> by_row = costs_of(p.a, batch / 8, true);
-  const std::vector<int64_t> by_column = costs_of(p.b, 1, false);
-  const int64_t terms = total(by_row), live_columns = total(by_column);
-  const int64_t live = total(costs_of(p.a, 1, false)) * live_columns;
-
-  const int64_t tasks = Tasks(threads, batch, height + width).count();
-  const int64_t most_parts = std::min({tasks, batch / kDepth, kAllPartialSums / (live + 1)});
-  const SharedGrid cut = SharedGrid::cheapest(most_parts, [&](int64_t k) {
-    // In cycles, roughly: the products, gathering the two operands, and adding up the parts.
-    const auto cost = [&](int64_t rows, int64_t columns) {
-      const int64_t vectors = ceil_div(live_columns, columns * kLanes);
-      const double products = double(terms * (vectors + 2 * ceil_div(vectors, kPanelVectors)));
-      const double gathers = double(batch * (10 * height / rows + 6 * width / columns)) / kLanes;
-      return (0.7 * products / double(rows) + gathers) / double(k) +
-             double(6 * live / kLanes / (rows * columns));
-    };
-    return Grid::cheapest(tasks / k, ceil_div(height, 2 * kLanes), ceil_div(width, 2 * kLanes),
-                          cost);
-  });
-
-  const std::vector<Range> rows = balanced(by_row, cut.grid.rows);
-  const std::vector<Range> columns = balanced(by_column, cut.grid.columns);
-  const auto in_columns = [](Range vectors, int64_t n) {
-    return Range{std::min(vectors.begin * kLanes, n), std::min(vectors.end * kLanes, n)};
-  };
-  cut.run<PartialSum>(threads, [&](int64_t row, int64_t column, int64_t part) {
+// A layer of one unit, such as a model's last, has nothing to skip. But BLAS runs it on one thread.
+void one_unit_product(const DenseProduct& p, int threads) {
+  const Operand x{p.x, {}, {}};
+  Floats weight(p.x.width());
+  load_row(p.weight, 0, weight);
+  Tasks(threads, p.x.rows, p.x.width() / 2 + 1).run([&](int, int64_t begin, int64_t end) {
     const FlushSubnormals flush;
-    return std::make_unique<PartialSum>(p, in_columns(rows[size_t(row)], height),
-                                        in_columns(columns[size_t(column)], width),
-                                        part_of(batch, cut.shares, part, kDepth));
+    float dots[kLanes];
+    for (int64_t first = begin; first < end; first += kLanes) {
+      const int64_t n = std::min<int64_t>(kLanes, end - first);
+      reduce_rows(n, ManyVectors{p.x.width()}, dots, Sum{},
+                  [&](int64_t r, int64_t i, auto lanes)
+                      GK_LAMBDA { return OperandRow(x, first + r)(i, lanes) * load(weight + i); });
+      for (int64_t r = 0; r < n; ++r)
+        finish_row(p.then, first + r, 0, 1,
+                   [&](int64_t, auto) GK_LAMBDA { return splat(dots[r]); });
+    }
+  });
+}
+
+void one_unit_gradients(const DenseGradients& p, int threads) {
+  const Operand x{p.x, {}, {}}, grad{p.grad, p.fired, {}};
+  const int64_t width = p.x.width();
+  Floats weight(width);
+  load_row(p.weight, 0, weight);
+  const Tasks tasks(threads, p.x.rows, width, p.x.rows / 32);
+  std::vector<RowSums> sums(size_t(tasks.count()), RowSums(1, width));
+  tasks.run([&](int task, int64_t begin, int64_t end) {
+    const FlushSubnormals flush;
+    const Tensor dx = p.dx;
+    for (int64_t b = begin; b < end; ++b) {
+      const V g = splat(OperandRow(grad, b)(0, Tail{1})[0]);
+      const OperandRow from(x, b);
+      float* sum = sums[size_t(task)].row_for(0);
+      for_lanes(width, [&](int64_t i, auto lanes) GK_LAMBDA {
+        add_to(sum + i, g * from(i, lanes));
+        if (dx.present()) store(dx, b * dx.stride + i, g * load(weight + i), lanes);
+      });
+    }
+  });
+  if (p.dweight.present())
+    merged(sums).drain([&](int64_t, float* sum) { store_row(p.dweight, 0, sum); });
+}
+
+void launch(const DenseProduct& p, int threads) {
+  int32_t& ran = *p.ran.row<int32_t>(0) = 0;
+  const int64_t units = p.weight.rows, step = std::max<int64_t>(1, p.x.rows / kSample);
+  if (units == 1) {
+    ran |= kOneUnitProduct;
+    return one_unit_product(p, threads);
+  }
+  const Tensor some = rows_of(p.x, 0, ceil_div(p.x.rows, step), step);
+  const Counted sample = count({{some, {}, {}}, {}, {}}, {}, 1);
+  const double zeros = by_zeros(p, sample, units), blas = by_blas(p, sample.tiny);
+  if (const Repeating repeating(p, units, threads); repeating.cost() < std::min(zeros, blas)) {
+    ran |= kRepeatsProduct;
+    return repeating.each([&](const Repeats& part, int64_t first) {
+      const int64_t n = part.x.rows;
+      const Epilogue then{p.then.bias, rows_of(p.then.out, first, n),
+                          rows_of(p.then.fired, first, n)};
+      run(RepeatsProduct{part, p.weight, then}, threads);
+    });
+  }
+  if (zeros >= blas) return;
+  const Counted x = count({{p.x, {}, {}}, {}, {}}, p.weight, threads);
+  if (!x.beside_finite) return;
+  ran |= kSkippingProduct;
+  run(SkippingProduct{x.operand(), p.weight, true, {}, p.then}, threads);
+}
+
+// Returns the routine that wrote dweight, or 0 if BLAS would be faster.
+int32_t write_dweight(const DenseGradients& p, const Counted& x, const Counted& dh, int threads) {
+  const double by_dh = by_zeros(p, dh, x.live), by_x = by_zeros(p, x, dh.live);
+  const double blas = by_blas(p, x.tiny || dh.tiny), best = std::min({by_dh, by_x, blas});
+  if (const Repeating repeating(p, dh.live, threads); repeating.cost() < best) {
+    fill_with_zeros(p.dweight, threads);
+    repeating.each([&](const Repeats& part, int64_t first) {
+      const int64_t n = part.x.rows;
+      const Operand own{rows_of(p.grad, first, n), rows_of(p.fired, first, n), dh.operand().counts};
+      run(RepeatsSum{part, own, p.dweight}, threads);
+    });
+    return kRepeatsSum;
+  }
+  if (blas < std::min(by_dh, by_x)) return 0;
+  by_dh <= by_x ? run(SkippingSum{dh.operand(), x.operand(), false, p.dweight}, threads)
+                : run(SkippingSum{x.operand(), dh.operand(), true, p.dweight}, threads);
+  return kSkippingSum;
+}
+
+void launch(const DenseGradients& p, int threads) {
+  int32_t& ran = *p.ran.row<int32_t>(0) = 0;
+  const Counted dh = count({{p.grad, p.fired, {}}, p.dbias, {}}, p.weight, threads);
+  if (p.weight.rows == 1) {
+    ran |= kOneUnitProduct | kOneUnitSum;
+    return one_unit_gradients(p, threads);
+  }
+  if (!dh.finite || !(p.dx.present() || p.dweight.present())) return;
+  const Counted x = count({{p.x, {}, {}}, {}, {}}, {}, threads);
+  const int64_t columns = p.rectified ? x.live : p.x.width();
+  if (p.dx.present() && dh.beside_finite && by_zeros(p, dh, columns) < by_blas(p, dh.tiny)) {
+    const Tensor wanted = p.rectified ? x.operand().counts : Tensor{};
+    run(SkippingProduct{dh.operand(), p.weight, false, wanted, {{}, p.dx, {}}}, threads);
+    ran |= kSkippingProduct;
+  }
+  if (p.dweight.present() && x.finite) ran |= write_dweight(p, x, dh, threads);
+}
+
+void launch(const FinishProduct& p, int threads) {
+  const Operand product{p.then.out, {}, {}};
+  const int64_t width = p.then.out.width();
+  Tasks(threads, p.then.out.rows, width).run([&](int, int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row)
+      finish_row(p.then, row, 0, width, OperandRow(product, row));
   });
 }
 
 }  // namespace
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(Census, launch)
+GK_EXPORT_KERNEL(DenseProduct, launch)
+GK_EXPORT_KERNEL(DenseGradients, launch)
 GK_EXPORT_KERNEL(FinishProduct, launch)
-GK_EXPORT_KERNEL(SkippingProduct, launch)
-GK_EXPORT_KERNEL(SkippingSum, launch)

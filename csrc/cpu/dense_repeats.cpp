@@ -6,7 +6,7 @@
 // forward also cuts the batch, and backward the blocks, so that no two tasks add to one result.
 #include "cpu/blocks.h"
 #include "cpu/columns.h"
-#include "cpu/entry.h"
+#include "cpu/dense_routes.h"
 #include "cpu/epilogue.h"
 #include "cpu/numbering.h"
 #include "cpu/sharing.h"
@@ -14,7 +14,7 @@
 namespace gatekern::GK_TARGET {
 namespace {
 
-constexpr int64_t kBlock = 16, kSlice = 64, kTileRows = 32;
+constexpr int64_t kBlock = kBlockColumns, kSlice = kSliceUnits, kTileRows = 32;
 constexpr int kSliceVectors = kSlice / kLanes;
 constexpr int64_t kPerTerm = 3;  // adding a row of a table costs so many multiply-adds
 
@@ -27,9 +27,12 @@ int64_t width_of(const Tensor& x, int64_t block) {
 
 template <class Bytes>
 void number_block(const NumberBlocks& p, int64_t block, Bytes bytes) {
-  const auto of = [&](int64_t b) { return p.x.row<float>(b) + block * kBlock; };
+  const int64_t row_bytes = p.x.stride * p.x.item_size(), first = block * kBlock * p.x.item_size();
+  const auto of = [&](int64_t b) {
+    return static_cast<const char*>(p.x.data) + b * row_bytes + first;
+  };
   const auto hash = [&](int64_t b) {
-    prefetch_at(of(b), 16 * p.x.stride * 4);
+    prefetch_at(of(b), 16 * row_bytes);
     uint64_t words[kBlock / 2] = {}, mixed = 0;
     std::memcpy(words, of(b), bytes);
 #pragma GCC unroll 8
@@ -43,16 +46,6 @@ void number_block(const NumberBlocks& p, int64_t block, Bytes bytes) {
 #pragma GCC unroll 8
     for (int i = 0; i < kBlock / 2; ++i) differs |= first[i] ^ second[i];
     return !differs;
-  });
-}
-
-void launch(const NumberBlocks& p, int threads) {
-  Tasks(threads, p.into.codes.rows, kBlock * p.x.rows).run([&](int, int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) {
-      const size_t bytes = size_t(width_of(p.x, block)) * 4;
-      bytes == 64 ? number_block(p, block, std::integral_constant<size_t, 64>())
-                  : number_block(p, block, bytes);
-    }
   });
 }
 
@@ -90,7 +83,6 @@ struct Blocks {
         const Block& block = repeating[size_t(k)];
         const int32_t* codes = p.numbering.codes.row<int32_t>(block.index);
         for (int64_t b = begin; b < end; ++b) terms[b * each + k] = int32_t(block.first) + codes[b];
-        // Codes count up in the order in which their rows first appear.
         for (int64_t b = 0, next = 0; k % tasks.count() == task && next < block.rows; ++b) {
           if (codes[b] == next) copy(p.x, b, block, distinct[block.first + next++]);
         }
@@ -126,7 +118,7 @@ struct Blocks {
 
   GK_INLINE static void copy(const Tensor& x, int64_t row, const Block& block, float* to) {
     for_lanes(block.width, [&](int64_t i, auto lanes) GK_LAMBDA {
-      store(to + i, load(x.row<float>(row) + block.column + i, lanes), lanes);
+      store(to + i, load(x, row * x.stride + block.column + i, lanes), lanes);
     });
   }
 };
@@ -154,7 +146,8 @@ __attribute__((noinline)) void add_terms(const Blocks& x, Range group, int64_t f
   }
 }
 
-// Writes some slices of units for some samples. Between groups, the sums so far wait in the result.
+// Writes some slices of units for some samples. Between groups, the sums so far wait in the result,
+// unless that would round them.
 void multiply_slices(const RepeatsProduct& p, const Blocks& x, int64_t room, Range samples,
                      Range slices) {
   const FlushSubnormals flush;
@@ -162,6 +155,8 @@ void multiply_slices(const RepeatsProduct& p, const Blocks& x, int64_t room, Ran
   const std::vector<Range> groups = x.groups({0, int64_t(x.repeating.size())}, room);
   Matrix table(std::min(room, x.table_rows), kSlice), tile(kTileRows, kSlice);
   Matrix block(kBlock, kSlice), rest(x.rest_width + 1, kSlice);
+  const bool in_result = out.dtype == DType::kFloat32 || groups.size() == 1;
+  const UnsetMatrix waiting(in_result ? 0 : samples.size(), kSlice);
   for (int64_t unit = slices.begin * kSlice; unit < slices.end * kSlice; unit += kSlice) {
     const int64_t units = std::min(kSlice, weight.rows - unit);
     const auto lay_out = [&](const Blocks::Block& b, Rows to) {
@@ -180,7 +175,9 @@ void multiply_slices(const RepeatsProduct& p, const Blocks& x, int64_t room, Ran
       }
       for (int64_t first = samples.begin; first < samples.end; first += kTileRows) {
         const int64_t n = std::min(kTileRows, samples.end - first);
-        const Tensor so_far = matrix_in(out, first * out.stride + unit, n, units, out.stride);
+        const Tensor so_far = in_result
+                                  ? matrix_in(out, first * out.stride + unit, n, units, out.stride)
+                                  : tensor_of(at(waiting, first - samples.begin), n, units);
         if (&group == &groups.front()) {
           multiply(as_is(at(x.rest, first)), rest, tile, n, x.rest_width, kSlice);
         } else {
@@ -198,30 +195,6 @@ void multiply_slices(const RepeatsProduct& p, const Blocks& x, int64_t room, Ran
       }
     }
   }
-}
-
-void launch(const RepeatsProduct& p, int threads) {
-  const Tensor& counts = p.of.numbering.counts;
-  const int64_t batch = p.of.x.rows, slices = ceil_div(p.weight.rows, kSlice);
-  const int64_t tasks = Tasks(threads, batch * slices, p.of.x.width()).count();
-  const int64_t room = table_room(tasks);
-  // Each part of the batch makes whole tables, which few samples may not repay.
-  const auto most = [&](int64_t parts) {
-    return std::min({p.of.most, room, batch / parts * 3 / 4});
-  };
-  const auto cost = [&](int64_t sample_parts, int64_t slice_parts) {
-    int64_t each = 0;
-    for (int64_t i = 0; i < counts.rows; ++i)
-      each += cost_of(counts.index(i), most(sample_parts), batch / sample_parts) + 4 * kBlock;
-    return double(each * ceil_div(slices, slice_parts));
-  };
-  const Grid grid = Grid::cheapest(tasks, batch / kTileRows, slices, cost);
-  const Blocks x(p.of, most(grid.rows), threads);
-  ask_for_huge_pages(p.then.out);
-  grid.run(threads, [&](int64_t row, int64_t column) {
-    multiply_slices(p, x, room, part_of(batch, grid.rows, row),
-                    part_of(slices, grid.columns, column));
-  });
 }
 
 // Ranges of the units, each with up to kSlice that have a gradient.
@@ -276,7 +249,44 @@ void sum_slice(const RepeatsSum& p, const Blocks& x, Range slice, Range group, R
   }
 }
 
-void launch(const RepeatsSum& p, int threads) {
+}  // namespace
+
+void run(const NumberBlocks& p, int threads) {
+  Tasks(threads, p.into.codes.rows, kBlock * p.x.rows).run([&](int, int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) {
+      const size_t bytes = size_t(width_of(p.x, block) * p.x.item_size());
+      bytes == 64   ? number_block(p, block, std::integral_constant<size_t, 64>())
+      : bytes == 32 ? number_block(p, block, std::integral_constant<size_t, 32>())
+                    : number_block(p, block, bytes);
+    }
+  });
+}
+
+void run(const RepeatsProduct& p, int threads) {
+  const Tensor& counts = p.of.numbering.counts;
+  const int64_t batch = p.of.x.rows, slices = ceil_div(p.weight.rows, kSlice);
+  const int64_t tasks = Tasks(threads, batch * slices, p.of.x.width()).count();
+  const int64_t room = table_room(tasks);
+  // Each part of the batch makes whole tables, which few samples may not repay.
+  const auto most = [&](int64_t parts) {
+    return std::min({p.of.most, room, batch / parts * 3 / 4});
+  };
+  const auto cost = [&](int64_t sample_parts, int64_t slice_parts) {
+    int64_t each = 0;
+    for (int64_t i = 0; i < counts.rows; ++i)
+      each += cost_of(counts.index(i), most(sample_parts), batch / sample_parts) + 4 * kBlock;
+    return double(each * ceil_div(slices, slice_parts));
+  };
+  const Grid grid = Grid::cheapest(tasks, batch / kTileRows, slices, cost);
+  const Blocks x(p.of, most(grid.rows), threads);
+  ask_for_huge_pages(p.then.out);
+  grid.run(threads, [&](int64_t row, int64_t column) {
+    multiply_slices(p, x, room, part_of(batch, grid.rows, row),
+                    part_of(slices, grid.columns, column));
+  });
+}
+
+void run(const RepeatsSum& p, int threads) {
   const std::vector<Range> slices = live_slices(p.grad.counts);
   const int64_t batch = p.of.x.rows, count = int64_t(slices.size());
   const int64_t tasks = Tasks(threads, batch * count, p.of.x.width()).count();
@@ -307,9 +317,4 @@ void launch(const RepeatsSum& p, int threads) {
   });
 }
 
-}  // namespace
 }  // namespace gatekern::GK_TARGET
-
-GK_EXPORT_KERNEL(NumberBlocks, launch)
-GK_EXPORT_KERNEL(RepeatsProduct, launch)
-GK_EXPORT_KERNEL(RepeatsSum, launch)

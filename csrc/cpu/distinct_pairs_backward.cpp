@@ -1,6 +1,7 @@
 // The samples of each distinct pair of ids add up their gradients, and that sum meets the pair's
 // block of `dense` once. Tasks share out the pairs of fields. Each keeps sums only for the fields
 // of its own pairs, and a last pass adds those up in the tasks' order.
+#include "cpu/census.h"
 #include "cpu/columns.h"
 #include "cpu/distinct_pairs.h"
 #include "cpu/entry.h"
@@ -272,7 +273,8 @@ void add_up(const DistinctPairsBackward& p, const PairedFields& fields,
 }
 
 void launch(const DistinctPairsBackward& p, int threads) {
-  const Columns live(p.live, 0, p.grad.width());
+  const Counted counted = count({{p.grad, {}, {}}, {}, {}}, {}, threads);
+  const Columns live(counted.operand().counts, 0, p.grad.width());
   if (!live.size()) return;
   const PairedFields fields(p, threads);
   const UnsetMatrix grad(fields.batch, live.size() + kLanes);

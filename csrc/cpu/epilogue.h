@@ -12,7 +12,8 @@ template <class Product>
 GK_INLINE void finish_row(const Epilogue& p, int64_t row, int64_t first, int64_t n,
                           Product&& product) {
   const float* bias = p.bias.present() ? p.bias.row<float>(0) + first : nullptr;
-  float* out = p.out.row<float>(row) + first;
+  const bool float32 = p.out.dtype == DType::kFloat32;
+  void* out = static_cast<char*>(p.out.data) + (row * p.out.stride + first) * p.out.item_size();
   uint32_t *fired = p.fired.present() ? p.fired.row<uint32_t>(row) + first / 32 : nullptr, word = 0;
   for_lanes(n, [&](int64_t i, auto lanes) GK_LAMBDA {
     V v = product(i, lanes);
@@ -22,7 +23,8 @@ GK_INLINE void finish_row(const Epilogue& p, int64_t row, int64_t first, int64_t
       fired[i >> 5] = word;
       v = relu(v);
     }
-    store(out + i, v, lanes);
+    __builtin_expect(float32, 1) ? store(static_cast<float*>(out) + i, v, lanes)
+                                 : store(static_cast<BFloat16*>(out) + i, v, lanes);
   });
 }
 

@@ -1,4 +1,5 @@
-// The CPU's kernels for dense_layer. Every floating tensor here is a float32 matrix.
+// The CPU's kernels for dense_layer. Factors and results are float32 or bfloat16 matrices, and the
+// arithmetic is in float32. Biases, sums and the weight's gradient are float32.
 #pragma once
 
 #include "record.h"
@@ -12,13 +13,17 @@ struct Operand {
   GK_RECORD(Operand, values, fired, counts)
 };
 
-// Fills `counts` and `summary`. If present, `sums` gets each column's, and `masked` the values.
-// The summary is the non-zero values, the columns that have any, whether all values are finite, and
-// whether any is so small that its products may be subnormal.
+// Fills `counts`. If present, `sums` gets each column's sum, and `masked` the values as counted.
 struct Census {
   Operand of;
-  Tensor summary, sums, masked;
-  GK_RECORD(Census, of, summary, sums, masked)
+  Tensor sums, masked;
+  GK_RECORD(Census, of, sums, masked)
+};
+
+// Sets `found`, an int32, to whether every value of those tensors that are present is finite.
+struct AllFinite {
+  Tensor first, second, third, fourth, found;
+  GK_RECORD(AllFinite, first, second, third, fourth, found)
 };
 
 // out = product + bias, through a ReLU if `fired` is present, which gets the ReLU's slopes.
@@ -27,66 +32,51 @@ struct Epilogue {
   GK_RECORD(Epilogue, bias, out, fired)
 };
 
+// Applies an epilogue to a product that is already in `out`.
 struct FinishProduct {
-  Tensor product;
   Epilogue then;
-  GK_RECORD(FinishProduct, product, then)
-};
-
-// a b, or a b^T, over a's non-zero values. Columns whose count in `wanted` is 0 are left at zero.
-struct SkippingProduct {
-  Operand a;
-  Tensor b;
-  bool transposed;
-  Tensor wanted;
-  Epilogue then;
-  GK_RECORD(SkippingProduct, a, b, transposed, wanted, then)
-};
-
-// out = a^T b, or its transpose, over a's non-zero values and b's non-zero columns.
-struct SkippingSum {
-  Operand a, b;
-  bool transposed;
-  Tensor out;
-  GK_RECORD(SkippingSum, a, b, transposed, out)
+  GK_RECORD(FinishProduct, then)
 };
 
 // Each row of `codes [n, B]` numbers the samples' distinct somethings from 0, and `counts [n]` says
-// how many there are. Both are int32.
+// how many there are. Both are int32. The repeats' routines need codes in order of first
+// appearance.
 struct Numbering {
   Tensor codes, counts;
   GK_RECORD(Numbering, codes, counts)
 };
 
-// Gives a row for each block of 16 columns of x.
-struct NumberBlocks {
-  Tensor x;
-  Numbering into;
-  GK_RECORD(NumberBlocks, x, into)
+// Each route's estimated cost is multiplied by its factor, so infinity rules a route out.
+struct RouteFactors {
+  float blas, zeros, repeats;
+  GK_RECORD(RouteFactors, blas, zeros, repeats)
 };
 
-// A block with over `most` distinct rows is multiplied for each sample.
-struct Repeats {
-  Tensor x;
+// The layer x weight^T. With `rectified`, x comes from a ReLU: no rows repeat, and dx is not read
+// where x is zero. The batch is numbered in the fewest equal parts of up to `part_rows`. If the
+// caller has numbered each block of 16 columns of x, `numbering` has `counts [parts, blocks]`.
+//
+// A pass leaves to the caller's BLAS what that would do faster. `ran`, an int32, gets a bit for
+// each routine that did run, as `Ran` in cpu/dense_routes.h lists them.
+struct DenseFactors {
+  Tensor x, weight;
+  bool rectified;
   Numbering numbering;
-  int64_t most;
-  GK_RECORD(Repeats, x, numbering, most)
+  int64_t part_rows;
+  RouteFactors factors;
+  Tensor ran;
+  GK_RECORD(DenseFactors, x, weight, rectified, numbering, part_rows, factors, ran)
 };
 
-// x weight^T.
-struct RepeatsProduct {
-  Repeats of;
-  Tensor weight;
+struct DenseProduct : DenseFactors {
   Epilogue then;
-  GK_RECORD(RepeatsProduct, of, weight, then)
+  GK_RECORD_WITH(DenseFactors, DenseProduct, then)
 };
 
-// out += grad^T x, over grad's non-zero columns.
-struct RepeatsSum {
-  Repeats of;
-  Operand grad;
-  Tensor out;
-  GK_RECORD(RepeatsSum, of, grad, out)
+// `fired` has the slopes of the layer's own ReLU. dbias is always written.
+struct DenseGradients : DenseFactors {
+  Tensor grad, fired, dx, dweight, dbias;
+  GK_RECORD_WITH(DenseFactors, DenseGradients, grad, fired, dx, dweight, dbias)
 };
 
 }  // namespace gatekern

@@ -28,11 +28,11 @@ struct DistinctPairsForward : DistinctPairs {
   GK_RECORD_WITH(DistinctPairs, DistinctPairsForward, bias, out)
 };
 
-// Reads the columns of grad whose count in `live` is not 0. It adds to each gradient, and gives an
+// Reads only the columns of grad that are not all zeros. It adds to each gradient, and gives an
 // id's whole gradient to one of its samples.
 struct DistinctPairsBackward : DistinctPairs {
-  Tensor grad, live, dx, dscale, dweight, ddense;
-  GK_RECORD_WITH(DistinctPairs, DistinctPairsBackward, grad, live, dx, dscale, dweight, ddense)
+  Tensor grad, dx, dscale, dweight, ddense;
+  GK_RECORD_WITH(DistinctPairs, DistinctPairsBackward, grad, dx, dscale, dweight, ddense)
 };
 
 }  // namespace gatekern

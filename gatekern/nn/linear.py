@@ -49,7 +49,7 @@ def flat(x: Tensor | Embedded) -> Tensor:
 def may_skip(rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether a product of `weight` with so many rows of `dtype` might gain by leaving work out.
 
-    That takes a CPU, a large product, and arithmetic in float32.
+    That takes a CPU, a large product, and a dtype for which the CPU has no matrix units.
     """
     if (mode := tracing.mode()) == "compile":
         from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
@@ -63,7 +63,7 @@ def may_skip(rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
     cast = autocast_type(weight)
     if not weight.is_cpu or dtype == torch.float64 or not (cast or dtype == weight.dtype):
         return False
-    return not blas.multiplies_in(cast or dtype)
+    return blas.cost_in(cast or dtype) > 0
 
 
 def _can_number(ids: Tensor | None) -> bool:
@@ -75,7 +75,9 @@ def worth_fusing(x: Tensor, weight: Tensor) -> bool:
     """Whether `x @ weight.T` should be a `dense_layer`. F.linear is left to refuse bad input."""
     if not (isinstance(x, Tensor) and x.is_cpu and x.layout == torch.strided) or x.is_nested:
         return False
-    if min(weight.shape) < routes.NARROWEST or x.dim() < 2 or x.shape[-1] != weight.shape[1]:
+    units, inputs = weight.shape
+    narrow = inputs < routes.NARROWEST or (units < routes.NARROWEST and units != 1)
+    if narrow or x.dim() < 2 or x.shape[-1] != weight.shape[1]:
         return False
     return x.is_floating_point() and may_skip(x.numel() // weight.shape[1], weight, x.dtype)
 

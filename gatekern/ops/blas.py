@@ -18,6 +18,7 @@ from ..runtime.records import Backend
 
 _CPU = torch.cpu.get_capabilities()
 _HAS_BFLOAT16 = any(_CPU.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+_HAS_MATRIX_UNITS = any(_CPU.get(name) for name in ("amx_bf16", "bf16"))  # Intel's, or Arm's
 
 # PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD's processors.
 # oneDNN is in its x86 wheels too. `torch.backends.mkldnn.enabled = False` keeps to MKL.
@@ -32,6 +33,17 @@ _SMALLEST_SIDE = 64  # under it, repacking the factors costs more than oneDNN sa
 def multiplies_in(dtype: torch.dtype) -> bool:
     """Whether this is a half-precision type that the CPU has products for."""
     return dtype == torch.bfloat16 and _HAS_BFLOAT16
+
+
+def cost_in(dtype: torch.dtype) -> float:
+    """What a CPU's BLAS pays for a multiply-add of this type, if a float32 one costs 1.
+
+    AVX-512 does two bfloat16 ones for each float32 one. Matrix units do so many that no skipping
+    in float32 could gain, and count as free.
+    """
+    if not multiplies_in(dtype):
+        return 1.0
+    return 0.0 if _HAS_MATRIX_UNITS else 0.5
 
 
 def product_type(a: Tensor, b: Tensor, on_gpu: bool = False) -> torch.dtype:

@@ -52,7 +52,6 @@ class DistinctPairsForward(NamedTuple):
 class DistinctPairsBackward(NamedTuple):
     call: DistinctPairs
     grad: Tensor
-    live: Tensor
     dx: Tensor | None
     dscale: Tensor | None
     dweight: Tensor | None
@@ -76,10 +75,16 @@ def _pays(c: NumberIds, first: Numbering) -> bool:
     and pair of fields. Adding a distinct pair's product to a sample costs 2/D of that.
     """
     fields, rows = c.ids.shape[1], first.codes.shape[1]
-    of_fields, of_pairs = first.counts[:fields], first.counts[fields:]
-    work = torch.where(of_pairs > MOST_DISTINCT * rows, rows, of_pairs + 2 * rows / c.width).sum()
+    counts = first.counts.tolist()  # a dozen small tensor ops would take longer than these loops
+    of_fields, of_pairs, most = counts[:fields], counts[fields:], MOST_DISTINCT * rows
+    repeating = [n for n in of_pairs if n <= most]
+    work = (
+        sum(repeating)
+        + len(repeating) * 2 * rows / c.width
+        + (len(of_pairs) - len(repeating)) * rows
+    )
     # Field i is the left one of F - 1 - i pairs, whose matrices each meet its distinct vectors.
-    left_ids = (of_fields * torch.arange(fields - 1, -1, -1, device="cpu")).sum()
+    left_ids = sum(n * (fields - 1 - i) for i, n in enumerate(of_fields))
     laying_out = len(of_pairs) * (32 + 8 * rows / c.units)
     return bool(work + left_ids * c.width / c.units + laying_out < MOST_WORK * rows * len(of_pairs))
 
@@ -206,7 +211,7 @@ class _Op(Op[ByIds]):
 
     def backward(self, backend: Backend, p: Pass[ByIds]) -> None:
         c = p.call
-        if not c.counts[0, 0] or not census.all_finite(c.x, c.weight, c.dense, c.scale):
+        if not c.counts[0, 0] or not census.all_finite(backend, c.x, c.weight, c.dense, c.scale):
             return _backward_without_ids(backend, p)
         grad = cast(backend, p.grad, torch.float32)
         gradients = p.dx, p.dscale, p.dweight, p.ddense
@@ -218,7 +223,6 @@ class _Op(Op[ByIds]):
             record = DistinctPairsBackward(
                 call=call,
                 grad=grad[rows],
-                live=census.count(backend, grad[rows]).operand.counts,
                 dx=None if dx is None else dx[rows],
                 dscale=None if dscale is None else dscale[rows],
                 dweight=by_pair,

@@ -5,7 +5,7 @@ import ctypes
 
 import pytest
 import torch
-from routes import launched
+from routes import launched, prefer
 from torch import nn
 from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
@@ -136,7 +136,7 @@ def test_a_compiled_stack_keeps_its_routes_at_any_batch_size(name):
 def test_a_first_layer_finds_its_repeats_from_the_ids_and_hashes_no_vector(
     monkeypatch, kind, width
 ):
-    monkeypatch.setattr(routes.Repeating, "cost", lambda *_: -1)
+    prefer("repeats", monkeypatch)
     monkeypatch.setattr(routes, "_FEWEST_ROWS", 1)
     if kind == "MultiFS":
         model, draw = (
@@ -236,6 +236,7 @@ def test_bad_input_fails_as_in_a_linear(x, message):
 def test_what_has_nothing_to_gain_is_left_to_pytorch(monkeypatch):
     monkeypatch.setattr(dense_layer, "run", None)
     monkeypatch.setattr(blas, "_HAS_BFLOAT16", True)
+    monkeypatch.setattr(blas, "_HAS_MATRIX_UNITS", True)
     assert MLP(*stock()).to("meta")(torch.ones(B, 96, device="meta")).shape == (B, 1)
     with torch.autocast("cpu", torch.bfloat16):
         assert MLP(*stock())(torch.ones(B, 96)).dtype == torch.bfloat16

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from layouts import broadcast, scattered, sliced
-from routes import launched, on_cpu_backends
+from routes import launched, on_cpu_backends, prefer
 from support import assert_accurate, assert_identical
 from tables import TYPES, layer
 
@@ -26,11 +26,15 @@ ALL = KERNELS["zeros"] | KERNELS["repeats"]
 def route(request, monkeypatch):
     """Takes the route at any size. Gives its kernels."""
     monkeypatch.setattr(routes, "is_large", lambda *_: True)
-    monkeypatch.setattr(routes, "_blas_cost", lambda *_: math.inf)
-    monkeypatch.setattr(routes, "_PER_HASHED_VALUE", 0)
-    cost = -1 if request.param == "repeats" else math.inf
-    monkeypatch.setattr(routes.Repeating, "cost", lambda *_: cost)
+    prefer(request.param, monkeypatch)
     return KERNELS[request.param]
+
+
+@pytest.fixture(params=[False, True], ids=["widened", "read as it is"])
+def _bfloat16(request, monkeypatch):
+    """Where BLAS multiplies bfloat16, the routes get it too. Elsewhere it is widened first."""
+    monkeypatch.setattr(blas, "_HAS_BFLOAT16", request.param)
+    monkeypatch.setattr(blas, "_HAS_MATRIX_UNITS", False)
 
 
 def embedded(case, width=16):
@@ -48,7 +52,7 @@ def embedded(case, width=16):
 CASES = {
     "odd": layer(203, 131, 197),
     "whole blocks": layer(256, 128, 192),
-    "one of each": layer(1, 1, 1, activation="identity"),
+    "one sample and input": layer(1, 1, 2, activation="identity"),
     "narrow": layer(70, 7, 33),
     "two tiles": layer(530, 70, 9, activation="identity", bias=False),
     "gated": layer(67, 40, 100, 67),
@@ -67,9 +71,8 @@ def test_a_route_gives_the_formula(fused_device, route, name):
 
 @pytest.mark.parametrize("types", TYPES)
 @pytest.mark.parametrize("layout", [sliced, scattered, broadcast])
-@pytest.mark.usefixtures("_poisoned")
-def test_types_and_layouts(route, monkeypatch, types, layout):
-    monkeypatch.setattr(blas, "_HAS_BFLOAT16", False)
+@pytest.mark.usefixtures("_poisoned", "_bfloat16")
+def test_types_and_layouts(route, types, layout):
     case = embedded(layer(75, 50, 41)(types=TYPES[types]))
     case = (case if layout is broadcast else case.map(layout)).learning()
     with launched() as kernels:
@@ -178,11 +181,14 @@ def test_many_threads_give_the_formula_and_repeat_exactly(route, sizes):
 
 
 @pytest.mark.parametrize("_threads", [1, 16], indirect=True)
-@pytest.mark.usefixtures("_threads", "_poisoned")
-def test_more_distinct_rows_than_one_table_holds(route):
-    case = layer(2048, 200, 70, activation="identity")()
-    case.tensors["x"].copy_(torch.randn(1000, 200)[torch.randint(1000, (2048,))])
-    assert_accurate(case.learning())
+@pytest.mark.parametrize("types", ["float32", "bfloat16"])
+@pytest.mark.usefixtures("_threads", "_poisoned", "_bfloat16")
+def test_more_distinct_rows_than_one_table_holds(route, types):
+    case = layer(2048, 200, 70, activation="identity")(types=TYPES[types])
+    case.tensors["x"].copy_(torch.randn(1000, 200)[torch.arange(2048) // 2 % 1000])
+    with launched() as kernels:
+        assert_accurate(case.learning())
+    assert {*kernels} & ALL == route
 
 
 @pytest.mark.parametrize("sparse", ["x", "grad"])
@@ -193,3 +199,25 @@ def test_the_sum_over_the_batch_skips_either_factors_zeros(route, sparse):
     t = case.tensors["x"] if sparse == "x" else grad
     t.mul_(torch.rand_like(t) < 0.1)[:, 20:70] = 0
     assert_accurate(case := case.learning(), *evaluate(case, lambda _: [grad]))
+
+
+@on_cpu_backends
+@pytest.mark.parametrize("activation", ["identity", "relu", "tanh"])
+@pytest.mark.parametrize("types", ["float32", "bfloat16"])
+@pytest.mark.usefixtures("_threads", "_poisoned")
+def test_a_layer_of_one_unit(fused_device, monkeypatch, activation, types):
+    monkeypatch.setattr(blas, "_HAS_MATRIX_UNITS", False)
+    with launched() as kernels:
+        assert_accurate(layer(2001, 203, 1, activation=activation)(types=TYPES[types]).learning())
+    assert {"OneUnitProduct", "OneUnitSum"} <= {*kernels}
+
+
+@pytest.mark.parametrize(("share", "skips"), [(0.1, True), (0.5, False)])
+def test_bfloat16_skips_only_where_that_beats_its_faster_blas(monkeypatch, share, skips):
+    monkeypatch.setattr(blas, "_HAS_BFLOAT16", True)
+    monkeypatch.setattr(blas, "_HAS_MATRIX_UNITS", False)
+    x, weight = torch.randn(1024, 400) * (torch.rand(1024, 400) < share), torch.randn(400, 400)
+    for autocast in (False, True):
+        with launched() as kernels, torch.autocast("cpu", torch.bfloat16, autocast):
+            gatekern.dense_layer(x, weight)
+        assert ("SkippingProduct" in kernels) == (skips or not autocast)

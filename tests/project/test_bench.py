@@ -129,7 +129,7 @@ def test_a_plain_model_has_our_gradients_and_none_of_our_kernels(monkeypatch, be
             ways = contestants[who]
             with launched() as kernels:
                 [way() for way in ([ways] if callable(ways) else ways)]
-            assert "Census" in kernels if who == "gatekern" else kernels == []
+            assert "DenseGradients" in kernels if who == "gatekern" else kernels == []
         raced.append(name)
 
     raced, option = [], SimpleNamespace(device="cpu", batch=256, trained=2, compile="never")

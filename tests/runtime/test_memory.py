@@ -76,7 +76,8 @@ run, kernel = lambda: gatekern.dense_layer(x, weight), "SkippingSum"
     "repeats": """
 x = torch.randn(900, 1200)[torch.randint(900, (4096,))].requires_grad_()
 (weight,) = leaves((512, 1200))
-gatekern.ops.dense_layer.routes.Repeating.cost = lambda *_: 0
+routes = gatekern.ops.dense_layer.routes
+routes._route_factors = lambda _: routes.RouteFactors(blas=1, repeats=0)
 x.data[:128] = x.data[0].clone()
 run, kernel = lambda: gatekern.dense_layer(x, weight), "RepeatsSum"
 """,

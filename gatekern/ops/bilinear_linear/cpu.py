@@ -150,11 +150,11 @@ def _live_units(backend: Backend, p: Pass["BilinearLinear"]) -> Tensor | None:
     c, width = p.call, p.grad.shape[1]
     if len(c.x) < _FEWEST_TO_SKIP or width <= 16:
         return None
-    counted = census.count(backend, p.grad.float())
-    kept = max(16, -(-counted.live // 16) * 16)
-    if kept > 0.9 * width or not census.all_finite(c.x, c.weight, c.dense):
+    counts = census.count(backend, p.grad.float())
+    kept = max(16, -(-int(counts.count_nonzero()) // 16) * 16)
+    if kept > 0.9 * width or not census.all_finite(backend, c.x, c.weight, c.dense):
         return None
-    return counted.operand.counts.argsort(stable=True)[-kept:].sort().values
+    return counts.argsort(stable=True)[-kept:].sort().values
 
 
 def backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:

@@ -1,7 +1,7 @@
 """dense_layer: a product, a bias, an activation and a gate.
 
-The activation and the gate are gate_multiply's kernels. The products are those of routes.py for
-float32 on a CPU, and otherwise those of BLAS.
+The activation and the gate are gate_multiply's kernels. The products are those of routes.py on a
+CPU, and otherwise those of BLAS.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ from ..common import ACTIVATION_FORMULAS, autocast, compute_type, without_autoca
 from ..gate_multiply import ACTIVATIONS, GateMultiply, gate_formula
 from ..gate_multiply import op as gate_op
 from . import census, routes
-from .census import Epilogue
 
 
 class DenseLayer(NamedTuple):
@@ -40,7 +39,7 @@ def _product_type(c: DenseLayer) -> torch.dtype:
 
 
 def _skips(c: DenseLayer) -> bool:
-    return c.x.is_cpu and _product_type(c) == torch.float32
+    return c.x.is_cpu and blas.cost_in(_product_type(c)) > 0
 
 
 def _needs_gate_kernels(c: DenseLayer) -> bool:
@@ -48,10 +47,9 @@ def _needs_gate_kernels(c: DenseLayer) -> bool:
     return c.z is not None or c.activation not in in_product
 
 
-def _known(c: DenseLayer) -> routes.Known:
-    if c.codes is None or c.counts is None:
-        return routes.Known(c.rectified, None)
-    return routes.Known(c.rectified, census.Numbering(codes=c.codes, counts=c.counts))
+def _factors(c: DenseLayer, x: Tensor, weight: Tensor) -> routes.DenseFactors:
+    numbering = census.Numbering(codes=c.codes, counts=c.counts)  # type: ignore[arg-type]
+    return routes.factors(x, weight, c.rectified, numbering)
 
 
 def _gate(backend: Backend, c: DenseLayer, h: Tensor) -> GateMultiply:
@@ -126,15 +124,15 @@ class _Op(Op[DenseLayer]):
     def forward(self, backend: Backend, p: Pass[DenseLayer]) -> None:
         c, dtype, gated = p.call, _product_type(p.call), _needs_gate_kernels(p.call)
         x, weight = cast(backend, c.x, dtype), cast(backend, c.weight, dtype)
-        bias = None if c.bias is None else cast(backend, c.bias, dtype)
         out = _as(backend, p.out, dtype)
         h = p.state if gated else out
         assert h is not None
         if _skips(c):
-            bias = bias if bias is None else bias.contiguous()
-            then = Epilogue(bias=bias, out=h, fired=None if gated else p.state)
-            routes.forward(backend, x, weight, then, _known(c))
+            bias = None if c.bias is None else c.bias.float().contiguous()
+            then = routes.Epilogue(bias=bias, out=h, fired=None if gated else p.state)
+            routes.forward(backend, _factors(c, x, weight), then)
         else:
+            bias = None if c.bias is None else cast(backend, c.bias, dtype)
             backend.call(blas.linear, h, x, weight, bias)
         if gated:
             gate_op.forward(backend, gate_op.Forward(call=_gate(backend, c, h), out=out))
@@ -152,11 +150,18 @@ class _Op(Op[DenseLayer]):
                 return
             grad = dh
         x, weight = cast(backend, c.x, dtype), cast(backend, c.weight, dtype)
-        dx, dweight = _as(backend, p.dx, dtype), _as(backend, p.dweight, dtype)
-        dbias = _as(backend, p.dbias, torch.float32)
+        dx, dbias = _as(backend, p.dx, dtype), _as(backend, p.dbias, torch.float32)
+        dweight = _as(backend, p.dweight, torch.float32 if _skips(c) else dtype)
         if _skips(c):
-            gradients = {"dx": dx, "dweight": dweight, "dbias": dbias}
-            routes.backward(backend, x, weight, grad, fired=fired, known=_known(c), **gradients)
+            record = routes.DenseGradients(
+                call=_factors(c, x, weight),
+                grad=grad,
+                fired=fired,
+                dx=dx,
+                dweight=dweight,
+                dbias=dbias,
+            )
+            routes.backward(backend, record)
         else:
             if dx is not None:
                 blas.multiply(backend, dx, grad, weight)

@@ -1,9 +1,8 @@
-"""What a float32 matrix on the CPU holds, and so what a product with it may leave out.
+"""What a CPU's tensors hold, and so what a product with them may leave out.
 
-The records are those of dense_layer's CPU kernels. csrc/params/dense_layer.h describes each field.
+csrc/params/dense_layer.h describes each field of the records.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,77 +22,22 @@ class Operand(NamedTuple):
 @kernel("cpu")
 class Census(NamedTuple):
     of: Operand
-    summary: Tensor
     sums: Tensor | None
     masked: Tensor | None
 
 
-class Epilogue(NamedTuple):
-    bias: Tensor | None
-    out: Tensor
-    fired: Tensor | None
-
-
 @kernel("cpu")
-class FinishProduct(NamedTuple):
-    product: Tensor
-    then: Epilogue
-
-
-@kernel("cpu")
-class SkippingProduct(NamedTuple):
-    a: Operand
-    b: Tensor
-    transposed: bool
-    wanted: Tensor | None
-    then: Epilogue
-
-
-@kernel("cpu")
-class SkippingSum(NamedTuple):
-    a: Operand
-    b: Operand
-    transposed: bool
-    out: Tensor
+class AllFinite(NamedTuple):
+    first: Tensor
+    second: Tensor
+    third: Tensor
+    fourth: Tensor | None
+    found: Tensor
 
 
 class Numbering(NamedTuple):
     codes: Tensor
     counts: Tensor
-
-
-@kernel("cpu")
-class NumberBlocks(NamedTuple):
-    x: Tensor
-    into: Numbering
-
-
-class Repeats(NamedTuple):
-    x: Tensor
-    numbering: Numbering
-    most: int
-
-
-@kernel("cpu")
-class RepeatsProduct(NamedTuple):
-    of: Repeats
-    weight: Tensor
-    then: Epilogue
-
-
-@kernel("cpu")
-class RepeatsSum(NamedTuple):
-    of: Repeats
-    grad: Operand
-    out: Tensor
-
-
-class Counted(NamedTuple):
-    operand: Operand
-    nonzeros: int
-    live: int  # how many columns are not all zeros
-    finite: bool
-    tiny: bool  # some values are so small that their products may be subnormal
 
 
 def count(
@@ -103,25 +47,23 @@ def count(
     *,
     sums: Tensor | None = None,
     masked: Tensor | None = None,
-) -> Counted:
-    """Counts the non-zero values of a matrix, in one pass over it.
+) -> Tensor:
+    """The number of non-zero values in each column of a float32 or bfloat16 matrix.
 
     A value also counts as zero where its bit in `fired` is clear. If they are given, `sums` is
     filled with each column's sum, and `masked` with the values as they were counted.
     """
-    counts, summary = (backend.empty(values, (n,), torch.int64) for n in (values.shape[1], 4))
+    counts = backend.empty(values, (values.shape[1],), torch.int64)
     operand = Operand(values=values, fired=fired, counts=counts)
-    backend.launch(Census(of=operand, summary=summary, sums=sums, masked=masked))
-    nonzeros, live, finite, tiny = summary.tolist()
-    return Counted(operand, nonzeros, live, bool(finite), bool(tiny))
+    backend.launch(Census(of=operand, sums=sums, masked=masked))
+    return counts
 
 
-def all_finite(*tensors: Tensor | None) -> bool:
-    """Whether zeros may be left out of a product with these tensors, as `0 * inf` must give NaN.
-
-    It tests their sums, so it may also say no to finite values near the largest float.
-    """
-    return all(t is None or math.isfinite(t.sum(dtype=torch.float32).item()) for t in tensors)
+def all_finite(backend: Backend, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None = None) -> bool:
+    """Whether zeros may be left out of a product with these tensors, as `0 * inf` must give NaN."""
+    found = backend.empty(a, (1,), torch.int32)
+    backend.launch(AllFinite(first=a, second=b, third=c, fourth=d, found=found))
+    return bool(found)
 
 
 # A batch is numbered and multiplied in parts of at most so many samples. The gradients of a part
