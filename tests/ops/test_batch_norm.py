@@ -71,8 +71,9 @@ def test_the_layer_is_the_stock_one_without_its_drift(backend, training, momentu
             out = layer(t)
         grads = torch.autograd.grad(out, [t, *layer.parameters()], grad.to(t.dtype))
         found.append([out, *grads, *layer.buffers()])
-    for got, expected in zip(*found, strict=True):
-        assert (got - expected).double().norm() <= 1e-5 * expected.double().norm()
+    for i, (got, expected) in enumerate(zip(*found, strict=True)):
+        bound = 1e-4 if i in (2, 3) else 1e-5  # the parameters' gradients are sums over the batch
+        assert (got - expected).double().norm() <= bound * expected.double().norm()
 
 
 def test_statistics_that_are_not_tracked_stay():
