@@ -7,6 +7,7 @@ from typing import Any
 import figures
 import pytest
 import report
+import serving_tables
 import torch
 from measuring import keep_heap_warm, takes_onednn
 from workloads import SUITES, Workload
@@ -146,7 +147,9 @@ def _collect(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[None]:
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if not _rows:
         return
-    setup, tables = report.heading(config.option), report.everything(_rows)
+    every = report.everything, serving_tables.times, serving_tables.other_cases
+    tables = "\n\n".join(filter(None, (table(_rows) for table in every)))
+    setup = report.heading(config.option)
     terminalreporter.section("speed-ups")
     terminalreporter.line(f"{setup}\n\n{tables}")
     if folder := config.option.report:

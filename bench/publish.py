@@ -11,6 +11,7 @@ from pathlib import Path
 
 import figures
 import report
+import serving_tables
 from figures import Rows
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -56,6 +57,11 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "batches": lambda rows: report.by_batch(_ops(rows, "batches")),
     "bfloat16": lambda rows: report.times(_ops(rows, "main", dtype="bfloat16")),
     "serving": lambda rows: _with_setup(report.serving(rows), [r for r in rows if "p99" in r]),
+    "requests": serving_tables.headlines,
+    "request_times": lambda rows: _with_setup(
+        serving_tables.times(rows), _of(rows, "serving.json")
+    ),
+    "request_cases": serving_tables.other_cases,
     "losses": lambda rows: report.losses(rows) or ("No rival won a contest." if rows else ""),
 }
 
