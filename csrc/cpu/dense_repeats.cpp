@@ -3,7 +3,8 @@
 // Forward multiplies each of those once, into a table, and a sample adds up its rows of the table.
 // Backward adds each sample's gradient to its rows, and multiplies those sums. Tasks take the
 // layer's units in slices, whose tables stay in the cache. Where threads outnumber the slices,
-// forward also cuts the batch, and backward the blocks, so that no two tasks add to one result.
+// both passes also cut the batch. Backward then needs a result for each part, so where those are
+// large it cuts the blocks instead.
 #include "cpu/blocks.h"
 #include "cpu/columns.h"
 #include "cpu/dense_routes.h"
@@ -210,16 +211,17 @@ std::vector<Range> live_slices(const Tensor& counts) {
   return slices;
 }
 
-// Adds to the result for one slice of units, a group of repeating blocks and some of the others.
-void sum_slice(const RepeatsSum& p, const Blocks& x, Range slice, Range group, Range others,
-               Rows table) {
+// Sums over some samples, for one slice of units, a group of repeating blocks and some of the
+// others. It adds to the result, or else overwrites those cells of `apart`.
+void sum_slice(const RepeatsSum& p, const Blocks& x, Range batch, Range slice, Range group,
+               Range others, Rows table, Rows apart) {
   const Columns units(p.grad.counts, slice.begin, slice.end);
   const Range rows = x.rows_of(group), columns = x.columns_of(others);
   Matrix tile(kTileRows, kSlice + 16), rest(columns.size() + 1, kSlice);
   Matrix block(kBlock, kSlice), turned(kSlice, kBlock);
   std::fill(table[0], table[rows.size()], 0.f);
-  for (int64_t first = 0, batch = p.of.x.rows; first < batch; first += kTileRows) {
-    const int64_t samples = std::min(kTileRows, batch - first);
+  for (int64_t first = batch.begin; first < batch.end; first += kTileRows) {
+    const int64_t samples = std::min(kTileRows, batch.end - first);
     for (int64_t r = 0; r < samples; ++r) {
       units.prefetch(p.grad, first + r + kTileRows);
       units.gather({p.grad, first + r}, tile[r]);
@@ -231,9 +233,10 @@ void sum_slice(const RepeatsSum& p, const Blocks& x, Range slice, Range group, R
   const auto add_to_result = [&](const Blocks::Block& b, Rows from) {
     transpose(tensor_of(from, b.width, units.size()), turned);
     for (int64_t r = 0; r < units.size(); ++r) {
-      float* to = p.out.row<float>(units[r]) + b.column;
-      for_lanes(b.width, [&](int64_t i, auto lanes)
-                             GK_LAMBDA { add_to(to + i, load(turned[r] + i), lanes); });
+      float* to = (apart.data ? apart[units[r]] : p.out.row<float>(units[r])) + b.column;
+      for_lanes(b.width, [&](int64_t i, auto lanes) GK_LAMBDA {
+        store(to + i, load(turned[r] + i) + (apart.data ? V{} : load(to + i, lanes)), lanes);
+      });
     }
   };
   for (int64_t k = others.begin; k < others.end; ++k)
@@ -287,32 +290,59 @@ void run(const RepeatsProduct& p, int threads) {
 }
 
 void run(const RepeatsSum& p, int threads) {
+  const Tensor& counts = p.of.numbering.counts;
   const std::vector<Range> slices = live_slices(p.grad.counts);
   const int64_t batch = p.of.x.rows, count = int64_t(slices.size());
-  const int64_t tasks = Tasks(threads, batch * count, p.of.x.width()).count();
-  const int64_t room = table_room(tasks), most = std::min(p.of.most, room);
-  const Blocks x(p.of, most, threads);
+  const int64_t tasks = Tasks(threads, batch * count, p.of.x.width()).count(),
+                room = table_room(tasks);
+  const auto most = [&](int64_t parts) {
+    return std::min({p.of.most, room, batch / parts * 3 / 4});
+  };
+  // Adding to a table's row both reads and writes it, and gathering the gradient waits on memory.
+  const auto block_cost = [&](int64_t rows, int64_t parts) {
+    return cost_of(rows, most(parts), batch / parts) + batch / parts + 4 * kBlock;
+  };
+  const int64_t most_parts =
+      std::min({tasks, batch / kTileRows, 1 + kAllPartialSums / p.out.numel()});
+  const SharedGrid cut = SharedGrid::cheapest(most_parts, [&](int64_t parts) {
+    int64_t total = 0;
+    for (int64_t i = 0; i < counts.rows; ++i) total += block_cost(counts.index(i), parts);
+    return Grid::cheapest(tasks / parts, counts.rows, count, [&](int64_t rows, int64_t columns) {
+      return double((total / rows + 64 * batch / parts) * ceil_div(count, columns));
+    });
+  });
+  const int64_t parts = cut.shares;
+  const Blocks x(p.of, most(parts), threads);
+  std::vector<int64_t> costs;  // of the repeating blocks, and then of the others
+  for (const auto& b : x.repeating) costs.push_back(block_cost(b.rows, parts));
+  for (const auto& b : x.others) costs.push_back(block_cost(b.rows, parts));
+  const std::vector<Range> shares = balanced(costs, cut.grid.rows);
 
-  // The repeating blocks, and then the others. Adding to a table's row both reads and writes it.
-  std::vector<int64_t> costs;
-  for (const auto& b : x.repeating) costs.push_back(cost_of(b.rows, most, batch) + batch);
-  costs.resize(costs.size() + x.others.size(), kBlock * batch);
-  const int64_t total = std::reduce(costs.begin(), costs.end()), gathering = 16 * batch;
-  const Grid grid = Grid::cheapest(
-      tasks, int64_t(costs.size()), count, [&](int64_t block_parts, int64_t slice_parts) {
-        return double((total / block_parts + gathering) * ceil_div(count, slice_parts));
-      });
-  const std::vector<Range> shares = balanced(costs, grid.rows);
-  grid.run(threads, [&](int64_t row, int64_t column) {
+  const UnsetMatrix later((parts - 1) * p.out.rows, p.out.width());  // the later parts' results
+  Grid{cut.grid.rows * parts, cut.grid.columns, 0}.run(threads, [&](int64_t row, int64_t column) {
     const FlushSubnormals flush;
-    const Range own = shares[size_t(row)], own_slices = part_of(count, grid.columns, column);
-    const int64_t n = int64_t(x.repeating.size());
+    const int64_t part = row % parts, n = int64_t(x.repeating.size());
+    const Range own = shares[size_t(row / parts)],
+                own_slices = part_of(count, cut.grid.columns, column);
     const Range repeating{std::min(own.begin, n), std::min(own.end, n)};
     const UnsetMatrix table(std::min(room, x.rows_of(repeating).size()), kSlice);
+    const Rows apart = part ? at(later, (part - 1) * p.out.rows) : Rows{};
     for (int64_t s = own_slices.begin; own.size() && s < own_slices.end; ++s) {
       Range others{std::max(own.begin, n) - n, std::max(own.end, n) - n};
-      for (const Range group : x.groups(repeating, room))
-        sum_slice(p, x, slices[size_t(s)], group, std::exchange(others, {0, 0}), table);
+      for (const Range group : x.groups(repeating, room)) {
+        sum_slice(p, x, part_of(batch, parts, part), slices[size_t(s)], group,
+                  std::exchange(others, {0, 0}), table, apart);
+      }
+    }
+  });
+  Tasks(threads, p.out.rows, (parts - 1) * p.out.width()).run([&](int, int64_t begin, int64_t end) {
+    for (int64_t unit = begin; unit < end; ++unit) {
+      for (int64_t k = 0; k < parts - 1 && p.grad.counts.index(unit); ++k) {
+        for_lanes(p.out.width(),
+                  [&, from = later[k * p.out.rows + unit]](int64_t i, auto lanes) GK_LAMBDA {
+                    add_to(p.out.row<float>(unit) + i, load(from + i, lanes), lanes);
+                  });
+      }
     }
   });
 }

@@ -20,6 +20,8 @@ enum Ran : int32_t {
 
 constexpr int64_t kBlockColumns = 16;  // of x, whose rows are compared together
 constexpr int64_t kSliceUnits = 64;    // that share one table of repeated rows' products
+// The floats that the sums over the parts of a batch may hold, all together.
+constexpr int64_t kAllPartialSums = 2 << 20;
 
 // a b, or a b^T, over a's non-zero values. Columns whose count in `wanted` is 0 are left at zero.
 struct SkippingProduct {

@@ -11,9 +11,8 @@ namespace {
 
 constexpr int64_t kTileRows = 192;  // of a product, which share each panel while it is in cache
 constexpr int64_t kFewestTileRows = 48;
-constexpr int64_t kAllTiles = 4 << 20;        // floats that all tasks' tiles of a product may hold
-constexpr int64_t kAllPartialSums = 2 << 20;  // likewise, for sums over parts of the batch
-constexpr int64_t kCachedFloats = 1 << 16;    // stay in the second-level cache beside other work
+constexpr int64_t kAllTiles = 4 << 20;      // floats that all tasks' tiles of a product may hold
+constexpr int64_t kCachedFloats = 1 << 16;  // stay in the second-level cache beside other work
 
 // The part of b that the product reads.
 Panels panels_of(const SkippingProduct& p, const Columns& inner, const Columns& outer,

@@ -16,6 +16,7 @@ from . import census
 from .census import Numbering
 
 SMALLEST = 10**8  # multiply-adds. In a smaller product, looking for zeros costs more than it saves.
+_SMALLEST_OF_ONE_UNIT = 1 << 18  # That layer looks for nothing, and BLAS gives it only one thread.
 _FEWEST_ROWS, NARROWEST = 256, 96
 BLOCK = 16  # columns of x whose rows are compared together, as in dense_routes.h
 
@@ -72,8 +73,7 @@ class DenseGradients(NamedTuple):
 
 
 def is_large(rows: int, weight: Tensor) -> bool:
-    """One unit gains sooner, as it does no search and BLAS would run it on one thread."""
-    smallest = SMALLEST >> 8 if weight.shape[0] == 1 else SMALLEST
+    smallest = _SMALLEST_OF_ONE_UNIT if weight.shape[0] == 1 else SMALLEST
     return rows >= _FEWEST_ROWS and rows * weight.numel() >= smallest
 
 
