@@ -32,6 +32,8 @@ class _Ids:
         self.field, edges = field, getattr(field, "edges", None)
         self.values = Vocabulary.checked(field.values or ())
         self.edges = None if edges is None else np.array(edges, np.float64)
+        # Whether any value that it does not list simply reads the unknown row.
+        self.only_listed = field.values is not None and edges is None and field.unknown == "row"
         # Both indexes are built here, so that the first request does not wait for them.
         self.lookup, self.by_digits = self.values.lookup, not self.values.padded_numbers
 
@@ -77,9 +79,13 @@ class _Ids:
             keys = [str(cell) if type(cell) is int else cell for cell in cells]
         ids = self.lookup.get_all(keys)
         if len(missed := (ids < 0).nonzero()[0]):
-            found, codes = columns.distinct([cells[i] for i in missed.tolist()])
-            self._refuse_rounded(cells, found)
-            ids[missed] = self._by_the_rules(found)[codes]
+            others = [cells[i] for i in missed.tolist()]
+            if self.only_listed and self.values.are_plain(others):
+                ids[missed] = self.field.num_values
+            else:
+                found, codes = columns.distinct(others)
+                self._refuse_rounded(cells, found)
+                ids[missed] = self._by_the_rules(found)[codes]
         return ids
 
     def _refuse_rounded(self, cells: Cells, found: list[Any]) -> None:
@@ -92,8 +98,8 @@ class _Ids:
     def _by_the_rules(self, cells: list[Any]) -> np.ndarray:
         if self.field.values is None:
             return np.array(list(map(self._given_id, cells)), np.int64)
-        settled, find = self.values.has_one_spelling, self.values.find
-        ids = np.array([-1 if settled(cell) else find(cell) for cell in cells], np.int64)
+        plain = self.values.are_plain(cells)
+        ids = np.array([-1] * len(cells) if plain else list(map(self.values.find, cells)), np.int64)
         if self.edges is not None:
             return np.where(ids < 0, self._buckets(columns.numbers_of(cells, strict=False)), ids)
         if self.field.unknown == "raise" and ids.min() < 0:

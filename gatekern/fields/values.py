@@ -208,11 +208,16 @@ class Vocabulary(tuple[Value, ...]):
             found.setdefault(number_in(text), []).append(text)
         return found
 
-    def has_one_spelling(self, cell: object) -> bool:
-        """A quick test for text, such as most ids, that `find` would look up only as it is."""
-        if type(cell) is not str or not cell.isascii() or cell in _WORDS or "." in cell:
+    def are_plain(self, cells: list[Any]) -> bool:
+        """A quick test that `find` would look all of the cells up only as they are, as most ids."""
+        try:
+            text = "".join(cells)
+        except TypeError:
             return False
-        return cell == cell.strip() if self.texts else cell.isdigit() and cell[0] != "0"
+        if not self.texts:
+            return text.isascii() and text.isdigit() and min(cells) >= "1"  # no leading zero
+        visible = text.isascii() and text.isprintable() and " " not in text
+        return visible and "." not in text and _WORDS.keys().isdisjoint(cells)
 
     def find(self, cell: object) -> int:
         """The id of a cell's value, or -1. An exact match comes first, and then the tidy form.
