@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .values import amount, canonical
+from .values import amount, canonical, tidy
 
 Frame = Any  # a table, or a mapping from names to columns or single values
 # An array of numbers or times, with two dimensions if its rows are vectors; or else a list.
@@ -137,8 +137,13 @@ def unreadable(cell: object) -> str:
     return f"{cell!r} is neither a plain number, such as 1200.50, nor a time, such as 2024-01-31"
 
 
-def numbers_of(cells: Cells, strict: bool = True) -> np.ndarray:
-    """Each cell's `amount` as float64. What is no number raises if `strict`, or else is NaN."""
+def numbers_of(cells: Cells, strict: bool = True, marks: bool = True) -> np.ndarray:
+    """Each cell's `amount`, as float64.
+
+    Args:
+        strict: whether a cell such as "1,200" raises. Otherwise it is NaN.
+        marks: whether text with no digit, such as "?", is NaN. Otherwise it counts as such a cell.
+    """
     if isinstance(cells, np.ndarray):
         if cells.ndim > 1:
             raise ValueError(f"each cell must be one number; got {cells[:1].tolist()}")
@@ -155,6 +160,9 @@ def numbers_of(cells: Cells, strict: bool = True) -> np.ndarray:
             pass  # some text needs the rules below
     found, codes = distinct(cells)
     amounts = list(map(amount, found))
+    for i, cell in enumerate(() if marks else found):
+        if isinstance(tidy(cell), str) and amounts[i] != amounts[i]:
+            amounts[i] = None
     if strict and None in amounts:
         raise ValueError(unreadable(found[amounts.index(None)]))
     return np.array(amounts, np.float64)[codes]

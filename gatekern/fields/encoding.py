@@ -224,7 +224,7 @@ class Encoder:
     def _of_numbers(self, name: str, cells: Cells, dtype: Any) -> np.ndarray:
         field: Any = self.fields[name]
         if isinstance(field, Numeric):
-            numbers = _finite(columns.numbers_of(cells), field.center)
+            numbers = _finite(columns.numbers_of(cells, marks=False), field.center)
             return numbers if _needs_float64(field) else numbers.astype(dtype)
         vectors = vectors_of(cells, field.dim, dtype)
         return vectors.clip(-field.limit, field.limit, vectors) if field.limit else vectors

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ _AMOUNT_NAME = re.compile(  # "price_cents", "duration_ms" or "viewCount"
     r"((^|[\W_])|(?<=[a-z])(?=[A-Z]))"
     r"(?i:price|cents|cost|amount|count|age|days|duration|seconds|ms|time|timestamp)(?![a-z])"
 )
+_DATE_AND_TIME = re.compile(r"\s*[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]")
 _ZERO_PADDED = re.compile(r"0[0-9]+")
 _COMMA_LIST = re.compile(r"[0-9]+(,[0-9]+)*")
 _FORMATTED = re.compile(r"[-+]?[$€£¥]? ?(\d{1,3}([,.' ]\d{3})+|\d+)([.,]\d+)? ?[$€£¥%]?")
@@ -130,7 +132,7 @@ class _Tally:
         if self.kind is None:
             self.kind = _evident_kind(column, cells, first)
         if self.kind in (float, Numeric):
-            return self._add_numbers(columns.numbers_of(cells))
+            return self._add_numbers(columns.numbers_of(cells, marks=self.kind is float))
         self.cells.update(self._counted(cells))
         self._split_cells()
 
@@ -164,7 +166,8 @@ class _Tally:
     def _split_cells(self) -> None:
         """Once text turns out to hold lists, such as "a|b", it is counted by item."""
         if self.kind in (None, MultiValued) and not self.separator:
-            self.separator = _separator(self.cells, self.kind is MultiValued)
+            # Only the first so many, or each frame would cost as much as all before it.
+            self.separator = _separator(islice(self.cells, 10_000), self.kind is MultiValued)
         if self.separator:
             self.kind, cells = MultiValued, list(self.cells)
             for cell, items in zip(cells, columns.lists_of(cells, self.separator), strict=True):
@@ -192,6 +195,8 @@ def _evident_kind(column: Any, cells: Cells, first: object) -> type | None:
         return Categorical
     if isinstance(first, date | np.datetime64 | np.timedelta64):
         return float
+    if isinstance(first, str) and _DATE_AND_TIME.match(first) and amount(first) is not None:
+        return float
     return float if isinstance(cells, np.ndarray) and _has_fractions(cells) else None
 
 
@@ -210,9 +215,12 @@ def _separator(cells: Iterable[Any], are_lists: bool) -> str | None:
 
 def _kind_of_cells(name: str, tally: _Tally, min_count: int, notes: Notes) -> type:
     """`Categorical`, `float` for amounts, or `int` for whole numbers that may be ids too."""
+    names = sum(isinstance(cell, str) and cell[:1].isalpha() for cell in islice(tally.cells, 1000))
+    if _ID_NAME.search(name) or names > 500:  # with no need to read a million of them as numbers
+        return Categorical
     values = set(map(tidy, tally.cells)) - {None}
     texts = sorted(value for value in values if isinstance(value, str))
-    if _ID_NAME.search(name) or any(map(_ZERO_PADDED.fullmatch, texts)):
+    if any(map(_ZERO_PADDED.fullmatch, texts)):
         return Categorical
     amounts = {value: amount(value) for value in values}
     odd = [text for text in texts if amounts[text] is None]  # with digits, but no number

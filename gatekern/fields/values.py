@@ -239,7 +239,7 @@ class Vocabulary(tuple[Value, ...]):
             return -1 if value is None else self.lookup.get(str(value), -1)
         if isinstance(cell, str) or value not in self.padded_numbers:
             return found
-        alike = self.padded_numbers[value] + [str(value)] * (found >= 0)
+        alike = list(dict.fromkeys(self.padded_numbers[value] + [str(value)] * (found >= 0)))
         if len(alike) > 1:
             raise ValueError(
                 f"{cell!r} is ambiguous, as it may be {alike[0]!r} or {alike[1]!r}. Read the "

@@ -117,6 +117,7 @@ class WarmStart:
         fresh: those that were left as they were.
         unused: the checkpoint's keys of which nothing was taken.
         rehashed: the hashed fields whose ids outside the range now read other ids' rows.
+        forgotten: for each field that lost raw values, its buckets or its kind, what it lost.
 
     Example:
         >>> from gatekern.models import Categorical, FieldEmbedding
@@ -133,6 +134,7 @@ class WarmStart:
     fresh: list[str]
     unused: list[str]
     rehashed: list[str]
+    forgotten: dict[str, str]
 
 
 def descriptions(state: Mapping[str, Any]) -> dict[str, Description]:
@@ -168,23 +170,16 @@ def _with_raw_values(entry: Mapping[str, Any], fields: Description) -> Mapping[s
     return owner if "values" in owner or "edges" in owner else None
 
 
-def _would_lose(name: str, what: str) -> ValueError:
-    return ValueError(
-        f"field {name!r} would lose {what}. Make the fields with infer_fields(frame, "
-        "known=old_model.fields), or pass forget=True"
-    )
-
-
-def _matched(old: Mapping[str, Any], new: Mapping[str, Any], forget: bool) -> Tensor:
-    """For each id of a field, the checkpoint's id of the same raw value or bucket, or -1."""
+def _matched(old: Mapping[str, Any], new: Mapping[str, Any], lost: dict[str, str]) -> Tensor:
+    """For each id of a field, the checkpoint's id of the same raw value or bucket, or -1. It notes
+    in `lost` what the checkpoint has and the field lacks."""
     known, wanted = (each.get("values", Vocabulary()) for each in (old, new))
     ids, edges = known.places_of(wanted), old.get("edges")
-    if not forget:
-        if edges is not None and edges != new.get("edges"):
-            raise _would_lose(new["name"], "its buckets, as it has other edges")
-        kept = set(ids)
-        if lost := [v for i, v in enumerate(known) if i not in kept and v is not None]:
-            raise _would_lose(new["name"], f"{len(lost)} trained values, such as {lost[0]!r}")
+    kept = set(ids)
+    if edges is not None and edges != new.get("edges"):
+        lost[new["name"]] = "its buckets, as it has other edges"
+    elif gone := [v for i, v in enumerate(known) if i not in kept and v is not None]:
+        lost[new["name"]] = f"{len(gone)} trained values, such as {gone[0]!r}"
     for lower in [-math.inf, *new["edges"]] if "edges" in new else ():
         ids.append(-1 if edges is None else len(known) + bisect_right(edges, lower))
     return torch.tensor(ids, device="cpu")
@@ -196,7 +191,7 @@ def _table(
     own: Tensor,
     fields: Description,
     rows: dict[str, int],
-    forget: bool,
+    lost: dict[str, str],
 ) -> Carried | None:
     """`own` with the rows that `sources` have for its fields. It counts each field's in `rows`.
 
@@ -220,7 +215,7 @@ def _table(
             known, wanted = _with_raw_values(found, saved), _with_raw_values(entry, fields)
             otherwise = before if found.get("unknown_row") and rule.of_unknown else -1
             if known and wanted:
-                matched = _matched(known, wanted, forget)
+                matched = _matched(known, wanted, lost)
                 source[:size] = matched.masked_fill(matched < 0, otherwise)
             elif wanted or (known and size != before):
                 raise ValueError(
@@ -242,11 +237,7 @@ def _table(
 
 
 def carry(
-    state: Mapping[str, Any],
-    own: Mapping[str, Tensor],
-    axes: Mapping[str, Axes],
-    declared: bool,
-    forget: bool,
+    state: Mapping[str, Any], own: Mapping[str, Tensor], axes: Mapping[str, Axes], declared: bool
 ) -> tuple[dict[str, Tensor], WarmStart]:
     """New values for the model's state `own`, from the checkpoint `state`, and the report.
 
@@ -254,7 +245,6 @@ def carry(
         axes: the rules, by the prefix of the module whose layout they follow.
         declared: whether the model gave rules for its own layers. If it did not, a tensor that
             keeps its shape may still depend on the order of the fields.
-        forget: whether a field may lose its kind, its buckets or some of its raw values.
     """
     ours, theirs = descriptions(own), descriptions(state)
     if ours and not ours.keys() & theirs.keys():
@@ -267,6 +257,7 @@ def carry(
     both = [key for key in keys if isinstance(state.get(key), Tensor)]
     done: dict[str, Carried | None] = {}
     kept: dict[str, int] = {}
+    lost: dict[str, str] = {}
     used: set[str] = set()  # the checkpoint's tables that gave rows
     unsure: list[str] = []  # under these prefixes, only a rule may carry a tensor
     tables = []  # the owners that hold their fields' rows
@@ -288,7 +279,7 @@ def carry(
                 sources = _sources(state, theirs, owner, key.removeprefix(owner), fields)
                 found = [(state[source], held) for source, held in sources.items()]
                 if rule.axis is None:
-                    done[key] = _table(rule, found, own[key], fields, kept, forget)
+                    done[key] = _table(rule, found, own[key], fields, kept, lost)
                 elif found := [each for each in found if each[0].shape[1:] == own[key].shape[1:]]:
                     joined = torch.cat([t.to(own[key]) for t, _ in found])
                     held = [entry for _, each in found for entry in each]
@@ -305,9 +296,9 @@ def carry(
     order = [*tables, *ours, *theirs]
     new, old = (_by_name([each.get(owner, []) for owner in order]) for each in (ours, theirs))
     common = {name for name in new.keys() & old.keys() if label(new[name]) == label(old[name])}
-    for name in () if forget else sorted(new.keys() & old.keys()):
+    for name in new.keys() & old.keys():
         if (before := label(old[name])[1]) != (after := label(new[name])[1]):
-            raise _would_lose(name, f"its kind, as it was {before} and is now {after}")
+            lost[name] = f"its kind, as it was {before} and is now {after}"
     hashed = [name for name in new if name in common and new[name].get("unknown") == "hash"]
     return {key: value for key, (value, _) in taken.items()}, WarmStart(
         {name: (kept.get(name, 0), e["rows"]) for name, e in new.items() if e["rows"]},
@@ -318,6 +309,7 @@ def carry(
         [key for key in keys if key not in taken],
         [key for key in state if key not in {*used, *taken} and not key.endswith(KEY)],
         [name for name in hashed if _values(new[name]) % _values(old[name])],
+        dict(sorted(lost.items())),
     )
 
 

@@ -114,7 +114,12 @@ class FieldModel(Model):
             prefix = name and name + "."
             for owner, rules in module._axes().items() if isinstance(module, FieldModel) else ():
                 axes[prefix + owner] |= {prefix + key: rule for key, rule in rules.items()}
-        values, report = carry(state, own, axes, declared=bool(self._axes()), forget=forget)
+        values, report = carry(state, own, axes, declared=bool(self._axes()))
+        for name, what in () if forget else report.forgotten.items():
+            raise ValueError(
+                f"field {name!r} would lose {what}. Make the fields with infer_fields(frame, "
+                "known=old_model.fields), or pass forget=True"
+            )
         for key, value in values.items():
             own[key].copy_(value)
         theirs = descriptions(state)

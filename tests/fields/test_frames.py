@@ -107,6 +107,7 @@ def test_leading_zeros_survive_a_reader_of_numbers():
     assert codes[0].values == (12, "007", "012", "x")
     assert encoded(["007", "7", "12", "012", 7, 7.0], codes) == [1, 4, 0, 2, 1, 1]
     assert encoded(["007", "7", "x"], infer_fields({"x": [7, 7]})) == [0, 0, 1]
+    assert encoded([1e-5, "1e-05"], [Categorical("x", 1, values=["1e-05"])]) == [0, 0]
     with pytest.raises(ValueError, match=r"column 'x': 12 is ambiguous.*'012' or '12'"):
         encoded([12], codes)
 
@@ -122,6 +123,7 @@ def test_leading_zeros_survive_a_reader_of_numbers():
         (Categorical("x", 1, values=["a"]), [1j], "a string, a number or a time"),
         (Numeric("x"), [1, float("inf")], "infinite"),
         (Numeric("x"), ["1,5"], "1,5"),
+        (Numeric("x"), [1, "high"], "'high' is neither"),
         (MultiValued("x", 3), ["1,2"], "must be a list; got '1,2'"),
         (MultiValued("x", 3, padding_idx=None), [[1], [1, 2]], "no padding_idx"),
         (Dense("x", 2), [[1, 2, 3]], "2 numbers; got 3"),

@@ -235,7 +235,7 @@ def test_a_warm_start_forgets_only_when_told_to(column, kind, lost):
     with pytest.raises(ValueError, match=f"field 'x' would lose {lost}"):
         new.warm_start(old.state_dict())
     assert torch.equal(new.weight, before)
-    new.warm_start(old.state_dict(), forget=True)
+    assert new.warm_start(old.state_dict(), forget=True).forgotten == {"x": lost}
     assert torch.equal(new.weight[0], old.weight[0]) == (kind is Categorical)
 
 
