@@ -1,6 +1,7 @@
 // Runs a ranker's program: the request's steps once, then the items' steps on a tile at a time.
 #include "cpu/ranker.h"
 
+#include <deque>
 #include <stdexcept>
 
 #include "cpu/entry.h"
@@ -152,8 +153,9 @@ void run(const Multiply& step, const ItemTile& tile) {
 }
 
 void run(const MultiplyRectified& step, const ItemTile& tile) {
-  thread_local SecondLayer layer;  // it keeps its plan from a thread's first tile to its last
-  layer.run(step, tile);
+  thread_local std::deque<SecondLayer> layers;  // each keeps its plan from one tile to the next
+  if (layers.size() <= size_t(step.index)) layers.resize(size_t(step.index) + 1);
+  layers[size_t(step.index)].run(step, tile);
 }
 
 template <class Activate>
@@ -267,6 +269,8 @@ void run(const NumberVectors& step, const ItemTile& tile) {
 
 void run(const AddPairs& step, const ItemTile& tile) { PairAdder(step, tile).run(); }
 
+void run(const AddTabledPairs& step, const ItemTile& tile) { add_tabled_pairs(step, tile); }
+
 const Step& step_at(const Program& program, int64_t index) {
   return *reinterpret_cast<const Step*>(program.steps.row<int64_t>(index));
 }
@@ -286,7 +290,8 @@ void run_tile(const ItemTile& tile) {
   const Program& program = tile.call.program;
   const auto whole = [&](int64_t s) {
     const Step& step = step_at(program, s);
-    return std::holds_alternative<AddPairs>(step) || std::holds_alternative<NumberVectors>(step);
+    return std::holds_alternative<AddPairs>(step) || std::holds_alternative<AddTabledPairs>(step) ||
+           std::holds_alternative<NumberVectors>(step);
   };
   for (int64_t begin = 0, end = 0; begin < program.steps.rows; begin = end) {
     while (end < program.steps.rows && whole(end) == whole(begin)) ++end;

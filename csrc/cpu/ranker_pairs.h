@@ -1,4 +1,4 @@
-// AddPairs: some of FiBiNET's pairs, for a tile of items.
+// AddPairs and AddTabledPairs: some of FiBiNET's pairs, for a tile of items.
 //
 // Before the gates scale it, a pair depends only on its two fields. So items that have the same
 // vectors in those fields share the pair's row of the first layer, [D] @ [D, H], and each only adds
@@ -8,6 +8,48 @@
 #include "cpu/ranker.h"
 
 namespace gatekern::GK_TARGET {
+
+// result[i][p] is the product of the gates of pair p, whose indices are in columns 2 and 3 of
+// `pairs`. A last column of ones is for the sum of the raw pairs.
+inline RowList gate_products(const Tensor& pairs, RowList gates, int64_t n, Scratch& scratch) {
+  const int64_t count = pairs.rows, stride = pairs.stride;
+  const RowList result = scratch.rows(n, count + 1);
+  for (int64_t i = 0; i < n; ++i) {
+    const float* own = gates[i];
+    const int64_t* pair = pairs.row<int64_t>(0);
+    float* to = result[i];
+    for (int64_t p = 0; p < count; ++p, pair += stride) to[p] = own[pair[2]] * own[pair[3]];
+    to[count] = 1;
+  }
+  return result;
+}
+
+// The request's rows of the table become a weight, which the products of the gates multiply.
+inline void add_tabled_pairs(const AddTabledPairs& step, const ItemTile& tile) {
+  thread_local Scratch rows, scales;
+  const int64_t pairs = step.pairs.rows, width = step.table.width() / 2;
+  float* data = rows.take<float>((pairs + 1) * width);
+  const PackedWeight weight(data, pairs + 1, width);
+  for (int64_t p = 0; p < pairs; ++p) {
+    const int64_t* pair = step.pairs.row<int64_t>(p);
+    const int64_t a = get_int(tile.request + pair[0]), b = get_int(tile.request + pair[1]);
+    const float *raw = step.table.row<float>(pair[4] + a * pair[5] + b), *reweighted = raw + width;
+    for (int64_t j = 0; j < width; j += kPanel) {
+      const int64_t own = weight.at(0, j).width;
+      float *panel = data + j * (pairs + 1), *sum = panel + pairs * own;
+      for (int64_t k = 0; k < own; k += kLanes) {
+        store(panel + p * own + k, load(reweighted + j + k));
+        store(sum + k, p ? load(sum + k) + load(raw + j + k) : load(raw + j + k));
+      }
+    }
+  }
+  for (int64_t i = 0; i < tile.count; i += kRowBlock) {
+    const int64_t n = std::min(kRowBlock, tile.count - i);
+    const RowList out = tile[step.out].from_row(i);
+    multiply_panels(gate_products(step.pairs, tile[step.gates].from_row(i), n, scales), n,
+                    pairs + 1, weight, 0, out, out);
+  }
+}
 
 class PairAdder {
  public:
@@ -23,7 +65,7 @@ class PairAdder {
 
   void run() {
     sort_items();
-    scale_pairs();
+    scales_ = gate_products(step_.pairs, tile_[step_.gates], n_, buffers_.scales);
     const bool shared = 4 * distinct_ <= 3 * n_ || !step_.first.width;
     const bool linear = step_.first.width && !step_.second.width;
     with_raw_ = !linear || pairs_ == 1 || (shared ? distinct_ : n_) <= size_ + size_ / 4;
@@ -63,19 +105,6 @@ class PairAdder {
     for (int64_t i = 0; i < n_; ++i) ++starts_[codes[i] + 2];
     for (int64_t c = 0; c < distinct_; ++c) starts_[c + 2] += starts_[c + 1];
     for (int32_t i = 0; i < n_; ++i) order_[starts_[codes[i] + 1]++] = i;
-  }
-
-  // scales_[i][p] is the product of pair p's gates. A last column of ones is for the raw pairs.
-  void scale_pairs() {
-    scales_ = buffers_.scales.rows(n_, pairs_ + 1);
-    const RowList gates = tile_[step_.gates];
-    const int64_t *pair = step_.pairs.row<int64_t>(0), pairs = pairs_;
-    for (int64_t i = 0; i < n_; ++i) {
-      const float* own = gates[i];
-      float* to = scales_[i];
-      for (int64_t p = 0; p < pairs; ++p) to[p] = own[pair[4 * p + 2]] * own[pair[4 * p + 3]];
-      to[pairs] = 1;
-    }
   }
 
   // to[i] = the branch's pairs side by side, for `count` items. field(place) gives a field's rows.

@@ -20,8 +20,9 @@ class SecondLayer {
     const RowList z = tile[step.z], out = tile[step.out];
     const float *gate = tile[step.gate].data, *signs = signs_;
     for (int64_t i = 0; i < tile.count; ++i) {
-      for (int64_t j = 0; j < step.z.width; j += kLanes)
-        store(z[i] + j, relu(load(z[i] + j) * load(signs + j)) * load(gate + j));
+      for_lanes(step.z.width, [=, own = z[i]](int64_t j, auto lanes) GK_LAMBDA {
+        store(own + j, relu(load(own + j, lanes) * load(signs + j)) * load(gate + j), lanes);
+      });
     }
     if (linear_) {
       const PackedWeight matrix(matrix_, step.x.width, step.out.width);

@@ -66,14 +66,15 @@ struct Multiply {
 
 // out = start + (relu(z) * gate) @ weight, which may be found faster from the knowledge that
 // z = z_start + x @ first. `first` is a plain matrix. `gate`, `z_start` and `start` are the
-// request's. It overwrites z. A program may have only one such step.
+// request's. It overwrites z. `index` counts the program's earlier such steps.
 struct MultiplyRectified {
+  int64_t index;
   Slot z, gate;
   Tensor weight;
   Slot start, x;
   Tensor first;
   Slot z_start, out;
-  GK_RECORD(MultiplyRectified, z, gate, weight, start, x, first, z_start, out)
+  GK_RECORD(MultiplyRectified, index, z, gate, weight, start, x, first, z_start, out)
 };
 
 // out = activation(x) * times + plus. With `slopes`, the activation is followed by a PReLU.
@@ -127,8 +128,18 @@ struct AddPairs {
   GK_RECORD(AddPairs, pairs, matrices, weight, size, gates, first, second, out)
 };
 
+// Adds M pairs of request fields as AddPairs would, from their precomputed rows. Row p of `pairs`
+// holds the offsets of the fields' ids a and b, the indices of their gates, `first` and `count`.
+// Row first + a * count + b of `table` is the raw pair's share of the layer and then the reweighted
+// one's, each padded.
+struct AddTabledPairs {
+  Tensor pairs, table;
+  Slot gates, out;
+  GK_RECORD(AddTabledPairs, pairs, table, gates, out)
+};
+
 using Step = std::variant<ReadNumbers, ReadRows, AddRows, Multiply, Pointwise, ByGroup, DotPairs,
-                          NumberVectors, AddPairs, MultiplyRectified>;
+                          NumberVectors, AddPairs, AddTabledPairs, MultiplyRectified>;
 
 // `steps` holds the bytes of a Step in each row, and `constants` what the request's row starts
 // with. Each item's row has `item_width` floats, and up to `tile` items go through the steps

@@ -81,6 +81,7 @@ class Multiply(NamedTuple):
 
 @kernel("cpu")
 class MultiplyRectified(NamedTuple):
+    index: int
     z: Slot
     gate: Slot
     weight: Tensor
@@ -132,6 +133,14 @@ class AddPairs(NamedTuple):
     gates: Slot
     first: Slot
     second: Slot
+    out: Slot
+
+
+@kernel("cpu")
+class AddTabledPairs(NamedTuple):
+    pairs: Tensor
+    table: Tensor
+    gates: Slot
     out: Slot
 
 

@@ -28,7 +28,7 @@ from ..runtime.tracing import leaf
 from . import engine
 from .engine import ABSENT, Slot
 from .ranker import Ranker, check_request
-from .writer import Unsupported, Writer, in_panels, stock
+from .writer import NARROWEST_TABLE, Unsupported, Writer, in_panels, padded, stock
 
 Pairs = Sequence[tuple[int, int]]
 TILE = 512  # items that the engine takes together: the more, the more of them have the same ids
@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
     pairs: Pairs
     matrices: Tensor  # [2, M, D, D]
-    dense: Tensor  # [2, M * D, H]
+    dense: Tensor  # [2, M, D, H]
 
 
 def _numbers(pairs: Pairs, fields: int) -> list[int]:
@@ -116,7 +116,7 @@ class RequestPairs(nn.Module):
 
     def blocks(self, request: Sequence[int], items: Sequence[int]) -> Iterator[Block]:
         matrices = _of_pairs(self.bilinear, self.kind, len(request))
-        dense = torch.stack([self.raw, self.reweighted.flatten(0, 1)])
+        dense = torch.stack([self.raw.view_as(self.reweighted), self.reweighted])
         yield Block(list(combinations(request, 2)), matrices, dense)
 
 
@@ -160,7 +160,7 @@ class MixedPairs(nn.Module):
     def blocks(self, request: Sequence[int], items: Sequence[int]) -> Iterator[Block]:
         for i, item in enumerate(items):
             pairs = [(min(item, other), max(item, other)) for other in request]
-            dense = torch.stack([self.raw[i], self.reweighted[i]])
+            dense = torch.stack([self.raw[i], self.reweighted[i]]).unflatten(1, (len(request), -1))
             yield Block(pairs, self.bilinear[:, i].transpose(1, 2), dense)
 
 
@@ -186,9 +186,9 @@ class ItemPairs(nn.Module):
 
     def blocks(self, request: Sequence[int], items: Sequence[int]) -> Iterator[Block]:
         matrices = _of_pairs(self.bilinear, self.kind, len(items))
-        dense = self.dense.transpose(1, 2).split(matrices.shape[-1], 1)
+        dense = self.dense.transpose(1, 2).unflatten(1, (matrices.shape[1], -1))
         for p, pair in enumerate(combinations(items, 2)):
-            yield Block([pair], matrices[:, p, None], dense[p])
+            yield Block([pair], matrices[:, p, None], dense[:, p, None])
 
 
 @leaf
@@ -225,6 +225,41 @@ def _first_layer(
     return total[:count] if extra else total
 
 
+def _write_tables(
+    w: Writer, x: Sequence[Slot], block: Block, budget: int, gates: Slot, out: Slot
+) -> Block:
+    """Precomputes the request's pairs that have the fewest values, and returns the others.
+
+    A request then reads one row of the layer for such a pair in place of D, and a small request's
+    time goes into that reading. The table has at most `budget` rows, as many as the layer itself.
+    """
+    small = {i: w.small[slot] for i, slot in enumerate(x) if slot in w.small}
+    sizes = {
+        p: len(small[i].vectors) * len(small[j].vectors)
+        for p, (i, j) in enumerate(block.pairs)
+        if i in small and j in small
+    }
+    tabled: dict[int, list[int]] = {}
+    tables, rows = [], 0
+    for p in sorted(sizes, key=sizes.__getitem__):
+        if rows + sizes[p] > budget:
+            break
+        i, j = block.pairs[p]
+        # In float64, which no setting of the matmul precision affects.
+        left, right = small[i].vectors.double(), small[j].vectors.double()
+        pairs = ((left @ block.matrices[:, p].double()).unsqueeze(2) * right).flatten(1, 2)
+        tables.append(padded((pairs @ block.dense[:, p].double()).float()).transpose(0, 1))
+        tabled[p] = [small[i].id.offset, small[j].id.offset, i, j, rows, len(right)]
+        rows += sizes[p]
+    if tabled:
+        places, table = torch.tensor(list(tabled.values())), torch.cat(tables).contiguous()
+        w.steps.append(engine.AddTabledPairs(pairs=places, table=table, gates=gates, out=out))
+    others = [p for p in range(len(block.pairs)) if p not in tabled]
+    return Block(
+        [block.pairs[p] for p in others], block.matrices[:, others], block.dense[:, others]
+    )
+
+
 class FiBiNETRanker(Ranker):
     """It holds the model's layers by their own names, and `pairs` for `bilinear` and `dense`."""
 
@@ -237,10 +272,8 @@ class FiBiNETRanker(Ranker):
         super().__init__(model, request_fields)
         self.embedding, self.senet = model.embedding, model.senet
         self.head, self.linear = model.head, model.linear
-        bilinear, (request, items) = (
-            torch.stack([model.bilinear[0], model.bilinear[-1]]),
-            self._places,
-        )
+        request, items = self._places
+        bilinear = torch.stack([model.bilinear[0], model.bilinear[-1]])
         weights = Weights(bilinear, dense, model.kind, len(request) + len(items))
         self.pairs = nn.ModuleDict()
         if len(request) > 1:
@@ -261,30 +294,9 @@ class FiBiNETRanker(Ranker):
 
     def _write(self, w: Writer, scenario: int | None) -> Slot:
         x, w.tile = w.embedded(self.embedding), TILE
-        width, gates = x[0].width, self._write_gates(w, x)
+        gates = self._write_gates(w, x)
         first = w.pointwise(w.constant(self.bias), out=w.slot(len(self.bias), True))
-        request, items = self._places
-        numbers = dict(zip(items, w.side_by_side(1, [True] * len(items)), strict=True))
-        w.steps += [engine.NumberVectors(x=x[i], out=numbers[i]) for i in items]
-        for part in stock(self.pairs, nn.ModuleDict).values():
-            own: Any = stock(part, RequestPairs, MixedPairs, ItemPairs)
-            for block in own.blocks(request, items):
-                count = len(block.pairs)
-                shapes = (2, count, width, width), (2, count * width, first.width)
-                if (block.matrices.shape, block.dense.shape) != shapes:
-                    raise Unsupported
-                by = [numbers[i] for i in block.pairs[0] if i in items] + [ABSENT, ABSENT]
-                step = engine.AddPairs(
-                    pairs=torch.tensor([[x[i].place, x[j].place, i, j] for i, j in block.pairs]),
-                    matrices=in_panels(block.matrices.flatten(0, 1)),
-                    weight=in_panels(block.dense.flatten(0, 1)),
-                    size=width,
-                    gates=gates,
-                    first=by[0],
-                    second=by[1],
-                    out=first,
-                )
-                w.steps.append(step)
+        self._write_pairs(w, x, gates, first)
         if isinstance(self.linear, FieldEmbedding):
             terms = w.embedded(self.linear)
             linear = w.linear(terms, torch.ones(1, len(terms), dtype=torch.float32))
@@ -294,6 +306,36 @@ class FiBiNETRanker(Ranker):
             linear = w.layers(x, layers)
         return w.pointwise(w.layers([first], [self.head]), plus=linear)
 
+    def _write_pairs(self, w: Writer, x: Sequence[Slot], gates: Slot, out: Slot) -> None:
+        (request, items), width = self._places, x[0].width
+        blocks: list[Block] = []
+        for part in stock(self.pairs, nn.ModuleDict).values():
+            own: Any = stock(part, RequestPairs, MixedPairs, ItemPairs)
+            blocks += own.blocks(request, items)
+        for block in blocks:
+            count = len(block.pairs)
+            shapes = (2, count, width, width), (2, count, width, out.width)
+            if (block.matrices.shape, block.dense.shape) != shapes:
+                raise Unsupported
+        if "request" in self.pairs and out.width >= NARROWEST_TABLE:  # its block comes first
+            budget = width * sum(len(block.pairs) for block in blocks)
+            blocks[0] = _write_tables(w, x, blocks[0], budget, gates, out)
+        numbers = dict(zip(items, w.side_by_side(1, [True] * len(items)), strict=True))
+        w.steps += [engine.NumberVectors(x=x[i], out=numbers[i]) for i in items]
+        for block in (block for block in blocks if block.pairs):
+            first, second, *_ = *(numbers[i] for i in block.pairs[0] if i in items), ABSENT, ABSENT
+            step = engine.AddPairs(
+                pairs=torch.tensor([[x[i].place, x[j].place, i, j] for i, j in block.pairs]),
+                matrices=in_panels(block.matrices.flatten(0, 1)),
+                weight=in_panels(block.dense.flatten(0, 2)),
+                size=width,
+                gates=gates,
+                first=first,
+                second=second,
+                out=out,
+            )
+            w.steps.append(step)
+
     def _write_gates(self, w: Writer, x: Sequence[Slot]) -> Slot:
         senet, width = stock(self.senet, SENet), x[0].width
         reduce = stock(senet.reduce, nn.Linear)
@@ -302,9 +344,8 @@ class FiBiNETRanker(Ranker):
         else:  # a sum or a mean is linear too
             weight = reduce.weight / (width if senet.squeeze == "mean" else 1)
             hidden = w.linear(x, weight.repeat_interleave(width, 1), reduce.bias)
-        gates = w.pointwise(
-            w.layers([w.pointwise(hidden, "relu")], [senet.expand]), senet.activation
-        )
+        logits = w.layers([w.pointwise(hidden, "relu")], [senet.expand])
+        gates = w.pointwise(logits, senet.activation)
         if gates.width != len(x):
             raise Unsupported
         return gates

@@ -42,9 +42,13 @@ def stock(module: Any, *kinds: type[Module]) -> Module:
     return module
 
 
+def padded(t: Tensor) -> Tensor:
+    return F.pad(t, (0, -t.shape[-1] % PADDING))
+
+
 def in_panels(matrix: Tensor) -> Tensor:
     """`[..., depth, width]` as `[..., n]`, in the order that the engine's products read."""
-    panels = F.pad(matrix, (0, -matrix.shape[-1] % PADDING)).split(PANEL, -1)
+    panels = padded(matrix).split(PANEL, -1)
     return torch.cat([panel.flatten(-2) for panel in panels], -1)
 
 
@@ -124,6 +128,13 @@ def joined(slots: Sequence[Slot]) -> Slot:
     return min(slots)._replace(width=sum(slot.width for slot in slots))
 
 
+class SmallField(NamedTuple):
+    """A field with so few ids that what follows from each of them may be precomputed."""
+
+    id: Slot
+    vectors: Tensor  # [ids, D]
+
+
 class _Part(NamedTuple):
     """Some inputs of a Linear, and their rows of its transposed weight."""
 
@@ -150,10 +161,9 @@ class Writer:
         self._widths = [0, 0]  # of the request's row and of an item's
         self._constants: list[tuple[Slot, Tensor]] = []
         self._columns: dict[Column, int] = {}
-        # For each field with few ids: the slot of a sample's id, and every id's vector.
-        self._small: dict[Slot, tuple[Slot, Tensor]] = {}
-        # The last widening layer: its result, the request's share of that, and the items' inputs.
-        self._widened: tuple[Slot, Slot, _Part] | None = None
+        self.small: dict[Slot, SmallField] = {}
+        # For each widening layer: its result, the request's share of that, and the items' inputs.
+        self._widened: list[tuple[Slot, Slot, _Part]] = []
         self.numbers: dict[Any, Slot] = {}  # the inputs of the fields that have no ids
 
     def slot(self, width: int, per_item: bool) -> Slot:
@@ -271,7 +281,7 @@ class Writer:
         self.steps.append(step)
         if id_slot.width:
             rows = table.rows(out.width)
-            self._small[out] = step.id, rows if second is None else rows + rows[second]
+            self.small[out] = SmallField(id_slot, rows if second is None else rows + rows[second])
 
     # Layers
 
@@ -284,14 +294,12 @@ class Writer:
         if len(x) == 1 and (out := self._as_second_layer(x[0], weight, total)):
             return out
         parts = sorted(map(_Part, x, weight.T.split(widths)), key=attrgetter("slot"))
+        tabled = self.small if width >= NARROWEST_TABLE else {}
         for per_item in sorted({slot.per_item for slot in x}):
             own = [part for part in parts if part.slot.per_item == per_item]
-            out, tabled = (
-                self.slot(width, per_item),
-                self._small if width >= NARROWEST_TABLE else (),
-            )
+            out = self.slot(width, per_item)
             if per_item and len(runs := _runs(own)) == 1 and WIDENING * runs[0].slot.width <= width:
-                self._widened = out, total, runs[0]
+                self._widened.append((out, total, runs[0]))
             if small := [part for part in own if part.slot in tabled]:
                 self._add_rows(small, total, out)
                 total = out
@@ -315,23 +323,26 @@ class Writer:
 
         csrc/cpu/ranker_second_layer.h explains the gain.
         """
-        if not self._widened or self._widened[0] != h or len(weight) < NARROWEST_TABLE:
+        last = self.steps[-1]
+        changes = [s for s in self.steps if s.out == h and type(s) is engine.Pointwise]
+        if len(changes) != 1 or changes[0] is not last or len(weight) < NARROWEST_TABLE:
             return None
-        (_, start, first), last = self._widened, self.steps[-1]
-        after = [step for step in self.steps if step.out == h and type(step) is engine.Pointwise]
-        if len(after) != 1 or after[0] is not last or (last.x, last.activation) != (h, "relu"):
+        if last != (h, "relu", ABSENT, last.times, ABSENT, h) or last.times.per_item:
             return None
-        earlier = any(type(step) is engine.MultiplyRectified for step in self.steps)
-        if earlier or last.slopes.width or last.plus.width or last.times.per_item:
+        found = [each for each in self._widened if 0 <= h.offset - each[0].offset < each[0].width]
+        if not (h.per_item and found) or WIDENING * found[0][2].slot.width > h.width:
             return None
+        z, start, first = found[0]
+        offset = h.offset - z.offset  # h is a part of z after `branches`
         self.steps[-1] = engine.MultiplyRectified(
+            index=sum(type(step) is engine.MultiplyRectified for step in self.steps),
             z=h,
             gate=last.times if last.times.width else self.constant(weight.new_ones(h.width)),
             weight=in_panels(weight.T),
             start=bias,
             x=first.slot,
-            first=first.rows,
-            z_start=start,
+            first=first.rows[:, offset : offset + h.width].contiguous(),
+            z_start=start.part(offset, h.width),
             out=(out := self.slot(len(weight), True)),
         )
         return out
@@ -341,10 +352,10 @@ class Writer:
         ids: list[list[int]] = []
         tables: list[Tensor] = []
         for slot, weight in parts:
-            id_slot, vectors = self._small[slot]
+            id_slot, vectors = self.small[slot]
             ids.append([id_slot.offset, sum(len(t) for t in tables)])
             tables.append(vectors.double() @ weight.double())  # whatever the matmul precision is
-        table = F.pad(torch.cat(tables).float(), (0, -out.width % PADDING))
+        table = padded(torch.cat(tables).float())
         self.steps.append(engine.AddRows(table=table, ids=torch.tensor(ids), start=start, out=out))
 
     def pointwise(

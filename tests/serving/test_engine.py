@@ -356,13 +356,14 @@ def test_buckets_with_values_padded_ids_and_a_history_that_shares_them(kind):
 
 @pytest.mark.usefixtures("_cpu")
 @pytest.mark.parametrize("spread", [0.02, 1.0], ids=["items fire alike", "they do not"])
-@pytest.mark.parametrize("kind", ["POSO", "MultiFS"])
+@pytest.mark.parametrize("kind", ["POSO", "POSO-MMoE", "MultiFS"])
 def test_the_layer_after_a_wide_one(kind, spread):
     """Where items fire alike, the engine takes the majority's units through it as one matrix."""
     options = {"hidden_dims": [530, 130], "batch_norm": True}
-    model = (
-        POSO(GATED, 4, ["user"], **options) if kind == "POSO" else MultiFS(GATED, 4, 2, **options)
-    )
+    if kind == "MultiFS":
+        model = MultiFS(GATED, 4, 2, **options)
+    else:
+        model = POSO(GATED, 4, ["user"], num_tasks=1 + ("MMoE" in kind), **options)
     prepared(model).set_rows("item", spread * model.rows("item"))
     ranker = model.ranker(["user"])
     steps = ranker._engines()[1 if others(model) else None].steps
@@ -425,3 +426,18 @@ def test_on_the_gpu_backends(name, fused_device):
     given = {key: t.to(fused_device) for key, t in inputs.items()}
     got = ranker.to(fused_device)(given, *(t.to(fused_device) for t in others(model)))
     assert_close(got.cpu(), wanted.float(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.usefixtures("_cpu")
+@pytest.mark.parametrize("kind", ["all", "interaction"])
+def test_pairs_of_small_request_fields_are_precomputed_within_a_budget(kind):
+    sizes = dict(zip("abcdefg", (2, 3, 50, 4, 2, 9, 3), strict=True))
+    fields = [Categorical(name, size, unknown="row") for name, size in sizes.items()]
+    model = prepared(FiBiNET(fields, 5, [150], kind=kind))
+    ranker = model.ranker(list("abdefg"))
+    (step,) = [s for s in ranker._engines()[None].steps if type(s).__name__ == "AddTabledPairs"]
+    assert 5 < len(step.pairs) < 15
+    assert len(step.table) <= model.columns
+    for count in (1, 9, 100, 200):
+        inputs = {k: torch.randint(n + 1, (count if k == "c" else 1,)) for k, n in sizes.items()}
+        assert_exact(natively(ranker, inputs), expected(model, inputs))
