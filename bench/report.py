@@ -270,7 +270,7 @@ def _is_rival(who: str) -> bool:
 
 def _case(row: Row) -> str:
     if "model" in row:
-        return _model(row)
+        return _model(row) + ", under autocast" * row.get("setup", "").endswith("autocast")
     dtype = row["dtype"] != "float32" and row["dtype"]
     return ", ".join(filter(None, [_op(row), row["sizes"], PASSES.get(row["mode"]), dtype]))
 

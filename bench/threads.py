@@ -12,9 +12,9 @@ outnumber cores: it then spins a hundred times at most. OMP_WAIT_POLICY=PASSIVE 
 import os
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from operator import sub
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,31 +27,44 @@ from gatekern.runtime.backends import CpuBackend
 
 ROUNDS = 3
 REST = "PyTorch and Python"
-Clock = Callable[[], list[float]]  # seconds so far, for each thread
+Times = dict[int, float]  # seconds so far, by thread
+Clock = Callable[[], Times]
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def _threads() -> list[Path]:
-    return list(Path("/proc/self/task").iterdir())
+def _by_thread(read: Callable[[int], float]) -> Times:
+    """libgomp ends and starts threads whenever a library asks for another number of them."""
+    times = {}
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with suppress(OSError):
+            times[thread] = read(thread)
+    return times
 
 
-def wall_clock() -> list[float]:
-    return [time.perf_counter()]
+def wall_clock() -> Times:
+    return {0: time.perf_counter()}
 
 
-def user_clock() -> Clock:
+def user_clock() -> Times:
     """Each thread's time outside the operating system, in ticks of about 10 ms."""
-    files, tick = [thread / "stat" for thread in _threads()], 1 / os.sysconf("SC_CLK_TCK")
-    return lambda: [int(file.read_text().rpartition(")")[2].split()[11]) * tick for file in files]
+
+    def read(thread: int) -> float:
+        fields = Path(f"/proc/self/task/{thread}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) / os.sysconf("SC_CLK_TCK")
+
+    return _by_thread(read)
 
 
-def cpu_clock() -> Clock:
+def cpu_clock() -> Times:
     """Each thread's time on a core. It is exact, but it includes waking the other threads."""
-    clocks = [~int(thread.name) << 3 | 6 for thread in _threads()]  # as pthread_getcpuclockid does
-    return lambda: [time.clock_gettime(clock) for clock in clocks]
+    return _by_thread(lambda thread: time.clock_gettime(~thread << 3 | 6))  # pthread_getcpuclockid
+
+
+def _most_since(before: Times, now: Times) -> float:
+    return max(seconds - before.get(thread, 0) for thread, seconds in now.items())
 
 
 def busiest(step: Step, clock: Clock, seconds: float) -> float:
@@ -60,17 +73,16 @@ def busiest(step: Step, clock: Clock, seconds: float) -> float:
     while not calls or time.perf_counter() < deadline:
         step()
         calls += 1
-    return max(map(sub, clock(), before)) / calls
+    return _most_since(before, clock()) / calls
 
 
 def shares(step: Step, calls: int = 3) -> dict[str, float]:
     """Each kernel's share of the step, where a kernel takes as long as its busiest thread."""
-    clock, launch, spent = cpu_clock(), CpuBackend.launch, Counter[str]()
-    last = clock()
+    launch, last, spent = CpuBackend.launch, cpu_clock(), defaultdict[str, float](float)
 
     def charge(name: str) -> None:
-        spent[name] += max(map(sub, clock(), last))  # type: ignore[arg-type]
-        last[:] = clock()
+        spent[name] += _most_since(last, cpu_clock())
+        last.update(cpu_clock())
 
     def timed(backend: CpuBackend, record: Any) -> None:
         charge(REST)
@@ -81,7 +93,9 @@ def shares(step: Step, calls: int = 3) -> dict[str, float]:
         for _ in range(calls):
             step()
     charge(REST)
-    return {name: seconds / spent.total() for name, seconds in spent.most_common()}
+    return {
+        name: spent[name] / sum(spent.values()) for name in sorted(spent, key=lambda n: -spent[n])
+    }
 
 
 def lead(ours: Step, spellings: Sequence[Step], threads: int, seconds: float) -> dict[str, Any]:
@@ -90,8 +104,8 @@ def lead(ours: Step, spellings: Sequence[Step], threads: int, seconds: float) ->
     torch.set_num_threads(threads)
     try:
         ours()  # starts the threads
-        rival = min(spellings, key=lambda step: busiest(step, cpu_clock(), seconds / 4))
-        clock = user_clock() if simulated else wall_clock
+        rival = min(spellings, key=lambda step: busiest(step, cpu_clock, seconds / 4))
+        clock = user_clock if simulated else wall_clock
         rounds = [[busiest(step, clock, seconds) for step in (ours, rival)] for _ in range(ROUNDS)]
         times = dict(zip(("ours", "eager"), zip(*rounds, strict=True), strict=True))
         # A round has few ticks, so the mean says more than the median would.

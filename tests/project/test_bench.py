@@ -1,6 +1,7 @@
 """The bench suite runs, its rivals compute what we do, and the docs show its raw figures."""
 
 import json
+import os
 import subprocess
 import sys
 from itertools import combinations
@@ -146,13 +147,15 @@ def test_a_plain_model_has_our_gradients_and_none_of_our_kernels(monkeypatch, be
 
 @pytest.mark.parametrize("cores", [2, 3])
 def test_threads_past_the_cores_are_simulated_and_say_so(monkeypatch, cores):
+    assert 0 < threads.user_clock()[os.getpid()] <= threads.cpu_clock()[os.getpid()]
+    monkeypatch.setattr(threads, "user_clock", threads.cpu_clock)  # a short round may have no tick
     monkeypatch.setattr(threads, "cores", lambda: cores)
     h, before = torch.randn(1024, 1024), torch.get_num_threads()
     ours, rival = (
         lambda f=f: f(h, h, activation="gelu")
         for f in (gatekern.gate_multiply, baselines.gate_multiply)
     )
-    at = threads.lead(ours, [rival], 3, 0.1)
+    at = threads.lead(ours, [rival], 3, 0.01)
     assert torch.get_num_threads() == before
     assert at["shares"].keys() == {"GateMultiplyForward", threads.REST}
     assert sum(at["shares"].values()) == pytest.approx(1)
@@ -163,7 +166,7 @@ def test_threads_past_the_cores_are_simulated_and_say_so(monkeypatch, cores):
 
 
 def test_a_simulated_step_takes_as_long_as_its_busiest_thread():
-    readings = iter([[1.0, 5.0, 2.0], [1.5, 5.25, 4.0]])
+    readings = iter([{1: 1.0, 2: 5.0, 3: 2.0, 4: 9.0}, {1: 1.5, 2: 5.25, 3: 4.0, 5: 1.0}])
     assert threads.busiest(lambda: None, lambda: next(readings), 0) == 2
 
 
