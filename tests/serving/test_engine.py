@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 import torch
 from model_cases import GATED, RICH, own_tower, rich_columns, scrambled
-from support import CPU_BACKENDS, on_gpu_backends
+from support import CPU_BACKENDS, on, on_gpu_backends
 from torch import nn
 from torch.testing import assert_close
 
@@ -33,10 +33,9 @@ WIDE = [130, 70]  # past a table's narrowest layer and one panel, and no multipl
 SCENARIO = torch.tensor([1])
 
 
-@pytest.fixture(params=CPU_BACKENDS)
-def _cpu(request):
-    with gatekern.use_backend(request.param):
-        yield
+def on_each_cpu(test):
+    """Forces each instruction set in turn. test_sanitizers.py runs the tests that do."""
+    return on(CPU_BACKENDS)(pytest.mark.usefixtures("fused_device")(test))
 
 
 def prepared(model):
@@ -138,7 +137,7 @@ def check(model, request=REQUEST, counts=(37,)):
             assert_exact(ranker(*arguments), wanted)
 
 
-@pytest.mark.usefixtures("_cpu")
+@on_each_cpu
 @pytest.mark.parametrize("name", EVERY)
 def test_every_kind_of_field_on_either_side(name):
     names = names_of(model := EVERY[name]())
@@ -161,7 +160,7 @@ def test_another_senet(squeeze):
     check(prepared(model))
 
 
-@pytest.mark.usefixtures("_cpu")
+@on_each_cpu
 @pytest.mark.parametrize("values", [1, 3, 30, 150, 5000])
 @pytest.mark.parametrize("kind", [FiBiNET, FiBiNETPlus])
 def test_items_that_repeat_or_never_do(kind, values):
@@ -171,7 +170,7 @@ def test_items_that_repeat_or_never_do(kind, values):
     assert_exact(natively(model.ranker([1, 3, 5]), inputs), expected(model, inputs))
 
 
-@pytest.mark.usefixtures("_cpu")
+@on_each_cpu
 @pytest.mark.parametrize("name", ["FiBiNET", "FiBiNET++", "POSO", "POSO-MMoE", "compact"])
 def test_nan_reaches_the_logits_that_read_it(name):
     model = MODELS[name]()
@@ -189,6 +188,7 @@ def test_an_infinite_weight_meets_zeros_as_in_the_model():
     assert model.ranker(REQUEST)(inputs).isnan().all()
 
 
+@on_each_cpu
 @pytest.mark.parametrize("rule", [1, 2])
 def test_unknown_ids_and_padding_are_read_as_the_model_reads_them(rule):
     fields = [
@@ -334,6 +334,7 @@ def test_many_threads_call_one_ranker_which_splits_large_requests(name):
         assert_close(list(pool.map(ranker, requests * 3)), alone * 3)
 
 
+@on_each_cpu
 @pytest.mark.parametrize("kind", ["FiBiNET", "POSO", "MultiFS", "compact"])
 def test_buckets_with_values_padded_ids_and_a_history_that_shares_them(kind):
     fields = [
@@ -354,7 +355,7 @@ def test_buckets_with_values_padded_ids_and_a_history_that_shares_them(kind):
     assert_exact(got, expected(model, inputs, *others(model)))
 
 
-@pytest.mark.usefixtures("_cpu")
+@on_each_cpu
 @pytest.mark.parametrize("spread", [0.02, 1.0], ids=["items fire alike", "they do not"])
 @pytest.mark.parametrize("kind", ["POSO", "POSO-MMoE", "MultiFS"])
 def test_the_layer_after_a_wide_one(kind, spread):
@@ -428,7 +429,7 @@ def test_on_the_gpu_backends(name, fused_device):
     assert_close(got.cpu(), wanted.float(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.usefixtures("_cpu")
+@on_each_cpu
 @pytest.mark.parametrize("kind", ["all", "interaction"])
 def test_pairs_of_small_request_fields_are_precomputed_within_a_budget(kind):
     sizes = dict(zip("abcdefg", (2, 3, 50, 4, 2, 9, 3), strict=True))
