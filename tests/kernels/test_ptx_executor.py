@@ -204,6 +204,39 @@ def test_a_copy_that_is_not_waited_for_has_not_arrived():
     assert out.isnan().all()
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        (r"wait_group.sync.aligned 0;", "wait_group.sync.aligned 1;", "not yet have written"),
+        (r"wgmma.wait_group.sync.aligned 1;", "", "still be reading these bytes"),
+        (r"wgmma.commit_group.sync.aligned;", "", "missing wait"),
+    ],
+    ids=["before the sum is read", "before a factor is overwritten", "for an open group"],
+)
+def test_a_missing_wait_after_wgmma(right, wrong, message):
+    a, b, out = torch.randn(64, 512).half(), torch.randn(512, 64).half(), torch.empty(64, 64)
+    arguments = a, b, out, 512, 64, 64, "ieee", False
+    kernel = product[(1,)](*arguments)
+    with pytest.raises(RuntimeError, match=message):
+        edited(kernel, right, wrong)(*arguments)
+
+
+@triton.jit
+def cube(a, out):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    x = tl.load(a + at)
+    tl.store(out + at, tl.dot(tl.dot(x, x).to(tl.float16), x))
+
+
+def test_a_factor_in_registers_is_overwritten_under_a_wgmma():
+    a, out = torch.ones(64, 64).half(), torch.empty(64, 64)
+    kernel = cube[(1,)](a, out)
+    assert (out == 64 * 64).all()
+    from_registers = r"(wgmma\.mma_async[^;]*\}, \{(%\w+)[^;]*;)"
+    with pytest.raises(RuntimeError, match="still be reading this register"):
+        edited(kernel, from_registers, r"\1 mov.b32 \2, 0;")(a, out)
+
+
 def test_each_target_has_its_own_shared_memory():
     a, out = torch.ones(64, 512).half(), torch.empty(64, 64)
     with ptx.target("sm_80"), pytest.raises(triton.OutOfResources, match=str(163 << 10)):

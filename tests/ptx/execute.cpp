@@ -1,5 +1,5 @@
 // Runs a launch: a block at a time, and in it a warp at a time as far as the next barrier.
-#include "kernel.h"
+#include "tensor_cores.h"
 
 namespace ptx {
 namespace {
@@ -41,6 +41,8 @@ void advance(const Kernel& kernel, Warp& warp, int& at) {
         add_path(warp, at + 1, lanes & ~mask);
         break;
       }
+      if (mask && warp.products.in_flight(warp.products.latest))
+        check_beside_wgmma(instruction, warp.products);
       if (mask) instruction.action(warp, mask);
       if (!warp.paths.empty()) {
         add_path(warp, at + 1, lanes);
@@ -82,7 +84,8 @@ Warp make_warp(const Kernel& kernel, const Launch& launch, Block& block, int ind
     registers[kLane].put(lane, lane);
     registers[kThread].put(lane, index * kLanes + lane);
   }
-  return {block, index, registers};
+  const std::vector<uint64_t> unused(kernel.registers);
+  return {block, index, registers, {}, {}, {.writers = unused, .readers = unused}};
 }
 
 }  // namespace
@@ -108,6 +111,8 @@ void execute(const Kernel& kernel, const Launch& launch, GlobalMemory& global, C
       warp[kBlockIndex + 2].fill(index / x / y);
       warp.paths = {{0, kAllLanes}};
       warp.copies.assign(1, {});
+      warp.products.finished = warp.products.latest;
+      warp.products.groups.assign(1, {});
     }
     run_block(kernel, block, warps, index);
   }

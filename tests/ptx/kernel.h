@@ -26,6 +26,8 @@ struct Instruction {
   int guard = -1;  // the predicate's register
   int target = 0;
   Action action;
+  std::vector<int> written, read;  // registers, which a wgmma in flight may forbid it to touch
+  bool is_move = false;
 };
 
 struct Kernel {

@@ -49,10 +49,12 @@ class GlobalMemory {
 // Triton lets several warps store the same value, so a store that changes nothing is only a use.
 class SharedMemory {
  public:
-  explicit SharedMemory(unsigned size) : bytes_(size), users_(size), writers_(size) {}
+  explicit SharedMemory(unsigned size)
+      : bytes_(size), users_(size), writers_(size), holders_(size / 16 + 1) {}
 
   void start_block() {
     std::fill(bytes_.begin(), bytes_.end(), 0xff);  // NaN in every floating type
+    std::fill(holders_.begin(), holders_.end(), 0);
     barrier();
   }
 
@@ -99,6 +101,17 @@ class SharedMemory {
     for (unsigned i = 0; i < size; ++i) users |= users_[address + i];
     const uint32_t others = users & ~(1u << warp);
     if (others && std::memcmp(&bytes_[address], from, size)) race(others, "used");
+    if (holders_[address / 16] && std::memcmp(&bytes_[address], from, size))
+      throw Fault("missing wait: a wgmma may still be reading these bytes of shared memory");
+  }
+
+  // A wgmma may read these 16 bytes at any time from `hold` to `release`, across barriers too.
+  void hold(uint32_t address) { ++holders_[address / 16]; }
+
+  void release(int warp, uint32_t address) {
+    char unused[16];
+    load<16>(warp, address, unused);
+    --holders_[address / 16];
   }
 
  private:
@@ -116,6 +129,7 @@ class SharedMemory {
 
   std::vector<uint8_t> bytes_;
   std::vector<uint32_t> users_, writers_;  // of each byte: a bit for each warp
+  std::vector<uint32_t> holders_;          // of each 16 bytes: the wgmmas that may be reading them
   uint32_t first_used_ = ~0u, last_used_ = 0;
 };
 

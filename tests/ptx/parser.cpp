@@ -184,6 +184,10 @@ class Parser {
     } else {
       if (s.name == "call") tokens_.expect("__assertfail"), tokens_.expect(",");
       while (tokens_.peek() != ";") s.operands.push_back(operand()), tokens_.accept(",");
+      for (size_t i = 0; s.name != "wgmma" && i < s.operands.size(); ++i) {
+        std::ranges::copy(s.list(i), std::back_inserter(i ? result.read : result.written));
+      }
+      result.is_move = s.name == "mov";
       result.action = decode(s);
       result.collective = s.collective;
     }

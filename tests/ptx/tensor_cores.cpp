@@ -74,6 +74,7 @@ class SharedFactor {
         uint32_t word;
         warp.block.shared.load<4>(warp.index, at & ~3u, &word);
         tile[row][k] = type_.decode(word >> at % 4 * 8);
+        if (at % 16 == 0) warp.block.shared.hold(at), warp.products.groups.back().push_back(at);
       }
     }
     if (Counts* counts = warp.block.counts) counts->shared_wavefronts += rows * 32 / 128;
@@ -95,7 +96,41 @@ class SharedFactor {
   bool transposed_;
 };
 
+void finish_products(Warp& warp, size_t groups_left) {
+  Products& products = warp.products;
+  for (; products.groups.size() > groups_left + 1; products.groups.pop_front()) {
+    for (const uint32_t at : products.groups.front()) warp.block.shared.release(warp.index, at);
+    ++products.finished;
+  }
+}
+
+void check_arrived(const Products& products, int read) {
+  if (products.in_flight(products.writers[read]))
+    throw Fault("missing wait: a wgmma may not yet have written this register");
+}
+
+void start_product(Products& products, Registers sums, Registers factor) {
+  products.latest = products.finished + products.groups.size();
+  for (const int r : factor) check_arrived(products, r), products.readers[r] = products.latest;
+  for (const int r : sums) products.writers[r] = products.latest;
+}
+
 }  // namespace
+
+// A mov of an unfinished sum only renames it, as LLVM does around loops. ptxas removes those.
+void check_beside_wgmma(const Instruction& instruction, Products& products) {
+  uint64_t writer = 0;
+  for (const int r : instruction.read) {
+    if (!instruction.is_move) check_arrived(products, r);
+    writer = std::max(writer, products.writers[r]);
+  }
+  for (const int r : instruction.written) {
+    if (!instruction.is_move) check_arrived(products, r);
+    if (products.in_flight(products.readers[r]))
+      throw Fault("missing wait: a wgmma may still be reading this register");
+    products.writers[r] = writer;
+  }
+}
 
 Action decode_mma(Statement& s) {
   for (const auto modifier : {"sync", "aligned", "row", "col"}) s.require(modifier);
@@ -107,10 +142,15 @@ Action decode_mma(Statement& s) {
   };
 }
 
-// Four warps make 64 rows, 16 each. The product is finished at once, so a missing wait goes unseen.
+// Four warps make 64 rows, 16 each. The product is computed at once, but its registers and shared
+// memory count as in use until the warp waits for its group.
 Action decode_wgmma(Statement& s) {
   s.require("sync"), s.require("aligned");
-  if (s.require_any({"mma_async", "fence", "commit_group", "wait_group"})) return nothing;
+  if (s.take("fence")) return nothing;
+  if (s.take("commit_group")) return [](Warp& warp, Mask) { warp.products.groups.emplace_back(); };
+  if (s.take("wait_group"))
+    return [left = s.scalar(0)](Warp& warp, Mask) { finish_products(warp, warp[left].low[0]); };
+  s.require("mma_async");
   const Type type = take_factor_type(s);
   const bool halves = type.bits == 16, a_is_shared = s.list(1).size() == 1;
   s.require("m64n" + std::to_string(2 * s.list(0).size()) + (halves ? "k16" : "k8"));
@@ -118,6 +158,7 @@ Action decode_wgmma(Statement& s) {
   return [=](Warp& warp, Mask) {
     const auto uniform = [&](int position) { return warp[s.scalar(position)].get<uint64_t>(0); };
     if (uniform(4) != 1 || uniform(5) != 1) throw Fault("unknown form: a negated factor");
+    start_product(warp.products, s.list(0), a_is_shared ? Registers() : Registers(s.list(1)));
     const Tile a = a_is_shared ? SharedFactor(uniform(1), type, halves && uniform(6))
                                      .load(warp, warp.index % 4 * 16, 16)
                                : from_registers(warp, s.list(1), type, 2);

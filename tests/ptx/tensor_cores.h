@@ -8,4 +8,7 @@ namespace ptx {
 Action decode_mma(Statement&);
 Action decode_wgmma(Statement&);
 
+// Faults if the instruction touches a register that an unfinished wgmma uses.
+void check_beside_wgmma(const Instruction&, Products&);
+
 }  // namespace ptx

@@ -79,6 +79,16 @@ struct Copy {
   char bytes[16];
 };
 
+// A warp's wgmmas that it has not yet waited for. Their groups are numbered from 1.
+struct Products {
+  bool in_flight(uint64_t group) const { return group > finished; }
+
+  uint64_t finished = 0, latest = 0;       // the last group waited for, and the last with a wgmma
+  std::vector<uint64_t> writers, readers;  // of each register: the last group to use it so
+  // The shared addresses that each committed group reads, then those of the open one.
+  std::deque<std::vector<uint32_t>> groups;
+};
+
 struct Warp {
   struct Path {  // lanes that are at the same instruction
     int next;
@@ -90,6 +100,7 @@ struct Warp {
   Register* registers;
   std::vector<Path> paths;               // empty once every lane has returned
   std::deque<std::vector<Copy>> copies;  // the committed groups, then the open one
+  Products products;
 
   Register& operator[](int number) { return registers[number]; }
 };
