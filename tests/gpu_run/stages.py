@@ -15,6 +15,7 @@ BUILD = [PYTHON, "setup.py", "-q", "build_ext", "--inplace"]
 ON_EACH_BACKEND = (
     *("matrix", "blocks", "by_hand", "numerics", "long_sums", "autograd", "backends"),
     *("table_update", "rounding", "bilinear_gpu", "bilinear_linear", "fibinet_plus"),
+    "fused_pairs",
 )
 
 

@@ -30,7 +30,7 @@ class Counter:
 
     def __init__(self, name, batch, fields, width, hidden=None, kind="interaction", half=False):
         self.name, self._calls, self._records, self.tiles, self.scratch = name, [], [], [], []
-        dtype = torch.bfloat16 if half else torch.float32  # as autocast leaves them
+        dtype = torch.bfloat16 if half else torch.float32  # a float32 weight keeps the tiles
         tensors = [((batch, fields, width), dtype), (weight_shape(kind, fields, width), None)]
         if hidden:
             tensors += [((hidden, count_pairs(fields) * width), dtype), ((hidden,), None)]
@@ -132,6 +132,7 @@ def test_no_float16_factor_overflows(fused_device):
 def test_a_half_precision_sum_over_many_tiles(fused_device, monkeypatch):
     monkeypatch.setattr("gatekern.ops.bilinear_linear.gpu.LARGEST_TILE", 1)
     monkeypatch.setattr("gatekern.ops.bilinear_linear.gpu.TILE_BYTES", 1)
+    monkeypatch.setattr("gatekern.ops.bilinear_linear.fused_pairs.WIDEST", 0)
     case = pairs(8 * 5 + 1, 7, 16, 2)(types=TYPES["bfloat16"]).to(fused_device).learning()
     assert_accurate(case)
 
@@ -144,6 +145,7 @@ def test_a_half_precision_sum_over_many_tiles(fused_device, monkeypatch):
 def test_tiles_of_some_left_fields(fused_device, monkeypatch, kind, width, types):
     monkeypatch.setattr("gatekern.ops.bilinear_linear.gpu.TILE_BYTES", 16 * 11 * width * 4)
     monkeypatch.setattr("gatekern.ops.blas.TERMS_PER_PRODUCT", 24)
+    monkeypatch.setattr("gatekern.ops.bilinear_linear.fused_pairs.WIDEST", 0)
     case = pairs(19, 9, width, 3, kind=kind)(types=TYPES[types])
     assert_accurate(case.to(fused_device).learning())
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import gatekern
 from gatekern._diagnostics import accuracy
 from gatekern._diagnostics.accuracy import TOLERANCE, Case, evaluate, random_gradients
-from gatekern.ops.bilinear_linear import gpu
+from gatekern.ops.bilinear_linear import fused_pairs, gpu
 from gatekern.optim import RowwiseAdagrad, TableAdam
 from gatekern.runtime import plans
 from gatekern.runtime.selection import forced_backend
@@ -47,8 +47,20 @@ def test_each_op(name, types):
 @pytest.mark.parametrize("types", ["float32", "bfloat16"])
 def test_each_tile_of_bilinear_linear(types, monkeypatch):
     monkeypatch.setattr(gpu, "TILE_BYTES", 1)
+    monkeypatch.setattr(fused_pairs, "WIDEST", 0)
     plans.clear()
     assert_accurate(pairs(19, 4, 16, 3)(types=TYPES[types]).to(DEVICE).learning())
+
+
+@quick
+@pytest.mark.parametrize(("width", "types"), [(16, "bfloat16"), (10, "float16")])
+def test_each_set_of_blocks_of_the_fused_pairs(width, types):
+    """On a GPU this is FiBiNET's real size, where a race between warps has time to show."""
+    sizes = (1024, 39) if DEVICE == "cuda" else (9, 3)
+    case = pairs(*sizes, width, 400)(types=TYPES[types]).to(DEVICE).learning()
+    outcome, grads = accuracy.evaluate(case)
+    assert_identical(outcome, accuracy.evaluate(case)[0])
+    assert_accurate(case, outcome, grads)
 
 
 @quick

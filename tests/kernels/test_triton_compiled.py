@@ -31,6 +31,7 @@ KERNELS = {
     for path in (ROOT / "kernels").glob("*.py")
     for name in re.findall(r"def (\w+_kernel)\(", path.read_text())
 }
+NVIDIA_ONLY = {name for name in KERNELS if name.startswith(("fused_", "sum_parts"))}
 # Between them they take every branch that is resolved at compile time.
 BRANCHES = [
     "bilinear_interaction-each",
@@ -96,7 +97,9 @@ def test_every_option_compiles_without_plain_tf32_or_atomics(target, types, name
         values, step = torch.ones(16), torch.ones((), dtype=torch.int32)
         kernels += kernels_of(partial(round_into, values.half(), values, step), target)
     kernels += compiled(target, "float32", ["bilinear_interaction-65"])  # half never goes that way
-    assert {kernel.name for kernel in kernels} == KERNELS
+    kernels += compiled(target, "bfloat16", ["bilinear_linear-interaction"])
+    missing = KERNELS ^ {kernel.name for kernel in kernels}
+    assert missing == (NVIDIA_ONLY if target == "gfx942" else set())
     assert forbidden(kernels) == []
 
 

@@ -2,6 +2,7 @@
 
 The pairs are made one tile at a time, and BLAS multiplies each tile by its columns of `dense`.
 Backward makes the tiles again. cpu.py and gpu.py each cut the tiles for their own caches.
+In half precision, Triton's kernels instead multiply the pairs as they make them (fused_pairs.py).
 """
 
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ..bilinear_interaction import check_pairs, count_pairs, pairs_formula
 from ..blas import sum_samples
 from ..common import autocast, compute_type, without_autocast
 from . import cpu as on_cpu
+from . import fused_pairs
 from . import gpu as on_gpu
 
 
@@ -60,6 +62,8 @@ class _Op(Op[BilinearLinear]):
         return self.Forward(call=c, out=empty(c.x, (c.x.shape[0], c.dense.shape[0])))
 
     def forward(self, backend: Backend, p: Pass[BilinearLinear]) -> None:
+        if fused_pairs.applies(backend, p.call):
+            return fused_pairs.forward(backend, p)
         if backend.on_gpu:
             return on_gpu.forward(backend, p)
         with without_autocast(p.out):
@@ -71,6 +75,8 @@ class _Op(Op[BilinearLinear]):
         if p.call.x.shape[1] == 1:  # no pairs
             for gradient in filter(torch.is_tensor, (p.dx, p.dweight)):
                 backend.call(Tensor.zero_, gradient)
+        elif fused_pairs.applies(backend, p.call):
+            fused_pairs.backward(backend, p)
         elif backend.on_gpu:
             on_gpu.backward(backend, p)
         else:
@@ -92,7 +98,8 @@ def bilinear_linear(
 ) -> Tensor:
     """`F.linear(bilinear_interaction(x, weight).flatten(1), dense, bias)`: `[B, H]`.
 
-    Neither pass holds the whole `[B, P, D]` tensor. Under autocast it behaves as `F.linear` does.
+    Neither pass holds the whole `[B, P, D]` tensor. Under autocast it behaves as `F.linear` does,
+    and casts x, weight and dense.
 
     Args:
         x: `[B, F, D]`.
@@ -107,4 +114,4 @@ def bilinear_linear(
         torch.Size([32, 64])
     """
     call = BilinearLinear(x=x, weight=weight, dense=dense, bias=bias, kind=kind)
-    return op.run(autocast(op, call, "x", "dense"))[0]
+    return op.run(autocast(op, call, "x", "weight", "dense"))[0]
