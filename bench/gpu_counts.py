@@ -11,7 +11,7 @@ import torch
 import triton
 from op_cases import zipf_ids
 from report import markdown, processor
-from workloads import TINY, Workload
+from workloads import TINY, Workload, pairs_into_dense
 
 from gatekern._diagnostics.accuracy import sparse
 from gatekern.optim import RowwiseAdagrad, TableAdam
@@ -88,6 +88,22 @@ def _count_update(rule: type, dtype: torch.dtype, table: Table) -> tuple[Row, li
     )
 
 
+def first_layer(dtype: torch.dtype) -> list[Row]:
+    """Each launch of `bilinear_linear` at FiBiNET's size."""
+    case = pairs_into_dense(4096).build(types=(dtype, dtype)).learning()
+    return [
+        {
+            "kernel": launch.name.removesuffix("_kernel"),
+            "programs": f"{launch.grid[0]:,}",
+            "registers": str(ptx.resources(launch.kernel).registers),
+            "shared KiB": f"{launch.kernel.metadata.shared / 1024:.0f}",
+            "requested MB": _megabytes(launch.counts.loaded_bytes + launch.counts.stored_bytes),
+            "million PTX instructions of warps": f"{launch.counts.instructions / 1e6:.1f}",
+        }
+        for launch in counting.fused(case, SAMPLED_BLOCKS)[0]
+    ]
+
+
 def _tiny(workloads: list[Workload]) -> list[Workload]:
     """One for each op: its row of TINY, or else its workload with no size above 4."""
     tiny = {w.op: w.resized(lambda size: min(size, 4)) for w in workloads}
@@ -115,6 +131,8 @@ def tables(workloads: list[Workload], dtype: str, table: Table = (4096, 39, 16, 
         "Registers and resident warps": [row for _, rows in counted for row in rows],
         "Host time": [_host_row(tiny) for tiny in _tiny(workloads)],
     }
+    if dtype != "float32" and any(w.op == "bilinear_linear" for w in workloads):
+        sections["FiBiNET's first layer"] = first_layer(getattr(torch, dtype))
     versions = f"Triton {triton.__version__}, torch {torch.__version__}"
     setup = f"Compiled for sm_90, in {dtype}, with {versions}. Host: {processor()}."
     return "\n\n".join([setup, *(f"### {k}\n\n{markdown(v)}" for k, v in sections.items())])

@@ -4,10 +4,11 @@ Each contestant trains one model on one batch, with no backend forced.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -17,15 +18,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from bench_ops import step
-from measuring import race
+from measuring import Step, race
 from op_cases import zipf_ids
 from optimizing import Loss, check_gradients, fused_adam, training_step
 from torch import Tensor, nn
 from workloads import dots, pairs_into_dense, senet_plus
 
+from gatekern._diagnostics.accuracy import Case
 from gatekern.models import Categorical, FiBiNET, FiBiNETPlus, MultiFS
 from gatekern.nn import POSOMLP, POSOMMoE
-from gatekern.ops.bilinear_linear import gpu
+from gatekern.ops.bilinear_linear import fused_pairs, gpu
+from gatekern.ops.bilinear_linear.fused_pairs import LARGE, MEDIUM, SMALL
 from gatekern.optim import TableAdam
 
 pytestmark = pytest.mark.filterwarnings("error:gatekern")  # a fall to another backend
@@ -138,6 +141,11 @@ def bench_step(benchmark: Any, name: str, dtype: str, graphed: bool, pytestconfi
     steps = {"gatekern": training_step(cast(ours), optimizer)} | {
         who: [training_step(cast(loss), optimizer) for loss in ways] for who, ways in rivals.items()
     }
+    if option.compile != "never":
+        compiled = torch.compile(ours, fullgraph=True, dynamic=False)
+        if not (benchmark.disabled or graphed):
+            assert cast(compiled)().item() == pytest.approx(losses[0], rel=2e-2 if half else 1e-4)
+        steps["gatekern, compiled"] = [training_step(cast(compiled), optimizer)]
     contest(benchmark, f"{name}, {dtype}", steps, option, graphed)
 
 
@@ -155,16 +163,43 @@ def bench_table(benchmark: Any, graphed: bool, pytestconfig: pytest.Config) -> N
     contest(benchmark, f"TableAdam against dense Adam, V {rows:,}", steps, option, graphed)
 
 
+# Other ways to run bilinear_linear, as the constants that each changes.
+Changes = list[tuple[ModuleType, str, object]]
+NOT_FUSED: Changes = [(fused_pairs, "WIDEST", 0)]
+TWO_TILES = {"in two large tiles": [*NOT_FUSED, (gpu, "_SAMPLE_BYTES", 0)]}
+OTHER_WAYS: dict[str, dict[str, Changes]] = {
+    "float32": TWO_TILES,
+    "bfloat16": {
+        "in tiles": NOT_FUSED,
+        **TWO_TILES,
+        "fused with small blocks": [(fused_pairs, "_shapes", lambda _: SMALL)],
+        "fused with medium blocks": [(fused_pairs, "_shapes", lambda _: MEDIUM)],
+        "fused with large blocks": [(fused_pairs, "_shapes", lambda _: LARGE)],
+        "fused in 128 programs": [(fused_pairs, "PROGRAMS", 128)],
+        "fused in 384 programs": [(fused_pairs, "PROGRAMS", 384)],
+    },
+}
+
+
+def planned(case: Case, changes: Changes, stride: int) -> Step:
+    """A step whose plans were made under these changes. Its bias's stride keeps them apart."""
+    bias = case.tensors["bias"].repeat_interleave(stride)[::stride]
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(patch.object(*change))
+        run = step(replace(case, tensors=case.tensors | {"bias": bias}).learning(), True)
+        run()
+    return run
+
+
 @graphs
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def bench_tiles(benchmark: Any, dtype: str, graphed: bool, pytestconfig: pytest.Config) -> None:
-    """Whether tiles that fit the L2 cache repay their launches."""
-    option, types = pytestconfig.option, (getattr(torch, dtype), torch.float32)
+@pytest.mark.parametrize("dtype", OTHER_WAYS)
+def bench_pairs(benchmark: Any, dtype: str, graphed: bool, pytestconfig: pytest.Config) -> None:
+    """bilinear_linear's default beside its other ways. In bfloat16 the default is fused, and in
+    float32 it is tiles that fit the L2 cache."""
+    option, types = pytestconfig.option, (getattr(torch, dtype),) * 2
     case = pairs_into_dense(option.batch or 4096).build(types=types).to(option.device)
-    case.tensors["dense"] = case.tensors["dense"].to(types[0])
-    other = replace(case, tensors=case.tensors | {"bias": case.tensors["bias"].repeat(2)[::2]})
-    steps = {"gatekern": step(case.learning(), True)}
-    with patch.object(gpu, "_SAMPLE_BYTES", 0):  # the other stride keeps these plans apart
-        (large := step(other.learning(), True))()
-    steps["gatekern, in two large tiles"] = [large]
+    steps: dict[str, Any] = {"gatekern": planned(case, [], 1)}
+    for stride, (name, changes) in enumerate(OTHER_WAYS[dtype].items(), 2):
+        steps[f"gatekern, {name}"] = [planned(case, changes, stride)]
     contest(benchmark, f"bilinear_linear, {dtype}", steps, option, graphed)

@@ -51,6 +51,8 @@ def test_the_first_command_launches_every_kernel_and_times_every_model(tmp_path)
     for model in ("FiBiNET", "FiBiNET++", "POSO-MLP", "POSO-MMoE", "MultiFS search"):
         for way in ("float32 ", "bfloat16 ", "float32, in a graph", "bfloat16, in a graph"):
             assert f"| {model}, {way}" in summary
+    for way in ("in tiles", "fused with small blocks"):
+        assert f"gatekern, {way}" in summary
     assert "steps: passed" in re.search(r".*with 0 new Triton kernels\n\d+ passed", summary)[0]
     compiled = set(logs["kernels.txt"].splitlines())
     sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
