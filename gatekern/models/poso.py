@@ -17,7 +17,7 @@ from ..fields.places import Place
 from ..io import warm_start
 from ..io.config import configured
 from ..nn._edits import is_plain
-from ..nn.linear import Embedded, flat
+from ..nn.linear import Embedded, flat, through
 from ..nn.mlp import MLP
 from ..nn.poso import POSOMLP, POSOGate
 from ..nn.poso_mmoe import POSOMMoE
@@ -183,7 +183,7 @@ class POSO(FieldModel):
 
     def _logits(self, h: Tensor) -> Tensor:
         if len(self.heads) == 1:
-            return self.heads[0](h).squeeze(1)
+            return through(self.heads[0], h).squeeze(1)
         return torch.cat([head(h[:, t]) for t, head in enumerate(self.heads)], 1)
 
     def ranker(self, request_fields: Iterable[str]) -> Ranker:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...io import warm_start
 from ...io.config import frozen
 from ...nn._edits import is_plain
-from ...nn.linear import Embedded
+from ...nn.linear import Embedded, through
 from ...nn.mlp import MLP, BatchNorm, Stack, run_layers
 from ...ops.common import without_autocast
 from ...runtime import checks, tracing
@@ -150,7 +150,8 @@ def run_tower(tower: Any, x: Embedded) -> Tensor:
         and is_plain(tower, DNN, DeepFM, DCN)
         and is_plain(tower.hidden, MLP)
     ):
-        return _flat(tower.beside(x.vectors, tower.output(run_layers(list(tower.hidden), x))))
+        logits = through(tower.output, run_layers(list(tower.hidden), x))
+        return _flat(tower.beside(x.vectors, logits))
     return _flat(tower(x.vectors))  # under torch.fx, x is a proxy
 
 
