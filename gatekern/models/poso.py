@@ -184,7 +184,7 @@ class POSO(FieldModel):
     def _logits(self, h: Tensor) -> Tensor:
         if len(self.heads) == 1:
             return through(self.heads[0], h).squeeze(1)
-        return torch.cat([head(h[:, t]) for t, head in enumerate(self.heads)], 1)
+        return torch.cat([through(head, h[:, t]) for t, head in enumerate(self.heads)], 1)
 
     def ranker(self, request_fields: Iterable[str]) -> Ranker:
         """A frozen copy that scores many items for one request. See `Ranker`.

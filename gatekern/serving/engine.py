@@ -81,7 +81,7 @@ class Multiply(NamedTuple):
 
 @kernel("cpu")
 class MultiplyRectified(NamedTuple):
-    index: int
+    index: int  # type: ignore[assignment]
     z: Slot
     gate: Slot
     weight: Tensor
