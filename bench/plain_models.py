@@ -96,6 +96,15 @@ def multifs(
 
     def loss() -> Tensor:
         own, shared = masked(rows, table.weight, **gating)
+        if table.lazy_penalties:  # the gates get no credit for their fields' mean rows
+            some = torch.arange(count := min(len(rows), 256), device=rows.device)
+            some = some * len(rows) // count
+            means = table._mean_rows(table.weight, rows) * len(rows) / count
+            ones, part = means.new_ones(len(table.weight), 1), {"scenario": scenario[some]}
+            own, shared = (
+                t.index_add(0, some, (mask.detach() - mask) * means)
+                for t, mask in zip((own, shared), masked(rows[some], ones, **gating | part), strict=True)
+            )
         parts = zip(model.towers, own.split(counts), strict=True)
         logits = torch.cat([_tower(tower, part) for tower, part in parts])
         each = [model.criterion(_tower(tower, shared), labels) for tower in model.towers]

@@ -1,6 +1,5 @@
 """MultiFS's life cycle on KuaiRand, up to the retraining, and a plot of what it kept."""
 
-import math
 import warnings
 from pathlib import Path
 
@@ -18,10 +17,9 @@ SNAPSHOT_AT = 0.05  # of the search
 def search(
     model: MultiFS, data: Data, batch_size: int, lr: float, kind: str = "adam", sign: bool = False
 ) -> None:
-    """A budget needs only a ranking: one epoch, so that no gate is judged on a row that the model
-    has already learned, no annealing, which would freeze the gates, and gates too slow to close."""
+    """A budget needs only a ranking: one epoch is enough for it. Signs need annealed gates."""
     epochs = 2 if sign else 1
-    parallel, optimizer = training.prepared(model, lr, kind, None if sign else lr)
+    parallel, optimizer = training.prepared(model, lr, kind)
     step, steps = 0, epochs * -(-len(data.train) // batch_size)
     for number in range(1, epochs + 1):
         for _ in training.epoch(parallel, optimizer, data.train, batch_size, f"search {number}"):
@@ -51,8 +49,6 @@ def keep_by_penalty(
         return keep_most_frequent(model, data, 1.0)
     factor, model.shared_l1 = sparsity / model.shared_l1, sparsity
     model.own_l1, model.orthogonality = factor * model.own_l1, factor * model.orthogonality
-    model.embedding.gates.detach().fill_(0.1)  # near enough to 0 for so short a search
-    model.embedding.scale = 1 + math.exp(-0.1)
     search(model, data, batch_size, lr, kind, sign=True)
     return keep_best(model, data, None)
 

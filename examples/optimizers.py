@@ -28,16 +28,14 @@ class TwoAdams:
 Optimizer = torch.optim.Optimizer | TwoAdams
 
 
-def build(
-    model: nn.Module, lr: float, kind: str = "adam", gate_lr: float | None = None
-) -> Optimizer:
+def build(model: nn.Module, lr: float, kind: str = "adam") -> Optimizer:
     """It also gives the tables the gradients that it needs, so call it before wrapping in DDP."""
     holders = [module for module in model.modules() if isinstance(module, TABLES)]
     for holder in holders:
         holder.sparse = kind != "adam"
     groups = [{"params": list(model.parameters())}]
     if isinstance(model, MultiFS):
-        groups = model.parameter_groups(lr, gate_lr=gate_lr)
+        groups = model.parameter_groups(lr)
     if kind == "table-adam":
         return gatekern.optim.TableAdam(groups, lr)
     if kind == "rowwise-adagrad":

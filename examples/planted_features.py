@@ -28,10 +28,8 @@ def generate(setting: str) -> tuple[Tensor, Tensor, Tensor]:
 
 def search(ids: Tensor, scenario: Tensor, labels: Tensor) -> Selection:
     fields = [Categorical(f"field {i}", VALUES) for i in range(len(OWNERS))]
-    model = MultiFS(
-        fields, 8, SCENARIOS, hidden_dims=[32], shared_l1=1.2e-4, own_l1=3e-5, orthogonality=1e-4
-    )
-    optimizer = torch.optim.Adam(model.parameter_groups(3e-3, gate_lr=1e-2), fused=True)
+    model = MultiFS(fields, 8, SCENARIOS, hidden_dims=[32])
+    optimizer = torch.optim.Adam(model.parameter_groups(3e-3), fused=True)
     for epoch in range(EPOCHS):
         model.anneal(epoch / (EPOCHS - 1))
         for batch in torch.randperm(ROWS).split(BATCH_SIZE):
@@ -68,7 +66,7 @@ def evaluate(setting: str, seeds: list[int]) -> dict[str, list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="0 was for tuning")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     seeds = parser.parse_args().seeds
     for setting in SETTINGS:
         print(f"{setting}: mean (lowest to highest) of {len(seeds)} seeds")

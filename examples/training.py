@@ -28,20 +28,14 @@ def place() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def prepared(
-    model: nn.Module, lr: float, kind: str = "adam", gate_lr: float | None = None
-) -> tuple[nn.Module, Optimizer]:
+def prepared(model: nn.Module, lr: float, kind: str = "adam") -> tuple[nn.Module, Optimizer]:
     """What a step calls, and a new optimizer."""
     if kind == SHARDED:
         from gatekern.integrations.torchrec import shard  # an optional dependency
 
         _sharded[model], own = shard(_sharded.get(model, model), RowwiseAdagrad, lr=lr)
-        if gate_lr is not None:
-            groups = _sharded[model].parameter_groups(lr, gate_lr=gate_lr)
-            for group, wanted in zip(own.param_groups, groups, strict=True):
-                group["lr"] = wanted["lr"]
         return _sharded[model], own
-    optimizer = build(model, lr, kind, gate_lr)
+    optimizer = build(model, lr, kind)
     return nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model, optimizer
 
 

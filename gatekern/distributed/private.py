@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

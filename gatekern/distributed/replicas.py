@@ -4,7 +4,7 @@ Neither wrapper can know that:
 - a table's gradient is sparse. NCCL cannot reduce a sparse tensor, so the ranks gather each
   other's ids and rows;
 - MultiFS's gates freeze in the middle of a run, after which DDP must not wait for their gradients;
-- `seen`, MultiFS's count for each id, must be the same on all ranks;
+- MultiFS's count and measured effects for each id must be the same on all ranks;
 - ranks whose fields differ would train different users in one row.
 
 Nothing in PyTorch is patched. A table finds its DDP during forward (`find_wrapper`) and adapts that
@@ -14,6 +14,7 @@ one instance. It learns of FSDP2 when `fully_shard` sets its parameters (`table_
 import hashlib
 import itertools
 import json
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -175,6 +176,8 @@ class _Adaptation:
 
 _adaptations = WeakIdKeyDictionary()  # by DDP instance
 _unshared = WeakIdKeyDictionary()  # by holder: the process group that has yet to share its `seen`
+_unaveraged = WeakIdKeyDictionary()  # by holder: the one that has yet to average its effects
+_after_backward = WeakIdKeyDictionary()  # by holder: the hook that will average them
 
 
 def find_wrapper() -> None:
@@ -236,20 +239,46 @@ def _share_seen_under_ddp(searching: Sequence[Any], ddp: Any) -> None:
     """At every step that allows it, because a checkpoint may come from one rank alone."""
     for holder in searching:
         _unshared[holder] = ddp.process_group
+        if holder._measures:
+            _unaveraged[holder] = ddp.process_group
+        if hook := _after_backward.pop(holder, None):
+            hook.remove()
         if ddp.require_backward_grad_sync and not private.is_joining(ddp):
-            share_pending_seen(holder)
+            _share_seen(holder, [_unshared.pop(holder)])
+            # The threshold gets its gradient after backward has added this step's effects.
+            if holder._measures and (last := holder.threshold).is_leaf and last.requires_grad:
+                share = partial(_share_after_backward, weakref.ref(holder))
+                _after_backward[holder] = last.register_post_accumulate_grad_hook(share)
 
 
-def share_pending_seen(holder: Any) -> None:
-    """Shares the counts of steps under DDP's `join` or `no_sync`. Every rank must call it."""
+def _share_after_backward(holder: Any, _: Tensor) -> None:
+    share_pending(holder())
+
+
+def share_pending(holder: Any) -> None:
+    """Shares the counts and effects of steps under DDP's `join` or `no_sync`. Every rank must call
+    it."""
     if (group := _unshared.pop(holder, None)) is not None and is_distributed():
         _share_seen(holder, [group])
+    if (group := _unaveraged.pop(holder, None)) is not None and is_distributed():
+        average_effects(holder.selected.value, [group])
+
+
+def average_effects(sums: Tensor, groups: Sequence[Any]) -> None:
+    """Each rank has added its own batch's means to the same sums, so their mean has all batches'."""
+    for group in groups:
+        dist.all_reduce(sums.div_(dist.get_world_size(group)), group=group)
+
+
+def fsdp_groups(holder: Any) -> Sequence[Any]:
+    """The process groups over which FSDP2 shards the holder's parameters, if it does."""
+    return () if holder._mesh is None else holder._mesh.get_all_groups()
 
 
 def share_seen_under_fsdp(holder: Any) -> None:
     """Call it in forward, once the batch is counted. Under FSDP2 every rank runs each forward."""
     if holder._mesh is not None and torch.is_grad_enabled() and _counts_ids_alone(holder):
-        _share_seen(holder, holder._mesh.get_all_groups())
+        _share_seen(holder, fsdp_groups(holder))
 
 
 _searched = WeakIdKeyDictionary()  # by table: how many FSDP2 modules lacked it, or None once found

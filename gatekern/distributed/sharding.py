@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.fx import Proxy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Optimizer
-from torch.utils._pytree import tree_leaves
 
 from ..io.checkpoint import Model
 from ..models.multifs.model import MultiFS
@@ -152,7 +151,7 @@ def _mark_shards(_: object, state: dict[Any, Any], *others: Any) -> None:
 def _refuse_foreign_shards(_: object, state: dict[str, Any], *others: Any) -> None:
     """A hook before `load_state_dict`. A pickled DTensor remembers which rank saved it."""
     own = dist.get_rank(), dist.get_world_size()
-    for mesh in (t.device_mesh for t in tree_leaves(state) if tensors.is_sharded(t)):
+    for mesh in (t.device_mesh for t in private.tree_leaves(state) if tensors.is_sharded(t)):
         if (saved := (mesh.get_coordinate()[0], mesh.size())) != own:
             found = "the state holds only the rows of rank {} of {}, and this is rank {} of {}"
             raise RuntimeError(f"{found.format(*saved, *own)}. {_HOW_TO_SAVE}")
@@ -202,7 +201,9 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
         state = dict(saved["state"])
         for table, key, _ in tables():
             if (own := state.pop(key, {})) and table.row_sum is not None:
-                tensors.assign(table.row_sum, own["row_sum"])
+                # An unsharded optimizer's state, which counts steps, is not in `gain`'s unit.
+                unit = table.gain**2 if "step" in own else 1
+                tensors.assign(table.row_sum, own["row_sum"] * unit)
         return saved | {"state": state}
 
     for table, _, group in tables():

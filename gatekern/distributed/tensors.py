@@ -76,10 +76,13 @@ def of_shard(own: Tensor, rows: int, mesh: Any) -> Any:
     return DTensor.from_local(own, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
 
+def _first_row(t: Tensor) -> int:
+    return dist.get_rank() * -(-len(t) // dist.get_world_size()) if is_sharded(t) else 0
+
+
 def own_rows(t: Tensor) -> Tensor:
     """The numbers of the rows that `local(t)` holds."""
-    first = dist.get_rank() * -(-len(t) // dist.get_world_size()) if is_sharded(t) else 0
-    return torch.arange(first, first + len(local(t)), device=t.device)
+    return torch.arange(len(local(t)), device=t.device) + _first_row(t)
 
 
 def joined(own: Tensor, like: Tensor) -> Tensor:
@@ -146,6 +149,33 @@ def at_owners(t: Tensor, distinct: Tensor) -> tuple[Tensor, list[int], list[int]
     counts = torch.bincount(distinct // run, minlength=ranks)
     asking, asked = counts.tolist(), _exchanged(counts, [1] * ranks, [1] * ranks).tolist()
     return _exchanged(distinct % run, asking, asked), asked, asking
+
+
+def rows_at(t: Tensor, ids: Tensor) -> Tensor:
+    """`t[ids]`, with no gradient, for a few `ids` that are the same on every rank."""
+    if not is_sharded(t):
+        return t[ids]
+    own, places = local(t), ids - _first_row(t)
+    rows, held = own.new_zeros(*ids.shape, t.shape[1]), (places >= 0) & (places < len(own))
+    rows[held] = own[places[held]]
+    return summed(rows)
+
+
+def add_mean_at(t: Tensor, index: Tensor, terms: Tensor) -> None:
+    """Adds `terms` to the elements `index` of `t [V, C]`, counted row by row.
+
+    If `t` is sharded, each rank's terms go to their owners, which add the mean over the ranks.
+    """
+    if is_sharded(t):
+        (rows, places), width = (index // t.shape[1]).unique(return_inverse=True), t.shape[1]
+        by_row = terms.new_zeros(len(rows), width)
+        add_mean_at(by_row, places * width + index % width, terms / dist.get_world_size())
+        own, asked, asking = at_owners(t, rows)
+        local(t).index_put_((own,), _exchanged(by_row, asking, asked), accumulate=True)
+    elif t.is_cpu:
+        t.view(-1).scatter_add_(0, index, terms)
+    else:  # on a GPU, scatter_add adds in a varying order
+        t.view(-1).index_put_((index,), terms, accumulate=True)
 
 
 def gathered(t: Any, distinct: Tensor) -> Tensor:

@@ -10,10 +10,14 @@ from torch import Tensor, nn
 
 from ..distributed import replicas, tensors
 from ..ops.gate_penalties import gate_penalties
-from ..ops.masked_embedding import masked_embedding, padding_row
+from ..ops.masked_embedding import mask_rows, masked_embedding, padding_row
 from ..runtime import checks, tracing
 from ..runtime.checks import Device, Factory, check_positive
 from ._edits import behind, current
+
+MEASURES = 4  # a flag in the gates' extra state, in which releases have stored `hard` as 1 or 2
+_SAMPLES_FOR_CREDIT = 256
+_ON = torch.finfo(torch.float32).tiny  # in `selected`, a gate that is on and has no measured effect
 
 
 @tracing.leaf
@@ -68,11 +72,18 @@ class Gated(nn.Module):
     Plain gates harden by the signs of their logits. MultiFS's end in a selection, for which
     `models.multifs.selection.attach` sets `_selects` and adds two tensors, each in a `Held`:
 
-    - `selected [V, 1+K]` is what hard gates read, so the logits stay as the search left them.
+    - `selected [V, 1+K]` is what hard gates read, so the logits stay as the search left them. A
+      gate is on where it is positive.
     - `seen [V]` counts the steps in which any rank trained on each id.
+
+    With `_measures`, the magnitudes of `selected` are the sums that `models.multifs.effects` takes:
+    an id's use, and its effect in each scenario. They share a tensor with the selection, and the
+    flag shares a number with `hard`, because `torch.distributed.checkpoint` could not load an
+    earlier release's folder into a `state_dict` with another key or shape.
     """
 
-    sparse = lazy_penalties = _selects = False
+    sparse = lazy_penalties = _selects = _measures = False
+    _mean_rows: Callable[[Tensor, Tensor], Tensor] | None = None  # as `effects.mean_rows`
     _tables: tuple[str, ...] = ()
     selected: Any
     seen: Any
@@ -104,7 +115,7 @@ class Gated(nn.Module):
         self.gates.fill_(self.init_logit)
         self.threshold.fill_(self.init_threshold)
         self.temperature.fill_(1)
-        self.hard = False
+        self.hard, self._measures = False, self._mean_rows is not None
         self.scale = 1 + math.exp(-self.init_logit)
         for held in (self.selected, self.seen) if self._selects else ():
             held.value.zero_()
@@ -117,7 +128,10 @@ class Gated(nn.Module):
     @hard.setter
     def hard(self, hard: bool) -> None:
         if hard and not self._hard and self._selects:
+            replicas.share_pending(self)
             self._keep(self._open())
+        elif not hard and self._measures:
+            tensors.local(self.selected.value).copy_(self._effects())
         self._harden(bool(hard))
 
     def _searched(self) -> tuple[Tensor, Tensor]:
@@ -141,8 +155,15 @@ class Gated(nn.Module):
         logits, steps = self._searched()
         return (logits > 0) & (steps > 0).unsqueeze(1)
 
+    def _effects(self) -> Tensor:
+        """Each id's use and its K effects, for the ids of `_searched`. Zeros if none is measured."""
+        sums = tensors.local(self.selected.beside(self.temperature)).abs()
+        return sums * (sums > _ON) * self._measures
+
     def _keep(self, on: Tensor) -> None:
-        tensors.local(self.selected.beside(on)).copy_(on)
+        values, on = tensors.local(self.selected.beside(on)), on.bool()
+        sums = self._effects().to(on.device)
+        values.copy_(torch.where(on, sums.clamp(min=_ON), 0 - sums) if self._measures else on)
 
     def _mark_seen(self, rows: Tensor, present: Tensor | None = None) -> Tensor:
         """Counts a step of the search for those `rows` that are `present`, and returns `rows`."""
@@ -195,11 +216,13 @@ class Gated(nn.Module):
 
     # As a tensor, which safetensors and weights_only=True both accept.
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.hard, self.scale], dtype=torch.float64, device="cpu")
+        flags = self.hard + MEASURES * self._measures
+        return torch.tensor([flags, self.scale], dtype=torch.float64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        hard, self.scale = state.tolist()
-        self._harden(bool(hard))
+        flags, self.scale = state.tolist()
+        self._measures = flags >= MEASURES and self._mean_rows is not None
+        self._harden(bool(flags % MEASURES))
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         state[prefix + "_hardness"] = self._hardness  # the extra state sets it
@@ -222,8 +245,37 @@ class Gated(nn.Module):
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call, unused-ignore]
 
 
+def _withhold_credit(
+    results: Any, means: Tensor, ids: Tensor, scenario: Tensor, gates: Tensor, **options: Any
+) -> None:
+    """Gives each mask in `results` the gradient of `mask * (row - mean)`. No value changes.
+
+    Where clicks are rare, all of a field's rows drift one way and serve the towers as a bias. Their
+    gates would then stay open against the penalties, even if the field were noise. A part of a
+    large batch is enough to estimate what that bias is worth.
+    """
+    count = torch.sym_min(batch := ids.shape[0], _SAMPLES_FOR_CREDIT)
+    some = torch.arange(count, device=ids.device) * batch // (divisor := torch.sym_max(count, 1))
+    ids, means = ids[some], means * batch / divisor
+    masks = mask_rows(means.new_ones(*ids.shape, 1), ids, scenario[some], gates, **options)
+    pairs = zip(results, masks, strict=True) if options["return_shared"] else [(results, masks)]
+    for rows, mask in pairs:
+        rows.index_add_(0, some, (mask.detach() - mask) * means)
+
+
 @tracing.leaf
-def _masked(ids: Tensor, scenario: Tensor, weight: Tensor, gates: Tensor, **options: Any) -> Any:
+def _masked(
+    ids: Tensor,
+    scenario: Tensor,
+    weight: Tensor,
+    gates: Tensor,
+    means: Tensor | None,
+    searching: bool,
+    lazy: bool,
+    sparse: bool,
+    **options: Any,
+) -> Any:
+    """The op's results, and in a search that has its fields' `means`, the masks `[B, N, 1]`."""
     if tensors.is_sharded(weight):  # the op runs on a small table of this batch's rows
         distinct, weight, places = tensors.nearby(weight, ids)
         # One more row stands for the padding, and keeps the table from being empty.
@@ -233,7 +285,14 @@ def _masked(ids: Tensor, scenario: Tensor, weight: Tensor, gates: Tensor, **opti
         if (padding := options["padding_idx"]) is not None:
             places = places.masked_fill(ids == padding, len(distinct))
         ids, options["padding_idx"] = places, -1
-    return masked_embedding(ids, scenario, weight, gates, **options)
+    results = masked_embedding(ids, scenario, weight, gates, sparse=sparse, **options)
+    if means is None or not (searching and torch.is_grad_enabled()):
+        return results, None
+    if lazy:
+        _withhold_credit(results, means, ids, scenario, gates, **options)
+    options |= {"threshold": options["threshold"].detach(), "return_shared": False}
+    ones = means.new_ones(*ids.shape, 1)
+    return results, mask_rows(ones, ids, scenario, gates.detach(), **options)
 
 
 class MaskedEmbedding(Gated):
@@ -253,6 +312,9 @@ class MaskedEmbedding(Gated):
     """
 
     _tables = ("weight",)
+    # The last batch's masks and mean rows, until MultiFS takes them. It cannot work them out itself,
+    # because FSDP2 may gather the gates for this module's forward alone.
+    _for_effects: tuple[Any, Any] = None, None
 
     def __init__(
         self,
@@ -298,16 +360,25 @@ class MaskedEmbedding(Gated):
         two results of `gate_penalties`, on unscaled sigmoids. They belong in forward because FSDP
         gathers the gates only there.
         """
-        rows = _masked(
+        weight = replicas.for_sparse_lookup(self.weight) if self.sparse else self.weight
+        means = None
+        if self._measures and return_penalties is not False:
+            means = self._mean_rows(weight, ids)  # type: ignore[misc]
+        found = _masked(
             ids,
             scenario,
-            replicas.for_sparse_lookup(self.weight) if self.sparse else self.weight,
+            weight,
+            means=means,
+            searching=return_penalties,
+            lazy=self.lazy_penalties,
             padding_idx=self.padding_idx,
             sparse=self.sparse,
             return_shared=return_shared,
             **self._gate_arguments(),
         )
-        return self._with_penalties(rows, return_penalties)
+        if means is not None:
+            self._for_effects = found[1], means
+        return self._with_penalties(found[0], return_penalties)
 
     def extra_repr(self) -> str:
         return (

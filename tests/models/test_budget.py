@@ -85,7 +85,9 @@ def test_a_warm_start_takes_the_searched_logits_and_still_knows_the_unseen_ids()
     new = MultiFS([Categorical("a", 100), Categorical("b", 140)], 4, 2, "dnn", [8])
     report = new.warm_start(old.state_dict())
     assert torch.equal(new.embedding.gates[:201], logits)
-    assert "selected" not in repr(report)
+    assert "embedding.selected._extra_state" in report.partial
+    assert torch.equal(new.embedding._effects()[:201], old.embedding._effects())
+    assert new.phase == "search"
     assert rows(searched(10, model=new).select(keep=160)) == [*range(80), *range(100, 180)]
 
 

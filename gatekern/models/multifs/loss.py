@@ -101,8 +101,12 @@ def result(
     sample_weight: Tensor | None,
     criterion: Criterion,
     weights: Sequence[float],
+    zero: Tensor | None,
 ) -> Tensor | MultiFSLoss:
-    """The logits or the loss, from the towers' results on `tower_inputs`."""
+    """The logits or the loss, from the towers' results on `tower_inputs`.
+
+    `zero` is that of `effects.measured`.
+    """
     if isinstance(embedded, Tensor):
         return route.restore(outputs)
     criterion = criterion.function if isinstance(criterion, _Held) else criterion
@@ -116,6 +120,7 @@ def result(
         _mean_loss(criterion, t, labels, sample_weight)
         for t in (logits, *(route.in_order(for_all) for for_all, _ in parts))
     )
+    own = own if zero is None else own + zero
     shared = shared_loss * torch.stack(each).mean()
     l1 = overlap = own.new_zeros(())
     if penalties := embedded[2:]:

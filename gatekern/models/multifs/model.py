@@ -3,12 +3,14 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...distributed.replicas import fsdp_groups
 from ...distributed.tensors import is_sharded, reshard
 from ...fields.kinds import Field
 from ...fields.layout import FieldLayout, Inputs
@@ -19,7 +21,7 @@ from ...io.held import Snapshot
 from ...nn import _edits
 from ...nn._edits import is_plain
 from ...nn.linear import Embedded
-from ...nn.masked_embedding import MaskedEmbedding
+from ...nn.masked_embedding import MEASURES, MaskedEmbedding
 from ...nn.mlp import Stack
 from ...ops.masked_embedding import masked_embedding
 from ...runtime import checks
@@ -27,7 +29,7 @@ from ...runtime.checks import Device, Factory, check_not_negative, check_positiv
 from ...serving.ranker import Ranker, with_ranker
 from ...serving.writer import Table
 from ..field_model import FieldModel
-from . import loss, selection
+from . import effects, loss, selection
 from .compact import CompactMultiFS, kept_rows, pack
 from .ranker import MultiFSRanker
 from .routing import pads, route_batch, run_towers
@@ -61,8 +63,9 @@ class MultiFS(FieldModel):
             unscaled sigmoids over the whole table, so their defaults follow its size.
         own_l1: the same for the scenarios' gates.
         orthogonality: the weight of the products of different scenarios' gates.
-        lazy_penalties: they leave an id alone until it has come. The default is true unless one of
-            those three is given.
+        lazy_penalties: they leave an id alone until it has appeared in a batch, and a gate cannot
+            resist them with what all rows of its field have in common. The default is true unless
+            one of those three is given.
         criterion: gives the mean loss of logits and labels, or each sample's. The default is
             binary cross-entropy.
         init_logit: as in `MaskedEmbedding`, and so are `init_threshold` and `sparse`.
@@ -122,6 +125,9 @@ class MultiFS(FieldModel):
             **factory,
         )
         selection.attach(self.embedding, self.layout)
+        blocks = zip(*sorted({(p.start, p.rows) for p in self.layout.places}), strict=True)
+        self.embedding._mean_rows = partial(effects.mean_rows, tuple(blocks))
+        self.embedding._measures = True
         # A gate stays open if its id saves more loss than the penalty costs. What an id can save is
         # proportional to the share of samples that have it, which on average is fields / ids.
         share, others = len(fields) / self.layout.table_rows[0], max(num_scenarios - 1, 1)
@@ -156,11 +162,18 @@ class MultiFS(FieldModel):
         embedded = self.embedding(
             rows, route.scenario, return_shared=with_shared, return_penalties=penalties
         )
+        zero, table = None, self._table
+        (masks, means), table._for_effects = table._for_effects, (None, None)
+        if masks is not None and table.training:
+            sums = table.selected.beside(table.temperature)
+            both = effects.measured(embedded, masks, means, sums, route, fsdp_groups(table))
+            embedded, zero = both[0], both[1]  # torch.fx cannot unpack
         parts = loss.tower_inputs(route, embedded, with_shared)
         outputs = run_towers(self.towers, parts, route if padded else None)
         criterion = loss.traceable(self.criterion, route)
         weights = self.shared_loss, self.shared_l1, self.own_l1, self.orthogonality
-        return loss.result(route, outputs, embedded, labels, sample_weight, criterion, weights)
+        given = labels, sample_weight, criterion, weights
+        return loss.result(route, outputs, embedded, *given, zero)
 
     def ranker(self, request_fields: Iterable[str]) -> Ranker:
         """A frozen copy that scores many items for one request. See `Ranker`.
@@ -198,15 +211,22 @@ class MultiFS(FieldModel):
 
     def _axes(self) -> Mapping[str, warm_start.Axes]:
         rows = dict.fromkeys(["embedding.weight", "embedding.gates"], warm_start.Rows())
-        rows[f"embedding.seen.{KEY}"] = warm_start.Rows(of_unknown=False)
+        for name in ("seen", "selected"):
+            rows[f"embedding.{name}.{KEY}"] = warm_start.Rows(of_unknown=False)
         return {"": {**rows, "embedding.threshold": warm_start.SAME, **tower_axes(self.towers)}}
 
     def _warmed(self, state: dict[str, Any]) -> dict[str, Tensor]:
-        """A warm start takes the gates, but not the temperature, the phase or the snapshot."""
+        """A warm start takes the gates and the measured effects, but not the temperature, the
+        phase, the selection or the snapshot."""
         if self.phase != "search":
             raise RuntimeError("warm_start() cannot run after select(): the selection is fixed")
         older.add_selection(state, "embedding.", self._table)
         own = super().state_dict() | {f"embedding.seen.{KEY}": self._table.seen.value}
+        key, flags = f"embedding.selected.{KEY}", state.get(f"embedding.{KEY}", [0])[0]
+        if flags >= MEASURES and key in state:
+            state[key] = state[key].abs()
+        else:
+            state.pop(key, None)
         del own["embedding.temperature"], own["embedding._hardness"]
         return own
 
@@ -300,8 +320,8 @@ class MultiFS(FieldModel):
             protect: ids, by field name, that every scenario keeps whatever the search found, such
                 as out-of-vocabulary rows. A numeric field's id is 0.
             keep: a float share of the ids, or an int number of them, protected ones included.
-                Those stay that have a high logit and came often. Without `keep`, each logit's
-                sign decides, and the penalties set the share. Ids that never came go first.
+                Those stay whose measured effect on the loss is largest, and ids that never appeared
+                go first. Without `keep`, each logit's sign decides, and the penalties set the share.
         """
         self._require("select", "search", "selected")
         self._snapshot.rewound = False

@@ -88,7 +88,7 @@ def attach(table: Gated, *layouts: nn.Module) -> None:
     Args:
         layouts: those of the table's fields, which the ranks compare if FSDP2 shards the table.
     """
-    table.selected = Held(torch.zeros_like(table.gates, dtype=torch.float16))  # the ops take floats
+    table.selected = Held(torch.zeros_like(table.gates, dtype=torch.float32))
     table.seen = Held(torch.zeros_like(table.gates[:, 0], dtype=torch.int32))
     vars(table).update(_selects=True, _outer_layouts=layouts)
     table.register_load_state_dict_pre_hook(_read_older)
@@ -111,7 +111,7 @@ def select(
     table: Gated, fields: dict[str, slice], protect: Mapping[str, Ids], keep: float | None
 ) -> Selection:
     """Chooses the gates that stay on, and hardens them. `MultiFS.select` describes the options."""
-    replicas.share_pending_seen(table)
+    replicas.share_pending(table)
     (logits, steps), total, problem = table._searched(), table._total, None
     rows, size = tensors.own_rows(table.seen.value), len(table.seen.value)
     if total(logits.isnan().sum()):
@@ -121,7 +121,13 @@ def select(
         on, problem = table._open(), _sign_problem(logits[steps > 0], table.init_logit, total)
     else:
         count = _count_of(keep, size)
-        on = _gates_on(logits, table.temperature, count, protected, steps, rows, total)
+        if (needed := int(total(protected.sum()))) > count:
+            raise ValueError(f"keep leaves room for {count} ids, and protect names {needed}")
+        sums = table._effects().to(logits.device)
+        if total(sums[:, 1:].count_nonzero()):
+            on = _by_effect(logits, sums, count, protected, steps, rows, total)
+        else:
+            on = _by_logit(logits, table.temperature, count, protected, steps, rows, total)
     on[:, 0] |= protected
     whole = tensors.joined(on, table.seen.value)
     found = Selection(whole[:, 0], whole[:, 1:], fields)
@@ -215,7 +221,43 @@ def _best(keys: Sequence[Tensor], count: int, total: Total) -> Tensor:
     return chosen | tied
 
 
-def _gates_on(
+def _by_effect(
+    logits: Tensor,
+    sums: Tensor,
+    count: int,
+    protected: Tensor,
+    steps: Tensor,
+    rows: Tensor,
+    total: Total,
+) -> Tensor:
+    """The gates of these `rows` that stay on if `count` ids of the whole table may keep any.
+
+    `sums` has each id's use and its effect in each scenario, as `effects` measures them.
+
+        score = effect / total effect + use / total use / 2
+
+    The second term is for rows that have not learned yet, or whose gates closed before they did.
+    Protected ids stay, then seen ids by their score.
+
+    An id that stays is shared, unless its gates say that only some scenarios need it and the
+    effects agree. Gates alone would take most ids from a rare scenario, which has few samples with
+    which to outweigh the penalties.
+    """
+    use, effect = sums[:, 0], sums[:, 1:]
+    totals = total(sums.sum(0, dtype=torch.float64))
+    shares, whole = (totals[1:] / totals[1:].sum()).float(), effect.sum(1, keepdim=True)
+    scores = whole[:, 0] / totals[1:].sum() + use / totals[0] / 2
+    tier = (2 * protected + (steps > 0)).to(torch.uint8)
+    chosen = _best([tier, _ordinal(scores), steps, -rows], count, total).unsqueeze(1)
+    opened = logits > 0
+    unneeded = ~opened[:, :1] & ~opened[:, 1:] & opened[:, 1:].any(1, keepdim=True)
+    unneeded &= effect < shares * whole / 4  # under a quarter of the scenario's usual part
+    unneeded &= steps.unsqueeze(1) * shares >= 10  # and not merely for want of samples
+    shared = ~unneeded.any(1, keepdim=True)
+    return torch.cat([shared, ~unneeded & (~shared | opened[:, 1:])], 1) & chosen
+
+
+def _by_logit(
     logits: Tensor,
     temperature: Tensor,
     count: int,
@@ -224,7 +266,7 @@ def _gates_on(
     rows: Tensor,
     total: Total,
 ) -> Tensor:
-    """The gates of these `rows` that stay on if `count` ids of the whole table may keep any.
+    """As `_by_effect`, for a search that measured no effects, such as an earlier release's.
 
     Under Adam a logit shows how steadily an id helps, and not in how many samples. So a gate's
     score also has the log of its use:
@@ -235,8 +277,6 @@ def _gates_on(
     seen ids by their best score. An id that stays keeps each gate that has a positive logit, or
     that scores as high as the last id to stay.
     """
-    if (needed := int(total(protected.sum()))) > count:
-        raise ValueError(f"keep leaves room for {count} ids, and protect names {needed}")
     largest = logits.amax(1)[seen := steps > 0].nan_to_num(0, 0, 0).double()
     mean = total(largest.sum()) / (size := total(seen.sum()))
     std = float((total((largest - mean).square().sum()) / size).sqrt())
@@ -244,5 +284,5 @@ def _gates_on(
     scores = (logits + use * (std / 4 or 1)).float()
     best, tier = _ordinal(scores.amax(1)), (2 * protected + seen).to(torch.uint8)
     chosen = _best([tier, best, _ordinal(logits[:, 0]), -rows], count, total) & ~protected
-    cut = _cut(best[chosen], count - needed, total)
+    cut = _cut(best[chosen], count - int(total(protected.sum())), total)
     return ((_ordinal(scores) >= cut) | (logits > 0)) & (chosen | protected).unsqueeze(1)
