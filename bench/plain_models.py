@@ -103,7 +103,9 @@ def multifs(
             ones, part = means.new_ones(len(table.weight), 1), {"scenario": scenario[some]}
             own, shared = (
                 t.index_add(0, some, (mask.detach() - mask) * means)
-                for t, mask in zip((own, shared), masked(rows[some], ones, **gating | part), strict=True)
+                for t, mask in zip(
+                    (own, shared), masked(rows[some], ones, **gating | part), strict=True
+                )
             )
         parts = zip(model.towers, own.split(counts), strict=True)
         logits = torch.cat([_tower(tower, part) for tower, part in parts])

@@ -265,7 +265,7 @@ def share_pending(holder: Any) -> None:
 
 
 def average_effects(sums: Tensor, groups: Sequence[Any]) -> None:
-    """Each rank has added its own batch's means to the same sums, so their mean has all batches'."""
+    """Each rank has added its batch's means to the same sums, so their mean is one process's."""
     for group in groups:
         dist.all_reduce(sums.div_(dist.get_world_size(group)), group=group)
 

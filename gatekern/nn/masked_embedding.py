@@ -156,7 +156,7 @@ class Gated(nn.Module):
         return (logits > 0) & (steps > 0).unsqueeze(1)
 
     def _effects(self) -> Tensor:
-        """Each id's use and its K effects, for the ids of `_searched`. Zeros if none is measured."""
+        """Each id's use and its K effects, for the ids of `_searched`, or zeros if not measured."""
         sums = tensors.local(self.selected.beside(self.temperature)).abs()
         return sums * (sums > _ON) * self._measures
 
@@ -312,9 +312,9 @@ class MaskedEmbedding(Gated):
     """
 
     _tables = ("weight",)
-    # The last batch's masks and mean rows, until MultiFS takes them. It cannot work them out itself,
+    # The last batch's masks and mean rows, until MultiFS takes them. It cannot compute them,
     # because FSDP2 may gather the gates for this module's forward alone.
-    _for_effects: tuple[Any, Any] = None, None
+    _for_effects: tuple[Tensor, Tensor] | None = None
 
     def __init__(
         self,
@@ -376,7 +376,7 @@ class MaskedEmbedding(Gated):
             return_shared=return_shared,
             **self._gate_arguments(),
         )
-        if means is not None:
+        if means is not None and found[1] is not None:
             self._for_effects = found[1], means
         return self._with_penalties(found[0], return_penalties)
 

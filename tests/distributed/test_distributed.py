@@ -84,6 +84,7 @@ def life_cycle(model, wrap, part):
             if searching and step == 1:
                 model.snapshot()
         if searching:
+            found.append(model.state_dict()["embedding.selected._extra_state"].clone())
             found += [model.select({"user": 1}, keep=keep).kept for keep in (0.3, None, 9)]
             model.rewind()
         model.selection()

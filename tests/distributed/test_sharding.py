@@ -89,6 +89,10 @@ def every_model(folder):
             saved = moments["state"]["embedding.weight"]["row_sum"].full_tensor()
             assert_close(saved, single[1].state[single[0].embedding.weight]["row_sum"] * 6 / 8)
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / name)
+        if name == "FiBiNET":  # an unsharded optimizer's sums are brought into that unit
+            sharded[1].load_state_dict(single[1].state_dict())
+            again = get_state_dict(*sharded)[1]["state"]["embedding.weight"]["row_sum"]
+            assert_close(again.full_tensor(), saved)
     single = alone("POSO", torch.optim.SGD, {"lr": 0.1})
     sharded = shard(copy.deepcopy(single[0]), torch.optim.SGD, lr=0.1)
     for each in (single, sharded):

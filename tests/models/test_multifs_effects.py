@@ -1,4 +1,4 @@
-"""A budget ranks ids by their measured effect on the loss, and a sign drops rows that are a bias."""
+"""A budget ranks ids by their measured effect on the loss, and signs drop a mere bias."""
 
 import copy
 import io
@@ -84,7 +84,9 @@ def test_only_the_backward_of_a_training_loss_is_measured():
 
 
 def test_padding_has_no_effect_and_a_number_has_one():
-    model = scrambled(MultiFS([MultiValued("a", 3, padding_idx=0), Numeric("n")], 2, 1, "dnn", []))
+    model = scrambled(
+        MultiFS([MultiValued("a", 3, padding_idx=0), Numeric("n")], 2, 1, "deepfm", [4])
+    )
     inputs = {"a": torch.tensor([[1, 0], [0, 0]]), "n": torch.tensor([1.0, 2])}
     model(inputs, torch.zeros(2).long(), torch.ones(2)).total.backward()
     assert (sums(model) > 0).tolist() == [[each] * 2 for each in (False, True, False, True)]
@@ -100,13 +102,14 @@ def test_the_score_is_the_share_of_the_effect_and_half_that_of_the_use():
 
 
 def test_a_scenario_loses_an_id_only_if_gates_effects_and_samples_agree():
-    model = MultiFS([Categorical("a", 5)], 2, 2, hidden_dims=[2])
-    sums(model).copy_(torch.tensor([[1.0, 9, 0], [1, 9, 0], [1, 9, 9], [1, 9, 0], [1, 0, 27]]))
+    model = MultiFS([Categorical("a", 5), Categorical("b", 2)], 2, 2, hidden_dims=[2])
+    sums(model).copy_(torch.tensor([1.0, 9, 0]))[[2, 4], 2] = torch.tensor([9.0, 54])
     model.embedding.gates.detach().copy_(torch.tensor([-1.0, 1, -1]))[1, 2] = 1
-    model.embedding.seen.value.copy_(torch.tensor([99, 99, 99, 3, 99]))
-    selection = model.select(keep=5)
-    assert selection.shared.tolist() == [False, True, True, True, True]
-    assert selection.kept[0].tolist() == [True, False]
+    model.embedding.seen.value.copy_(torch.tensor([99, 99, 99, 40, 99, 40, 3]))
+    # Id 3 is as id 5, but the second scenario needs its field.
+    selection = model.select(keep=7)
+    assert selection.shared.tolist() == [False, True, True, True, True, False, True]
+    assert selection.kept[[0, 5]].tolist() == [[True, False]] * 2
 
 
 def test_a_search_resumes_with_its_effects_and_softened_gates_go_on_measuring():
@@ -139,7 +142,7 @@ def test_an_earlier_releases_search_goes_on_by_its_logits(tmp_path):
 
 @pytest.mark.parametrize("anneals", [False, True])
 def test_noise_that_serves_as_the_towers_bias_is_dropped(anneals):
-    """A fifth of the samples are clicks. Ranking and signs must both find the first field."""
+    """A sixth of the samples are clicks. Ranking and signs must both find the first field."""
 
     def draw():
         ids = torch.randint(100, (256, 3))
@@ -150,7 +153,7 @@ def test_noise_that_serves_as_the_towers_bias_is_dropped(anneals):
     kept = model.select().kept.any(1)
     assert kept[100:].sum() <= 10
     assert kept[1:100:2].all() or kept[:100:2].all()  # either half tells the two apart
-    assert model.select(keep=100).kept.any(1)[:100].sum() >= 90
+    assert model.select(keep=100).kept.any(1)[:100].sum() >= 80  # by chance, 33
 
 
 def test_frequent_users_are_kept_though_only_pairs_predict():

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from ...distributed import replicas, tensors
 from ...fields.lookup import constants
-from ...ops.common import without_autocast
 from ...runtime import tracing
 from ...runtime.layout import in_memory
 
@@ -51,8 +50,7 @@ def _add(sums: Tensor, grad: Tensor, loss_scale: Tensor, *batch: Any) -> None:
     """Both sums are means over a batch, so the mean of the ranks' sums is one process's."""
     masked, masks, means, rows, scenario, present = batch
     products = masked.detach().float().addcmul(masks, means, value=-1).mul_(grad)
-    with without_autocast(products):  # a product with ones is faster than a sum over so short an axis
-        effect = products @ products.new_ones(products.shape[2]) / loss_scale
+    effect = products.sum(2).div_(loss_scale)
     use = (loss_scale != 0) / max(rows.shape[0], 1) * (1 if present is None else present)
     # A scaled loss may overflow, and a backward from the logits alone has a loss scale of 0.
     effect, use = effect.abs_().nan_to_num_(0, 0).flatten(), use.expand_as(rows).flatten()

@@ -163,8 +163,8 @@ class MultiFS(FieldModel):
             rows, route.scenario, return_shared=with_shared, return_penalties=penalties
         )
         zero, table = None, self._table
-        (masks, means), table._for_effects = table._for_effects, (None, None)
-        if masks is not None and table.training:
+        if penalties is not False and table._for_effects and table.training:
+            (masks, means), table._for_effects = table._for_effects, None
             sums = table.selected.beside(table.temperature)
             both = effects.measured(embedded, masks, means, sums, route, fsdp_groups(table))
             embedded, zero = both[0], both[1]  # torch.fx cannot unpack
@@ -321,7 +321,7 @@ class MultiFS(FieldModel):
                 as out-of-vocabulary rows. A numeric field's id is 0.
             keep: a float share of the ids, or an int number of them, protected ones included.
                 Those stay whose measured effect on the loss is largest, and ids that never appeared
-                go first. Without `keep`, each logit's sign decides, and the penalties set the share.
+                go first. Without `keep`, each logit's sign decides, so the penalties set the share.
         """
         self._require("select", "search", "selected")
         self._snapshot.rewound = False

@@ -125,7 +125,10 @@ def select(
             raise ValueError(f"keep leaves room for {count} ids, and protect names {needed}")
         sums = table._effects().to(logits.device)
         if total(sums[:, 1:].count_nonzero()):
-            on = _by_effect(logits, sums, count, protected, steps, rows, total)
+            starts = rows.new_tensor(sorted({each.start for each in fields.values()}))
+            field = torch.bucketize(rows, starts, right=True) - 1
+            on = _hierarchy(logits, sums[:, 1:], steps, field, len(starts), total)
+            on &= _by_effect(sums, count, protected, steps, rows, total).unsqueeze(1)
         else:
             on = _by_logit(logits, table.temperature, count, protected, steps, rows, total)
     on[:, 0] |= protected
@@ -222,15 +225,9 @@ def _best(keys: Sequence[Tensor], count: int, total: Total) -> Tensor:
 
 
 def _by_effect(
-    logits: Tensor,
-    sums: Tensor,
-    count: int,
-    protected: Tensor,
-    steps: Tensor,
-    rows: Tensor,
-    total: Total,
+    sums: Tensor, count: int, protected: Tensor, steps: Tensor, rows: Tensor, total: Total
 ) -> Tensor:
-    """The gates of these `rows` that stay on if `count` ids of the whole table may keep any.
+    """Which of these `rows` are among the best `count` ids of the whole table.
 
     `sums` has each id's use and its effect in each scenario, as `effects` measures them.
 
@@ -238,23 +235,36 @@ def _by_effect(
 
     The second term is for rows that have not learned yet, or whose gates closed before they did.
     Protected ids stay, then seen ids by their score.
-
-    An id that stays is shared, unless its gates say that only some scenarios need it and the
-    effects agree. Gates alone would take most ids from a rare scenario, which has few samples with
-    which to outweigh the penalties.
     """
-    use, effect = sums[:, 0], sums[:, 1:]
     totals = total(sums.sum(0, dtype=torch.float64))
-    shares, whole = (totals[1:] / totals[1:].sum()).float(), effect.sum(1, keepdim=True)
-    scores = whole[:, 0] / totals[1:].sum() + use / totals[0] / 2
+    scores = sums[:, 1:].sum(1) / totals[1:].sum() + sums[:, 0] / totals[0] / 2
     tier = (2 * protected + (steps > 0)).to(torch.uint8)
-    chosen = _best([tier, _ordinal(scores), steps, -rows], count, total).unsqueeze(1)
-    opened = logits > 0
-    unneeded = ~opened[:, :1] & ~opened[:, 1:] & opened[:, 1:].any(1, keepdim=True)
-    unneeded &= effect < shares * whole / 4  # under a quarter of the scenario's usual part
-    unneeded &= steps.unsqueeze(1) * shares >= 10  # and not merely for want of samples
+    return _best([tier, _ordinal(scores), steps, -rows], count, total)
+
+
+def _hierarchy(
+    logits: Tensor, effect: Tensor, steps: Tensor, field: Tensor, fields: int, total: Total
+) -> Tensor:
+    """`[V, 1+K]`: the gates that each id has on if it stays. `field [V]` numbers the ids' fields.
+
+    An id is shared, unless its gates say that only some scenarios need it and the effects agree.
+    The gates of a rare id or a rare scenario close by chance, and following them would cost
+    accuracy and save no row.
+    """
+    by_field = effect.new_zeros(fields, effect.shape[1], dtype=torch.float64)
+    by_field = total(by_field.index_put_((field,), effect.double(), accumulate=True))
+    usual = (by_field.sum(0) / by_field.sum()).float()  # each scenario's part of all effects
+
+    def little(t: Tensor) -> Tensor:
+        return t < usual * t.sum(1, keepdim=True) / 4
+
+    shared, own = (logits > 0).split([1, effect.shape[1]], 1)
+    unneeded = ~shared & ~own & own.any(1, keepdim=True) & little(effect)
+    unneeded &= steps.unsqueeze(1) * usual >= 10
+    in_most_steps = 2 * steps >= _cut(steps, 1, total)
+    unneeded &= little(by_field)[field] | in_most_steps.unsqueeze(1)
     shared = ~unneeded.any(1, keepdim=True)
-    return torch.cat([shared, ~unneeded & (~shared | opened[:, 1:])], 1) & chosen
+    return torch.cat([shared, ~unneeded & (own | ~shared)], 1)
 
 
 def _by_logit(
@@ -266,7 +276,8 @@ def _by_logit(
     rows: Tensor,
     total: Total,
 ) -> Tensor:
-    """As `_by_effect`, for a search that measured no effects, such as an earlier release's.
+    """The gates of these `rows` that stay on if `count` ids of the whole table may keep any, after
+    a search that measured no effects, such as an earlier release's.
 
     Under Adam a logit shows how steadily an id helps, and not in how many samples. So a gate's
     score also has the log of its use:
