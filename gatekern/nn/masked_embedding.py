@@ -83,7 +83,7 @@ class Gated(nn.Module):
     """
 
     sparse = lazy_penalties = _selects = _measures = False
-    _mean_rows: Callable[[Tensor, Tensor], Tensor] | None = None  # as `effects.mean_rows`
+    _mean_rows: Callable[[Tensor, Tensor], Any] | None = None  # as `effects.mean_rows`
     _tables: tuple[str, ...] = ()
     selected: Any
     seen: Any
@@ -179,7 +179,7 @@ class Gated(nn.Module):
                 if isinstance(t, nn.Parameter):
                     t.requires_grad_(not hard).grad = None
         if self._hardness.is_meta:  # as load_state_dict(assign=True) leaves it
-            self._hardness = torch.empty_like(self.temperature)
+            self._hardness = self.temperature.new_empty(1)
         self._hardness.fill_(self._hard)
 
     def set_temperature(self, temperature: float) -> None:

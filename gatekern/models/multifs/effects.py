@@ -83,7 +83,7 @@ def measured(
 
 
 @tracing.leaf
-def mean_rows(blocks: tuple[tuple[int, ...], ...], weight: Tensor, ids: Tensor) -> Tensor:
+def mean_rows(blocks: tuple[tuple[int, ...], ...], weight: Tensor, ids: Tensor) -> Tensor | None:
     """`[1, N, D]`: for each column of `ids [B, N]`, the mean of 64 evenly spaced rows of its field.
 
     A field of one row, such as a number, gets zeros: that row is all that the field says.
@@ -91,6 +91,8 @@ def mean_rows(blocks: tuple[tuple[int, ...], ...], weight: Tensor, ids: Tensor) 
     Args:
         blocks: the fields' first rows in rising order, and their numbers of rows.
     """
+    if ids.dim() != 2:  # the caller is not MultiFS, and the ids are in no known field's column
+        return None
     starts, sizes = constants(blocks, ids.device)
     steps = torch.arange(_SAMPLED_ROWS, device=ids.device)
     sampled = starts.unsqueeze(1) + steps * sizes.unsqueeze(1) // _SAMPLED_ROWS
