@@ -272,7 +272,8 @@ def average_effects(sums: Tensor, groups: Sequence[Any]) -> None:
 
 def fsdp_groups(holder: Any) -> Sequence[Any]:
     """The process groups over which FSDP2 shards the holder's parameters, if it does."""
-    return () if holder._mesh is None else holder._mesh.get_all_groups()
+    under_fsdp = holder._mesh is not None and not is_sharded(holder.seen.value)  # and not `shard`
+    return holder._mesh.get_all_groups() if under_fsdp else ()
 
 
 def share_seen_under_fsdp(holder: Any) -> None:

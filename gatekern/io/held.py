@@ -78,7 +78,10 @@ class Snapshot(nn.ModuleDict):
         `torch.distributed.checkpoint` finds room in it for a stored snapshot."""
         if not self.taken:
             known = {name: t for name, t in tensors.items() if not nn.parameter.is_lazy(t)}
-            self._hold({name: torch.zeros_like(t) for name, t in known.items()})
+            # On the meta device there is nothing to fill, and `zeros_like` would import sympy.
+            self._hold(
+                {k: t.detach() if t.is_meta else torch.zeros_like(t) for k, t in known.items()}
+            )
         try:
             yield
         finally:

@@ -128,7 +128,6 @@ class Gated(nn.Module):
     @hard.setter
     def hard(self, hard: bool) -> None:
         if hard and not self._hard and self._selects:
-            replicas.share_pending(self)
             self._keep(self._open())
         elif not hard and self._measures:
             tensors.local(self.selected.value).copy_(self._effects())
@@ -342,7 +341,8 @@ class MaskedEmbedding(Gated):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        nn.init.normal_(self.weight, std=self.init_std)
+        if not self.weight.is_meta:  # where drawing would import sympy, and slow down `load`
+            nn.init.normal_(self.weight, std=self.init_std)
         if self.padding_idx is not None:
             self.weight[self.padding_idx :][:1] = 0  # `shard` resets an empty table
 

@@ -88,8 +88,8 @@ def attach(table: Gated, *layouts: nn.Module) -> None:
     Args:
         layouts: those of the table's fields, which the ranks compare if FSDP2 shards the table.
     """
-    table.selected = Held(torch.zeros_like(table.gates, dtype=torch.float32))
-    table.seen = Held(torch.zeros_like(table.gates[:, 0], dtype=torch.int32))
+    table.selected = Held(table.gates.new_zeros(table.gates.shape, dtype=torch.float32))
+    table.seen = Held(table.gates.new_zeros(len(table.gates), dtype=torch.int32))
     vars(table).update(_selects=True, _outer_layouts=layouts)
     table.register_load_state_dict_pre_hook(_read_older)
 
