@@ -394,7 +394,8 @@ def different_fields(rank, _):
 
 
 def adapting(rank, folder):
-    for check in (sparse_on_a_device, wrappers_are_found, different_fields):
+    # The ranks number their comparisons of fields, and a rank with no batch in `join` skips one.
+    for check in (different_fields, sparse_on_a_device, wrappers_are_found):
         check(rank, folder)
 
 
