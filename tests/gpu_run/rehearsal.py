@@ -9,12 +9,14 @@ from ptx import graphs
 
 from gatekern.models import poso
 from gatekern.models.multifs import routing
+from gatekern.nn import mlp
 from gatekern.runtime import selection
 
 ptx.install()
 selection.DEFAULT_CPU, selection._PREFERENCE["cpu"] = None, ("triton",)
 # As with a GPU's tensors, the models must not read the scenarios or the ids on the host.
 routing._must_wait, poso.tracing = torch.is_tensor, SimpleNamespace(mode=lambda: "trace")
+mlp._drifts = lambda _: False  # a GPU keeps PyTorch's BatchNorm
 vars(torch.cuda).update(graphs.STAND_INS)
 
 
