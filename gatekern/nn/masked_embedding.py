@@ -253,8 +253,9 @@ def _withhold_credit(
     gates would then stay open against the penalties, even if the field were noise. A part of a
     large batch is enough to estimate what that bias is worth.
     """
-    count = torch.sym_min(batch := ids.shape[0], _SAMPLES_FOR_CREDIT)
-    some = torch.arange(count, device=ids.device) * batch // (divisor := torch.sym_max(count, 1))
+    count: Any = torch.sym_min(batch := ids.shape[0], _SAMPLES_FOR_CREDIT)
+    divisor: Any = torch.sym_max(count, 1)
+    some = torch.arange(count, device=ids.device) * batch // divisor
     ids, means = ids[some], means * batch / divisor
     masks = mask_rows(means.new_ones(*ids.shape, 1), ids, scenario[some], gates, **options)
     pairs = zip(results, masks, strict=True) if options["return_shared"] else [(results, masks)]

@@ -396,6 +396,7 @@ def different_fields(rank, _):
 def adapting(rank, folder):
     # The ranks number their comparisons of fields, and a rank with no batch in `join` skips one.
     for check in (different_fields, sparse_on_a_device, wrappers_are_found):
+        torch.manual_seed(0)  # ranks that built different models have drawn different numbers
         check(rank, folder)
 
 

@@ -188,8 +188,8 @@ def test_a_model_without_a_file_is_refused_before_training(command, tmp_path, ca
 def test_multifs_under_torchrun_matches_one_process(command, tmp_path, under_torchrun):
     def arguments(name):
         files = [f"--json={tmp_path / name}.json", f"--compact={tmp_path / name}.pt"]
-        options = ["--model=multifs", "--batch-size=128", "--epochs=1", "--sparsity=3e-4"]
-        options += ["--lr=5e-3"]  # or no gate could close in so few steps
+        options = ["--model=multifs", "--epochs=1", "--sparsity=3e-4", "--lr=5e-3"]
+        options += ["--batch-size=64"]  # or hardly a gate would have the steps to close
         return "--data", tmp_path, "--plot", tmp_path / f"{name}.png", *files, *options
 
     generate(tmp_path)
