@@ -56,7 +56,6 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "shapes": lambda rows: report.times(_ops(rows, "shapes")),
     "batches": lambda rows: report.by_batch(_ops(rows, "batches")),
     "bfloat16": lambda rows: report.times(_ops(rows, "main", dtype="bfloat16")),
-    "serving": lambda rows: _with_setup(report.serving(rows), [r for r in rows if "p99" in r]),
     "requests": serving_tables.headlines,
     "request_times": lambda rows: _with_setup(
         serving_tables.times(rows), _of(rows, "serving.json")

@@ -247,23 +247,6 @@ def by_fields(rows: Rows) -> str:
     )
 
 
-def serving(rows: Rows) -> str:
-    return markdown(
-        [
-            {
-                "items": str(row["items"]) if who == "model" else "",
-                "run by": "the whole model, fused" if who == "model" else who,
-                "median, ms": _ms(seconds),
-                "99th percentile, ms": _ms(row["p99"].get(who)),
-                "speed-up over the whole model": _ratio(row["over_model"][who]),
-            }
-            for row in rows
-            if "p99" in row
-            for who, seconds in row["seconds"].items()
-        ]
-    )
-
-
 def _is_rival(who: str) -> bool:
     return who not in ("ours", "float32", PRODUCTS_ALONE) and not who.startswith("gatekern")
 
@@ -297,6 +280,5 @@ def everything(rows: Rows) -> str:
         times(ops),
         floors(ops),
         memory(ops),
-        serving(rows),
     )
     return "\n\n".join(filter(None, tables))
