@@ -286,7 +286,9 @@ def _masked(
             places = places.masked_fill(ids == padding, len(distinct))
         ids, options["padding_idx"] = places, -1
     results = masked_embedding(ids, scenario, weight, gates, sparse=sparse, **options)
-    if means is None or not (searching and torch.is_grad_enabled()):
+    # An exported program is only for its values, which what follows does not change.
+    learns = torch.is_grad_enabled() and tracing.mode() not in ("jit", "export")
+    if means is None or not (searching and learns):
         return results, None
     if lazy:
         _withhold_credit(results, means, ids, scenario, gates, **options)
