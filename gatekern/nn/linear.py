@@ -76,7 +76,8 @@ def worth_fusing(x: Tensor, weight: Tensor) -> bool:
     if not (isinstance(x, Tensor) and x.is_cpu and x.layout == torch.strided) or x.is_nested:
         return False
     units, inputs = weight.shape
-    narrow = inputs < routes.NARROWEST or (units < routes.NARROWEST and units != 1)
+    one_unit = units == 1 and tracing.mode() == "eager"  # a compiled graph keeps its own product
+    narrow = inputs < routes.NARROWEST or (units < routes.NARROWEST and not one_unit)
     if narrow or x.dim() < 2 or x.shape[-1] != weight.shape[1]:
         return False
     return x.is_floating_point() and may_skip(x.numel() // weight.shape[1], weight, x.dtype)
