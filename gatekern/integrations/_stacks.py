@@ -72,5 +72,5 @@ def _why_no_gain(linear: nn.Linear) -> str | None:
     if not _is_wide(linear):
         return f"its Linears have under {routes.NARROWEST} inputs or outputs, too few to gain"
     if not may_skip(routes.SMALLEST, weight := linear.weight, weight.dtype):
-        return f"it is {weight.dtype} on {weight.device}, and only a CPU's float32 products gain"
+        return f"it is {weight.dtype} on {weight.device}, and only a CPU's products gain"
     return None
