@@ -66,7 +66,8 @@ class Route:
         whole, parts = self.lookup.pool(shared), self.split(vectors)
         ids: list[Any] = [None] * len(parts)
         if self.ids is not None:  # an id has a second vector where its scenario's own gate masks it
-            own_ids = 2 * self.ids + (vectors != shared).any(2)
+            distance = (vectors.detach() - shared.detach()).abs_().sum(2)  # faster than `any`
+            own_ids = 2 * self.ids + (distance != 0)
             ids = [torch.cat([2 * self.ids, own]) for own in own_ids.split(self.counts)]
         return [Embedded(torch.cat([whole, x.vectors]), ids[k]) for k, x in enumerate(parts)]
 
