@@ -48,7 +48,7 @@ def senet(draw: Draw) -> Build:
         cases.squeeze_excite_case,
         *(draw.batch(f * d + r, 2 * f * r), f, d, r),
         bias=draw.flag(),
-        squeeze=draw.choice(squeeze_excite.SQUEEZES),
+        squeeze=draw.choice(list(squeeze_excite.SQUEEZES)),
         activation=draw.choice(squeeze_excite.ACTIVATIONS),
     )
 

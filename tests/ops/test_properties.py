@@ -63,7 +63,7 @@ OPS = {
         se,
         *(batch, size, size, size),
         bias=flag,
-        squeeze=one_of(squeeze_excite.SQUEEZES),
+        squeeze=one_of(list(squeeze_excite.SQUEEZES)),
         activation=one_of(squeeze_excite.ACTIVATIONS),
         return_gates=flag,
     ),
