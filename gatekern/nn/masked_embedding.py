@@ -122,7 +122,12 @@ class Gated(nn.Module):
 
     @property
     def hard(self) -> bool:
-        """Whether each gate is 0 or 1, by the sign of its logit. Hard gates are frozen."""
+        """Whether the search is over, so that each gate is fixed at 0 or 1. You may set it.
+
+        True opens the gates whose logits are positive, closes the others, and freezes `gates` and
+        `threshold`. A module that ends its search with `select` also closes the gates of ids that
+        it never trained on. False resumes the search.
+        """
         return self._hard
 
     @hard.setter
@@ -182,7 +187,24 @@ class Gated(nn.Module):
         self._hardness.fill_(self._hard)
 
     def set_temperature(self, temperature: float) -> None:
-        """Call it between steps. A new value recompiles nothing."""
+        """Sets the factor on the gates' logits. Raising it pushes each gate shut or fully open.
+
+        Call it between training steps, and not between a forward and its backward. A new value
+        causes no recompilation, and a captured CUDA graph follows it.
+
+        Args:
+            temperature: A positive number. A search usually raises it from 1 to about 100.
+
+        Raises:
+            ValueError: If the temperature is not positive.
+
+        Example:
+            >>> table = gatekern.nn.MaskedEmbedding(1000, 16, num_scenarios=3)
+            >>> for epoch in range(1, 5):
+            ...     table.set_temperature(100 ** (epoch / 4))  # and then train for an epoch
+            >>> table.temperature
+            tensor([100.])
+        """
         check_positive(temperature=temperature)
         self.temperature.fill_(temperature)
 
@@ -298,19 +320,57 @@ def _masked(
 
 
 class MaskedEmbedding(Gated):
-    """An embedding table that learns which ids each of `num_scenarios` scenarios needs.
+    """An embedding table that learns which ids each scenario needs. This is MultiFS's table.
 
-    Every gate starts at exactly 1: soft gates are scaled by `1 / sigmoid(init_logit)`. Raise the
-    temperature with `set_temperature` during the search. Then set `hard = True`, and each gate is
-    0 or 1 by the sign of its logit, and frozen. Both are saved in the `state_dict`.
+    Every id has a gate s that the scenarios share, and a gate o for each scenario. For id i in a
+    sample of scenario k, `gatekern.masked_embedding` computes:
 
-    `gates`, `threshold` and `temperature` stay float32 when the model is cast to half precision,
-    in which their small updates would round away.
+        s = scale * sigmoid(temperature * gates[i, 0])
+        o = scale * sigmoid(temperature * gates[i, 1 + k])
+        result = (s if s > threshold else o) * weight[i]
+
+    `scale` is `1 / sigmoid(init_logit)`, so every gate starts at 1. Training has two phases:
+
+    1. Search. Add the penalties of `forward` to the loss, and raise the temperature step by step
+       with `set_temperature`. The gates that the loss does not need then close.
+    2. Retrain. Set `hard = True`, which fixes each gate at 1 if its logit is positive and otherwise
+    at
+       0. The mask is then `max(s, o)`. An open gate falls from about `scale` to 1, so the model
+       needs more training.
+
+    The `state_dict` records the temperature, the scale and `hard`. `gatekern.models.MultiFS` is a
+    whole model that runs both phases, and can then drop the unused rows.
+
+    Args:
+        num_embeddings: The number of ids, V.
+        embedding_dim: The width of each embedding, D.
+        num_scenarios: The number of scenarios, K.
+        init_std: The standard deviation of the normal distribution that `weight` is drawn from.
+        init_logit: The first value of every gate's logit.
+        init_threshold: The first value of the learnt threshold. Under 1, every id starts with its
+            shared gate as its mask.
+        padding_idx: An id that gives zeros and no gradient, or None. A negative one counts from V.
+        sparse: Whether the gradient of `weight` is sparse, as in `nn.Embedding`. The gradient of
+            `gates` is always dense.
+        device: Where to create the parameters.
+        dtype: The dtype of `weight`. The gates, threshold and temperature stay at least float32,
+            also after a cast to half precision, where their small updates would round away.
+
+    Attributes:
+        weight: The table, `[V, D]`.
+        gates: The gates' logits, `[V, 1 + K]`.
+        threshold: The learnt threshold, `[1]`.
+        temperature: A buffer, `[1]`, that starts at 1.
 
     Example:
         >>> table = gatekern.nn.MaskedEmbedding(1000, 16, num_scenarios=3)
-        >>> table(torch.randint(1000, (32, 39)), torch.randint(3, (32,))).shape
+        >>> ids, scenario = torch.randint(1000, (32, 39)), torch.randint(3, (32,))
+        >>> table.set_temperature(10)  # during the search
+        >>> table(ids, scenario).shape
         torch.Size([32, 39, 16])
+        >>> table.hard = True  # after the search
+        >>> table.gates.requires_grad
+        False
     """
 
     _tables = ("weight",)
@@ -357,11 +417,30 @@ class MaskedEmbedding(Gated):
         *,
         return_penalties: bool = False,
     ) -> Any:
-        """`[B, ..., D]`, or a tuple that goes on with what else is asked for.
+        """Looks up the ids, and multiplies each embedding by its mask in the sample's scenario.
 
-        `return_shared` adds the rows masked by the shared gate alone. `return_penalties` adds the
-        two results of `gate_penalties`, on unscaled sigmoids. They belong in forward because FSDP
-        gathers the gates only there.
+        Args:
+            ids: The rows to look up, `[B, ...]`, int32 or int64, in `[0, num_embeddings)`.
+            scenario: Each sample's scenario, `[B]`, int32 or int64, in `[0, num_scenarios)`.
+            return_shared: Whether to return the embeddings masked by the shared gate alone too.
+            return_penalties: Whether to return the results of `gatekern.gate_penalties` too, on the
+                whole table's gates with a scale of 1. They come from `forward` because FSDP gathers
+                the gates only during that call.
+
+        Returns:
+            The masked embeddings, `[B, ..., embedding_dim]`. If more is asked for, a tuple that
+            starts with them. `return_shared` adds a tensor of the same shape. `return_penalties`
+            then adds the L1 penalties, `[1 + num_scenarios]`, and the scalar orthogonality penalty.
+
+        Raises:
+            IndexError: If an id or a scenario is out of range. On a GPU this is a device assertion.
+
+        Example:
+            >>> table = gatekern.nn.MaskedEmbedding(1000, 16, num_scenarios=3)
+            >>> ids, scenario = torch.randint(1000, (32, 39)), torch.randint(3, (32,))
+            >>> rows, l1, orthogonality = table(ids, scenario, return_penalties=True)
+            >>> task_loss = rows.square().mean()  # in place of your model's loss
+            >>> (task_loss + 1e-6 * l1.sum() + 1e-6 * orthogonality).backward()
         """
         weight = replicas.for_sparse_lookup(self.weight) if self.sparse else self.weight
         means = None

@@ -53,20 +53,37 @@ def run_layers(modules: Sequence[Any], x: Any, rectified: bool = False) -> Tenso
 
 
 class MLP(nn.Sequential):
-    """An `nn.Sequential` that runs each `nn.Linear` next to a ReLU as a `dense_layer`.
+    """An `nn.Sequential` that is faster on a CPU, because it skips the zeros that a ReLU makes.
 
-    It takes any modules, and has the keys that `nn.Sequential` would. A module with a hook, or any
-    but the stock one, is called as usual. So is every module where nothing could be skipped: on a
-    GPU, or in a small batch.
+    Each `nn.Linear` next to an `nn.ReLU` runs as a `gatekern.dense_layer`. The results are those of
+    `nn.Sequential`, up to rounding, and the `state_dict` has the same keys. To convert a stack that
+    you have, write `MLP(*stack)`, which shares its modules.
+
+    Every other module is called as usual. So is a Linear that has a hook or is of a subclass, and
+    any Linear that would gain nothing: on a GPU, in an exported graph, or with under 256 rows, 96
+    inputs, 96 outputs or 10^8 multiply-adds. A Linear with one output, which PyTorch would run on
+    one thread, needs only 2^18 multiply-adds, except under `torch.compile`.
+
+    Args:
+        *args: The modules, in order, or one `OrderedDict` of them.
 
     Example:
         >>> from torch import nn
-        >>> mlp = gatekern.nn.MLP(nn.Linear(100, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 1))
-        >>> mlp(torch.randn(32, 100)).shape
-        torch.Size([32, 1])
+        >>> stack = nn.Sequential(nn.Linear(624, 400), nn.ReLU(), nn.Linear(400, 1))
+        >>> mlp, x = gatekern.nn.MLP(*stack), torch.randn(512, 624)
+        >>> torch.allclose(mlp(x), stack(x), atol=1e-5)
+        True
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Applies the modules in turn.
+
+        Args:
+            input: What the first module takes, such as `[B, ..., in_features]` for a Linear.
+
+        Returns:
+            The last module's output, such as `[B, ..., out_features]` for a Linear.
+        """
         if not is_scripting():
             return run_layers(list(self), input)
         for module in self:

@@ -74,20 +74,30 @@ def _gated(h: Tensor, z: Tensor, group: Tensor | None, scale: float, activation:
 
 
 class POSOGate(nn.Module):
-    """`scale * sigmoid(MLP(code)) * activation(h)`, where the MLP has one hidden ReLU layer.
+    """Scales each hidden unit by a gate that depends on the kind of user. This is POSO's gate.
 
-    `h` is `[B, ..., features]`, and its middle dimensions share the gate. `code` is
-    `[B, code_dim]`. With `group [B]` it is `[G, code_dim]`, one row per user group, and the MLP
-    runs G times, not B. A `code` or a `group` with one row serves all. `hidden_dim` defaults to
-    `features`.
+        result = scale * sigmoid(MLP(code)) * activation(h)
 
-    With `context_dim`, the MLP also reads `context [B, context_dim]`, detached: PEPNet's gate,
-    which sees the main embeddings without training them. It then runs once per sample.
+    The MLP has one hidden ReLU layer. Its input is the personalisation code: a few features, such
+    as an embedding of "is a new user", that a model would ignore if they were mixed in with the
+    rest.
+
+    Args:
+        code_dim: The width of the code.
+        features: The width of h, which has one gate for each unit.
+        hidden_dim: The width of the MLP's hidden layer. None means `features`.
+        context_dim: The width of `context`, or 0 for none. The MLP reads it beside the code,
+            without training it. That gives PEPNet's gate, whose context is the model's main
+            embeddings.
+        scale: The value of a gate that is fully open. With 2, a logit of 0 multiplies by 1.
+        activation: "identity", "relu", "sigmoid", "tanh", "gelu" or "silu".
+        device: Where to create the parameters.
+        dtype: The parameters' dtype.
 
     Example:
         >>> gate = gatekern.nn.POSOGate(code_dim=8, features=64)
-        >>> codes, is_new_user = torch.randn(2, 8), torch.randint(2, (32,))
-        >>> gate(torch.randn(32, 64), codes, group=is_new_user).shape
+        >>> codes, is_new_user = torch.nn.Embedding(2, 8), torch.randint(2, (32,))
+        >>> gate(torch.randn(32, 64), codes.weight, group=is_new_user).shape
         torch.Size([32, 64])
     """
 
@@ -125,12 +135,60 @@ class POSOGate(nn.Module):
     def sample_logits(
         self, batch: int, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
     ) -> Tensor:
-        """Each sample's gate before its sigmoid, `[batch, features]`."""
+        """Computes each sample's gate before its sigmoid, to inspect it or to pass it to an op.
+
+        Args:
+            batch: The number of samples, B.
+            code: The gate's input, `[B, code_dim]`, or one row for the whole batch. With `group`,
+                it has one row for each group.
+            group: Each sample's row of `code`, `[B]`, or `[1]` for the whole batch. Without
+                `context`, the gate's MLP then runs once for each group, and not once for each
+                sample.
+            context: More input for the gate, `[B, context_dim]`, which gets no gradient from it. It
+                is required if `context_dim` is not 0.
+
+        Returns:
+            The logits, `[B, features]`.
+
+        Example:
+            >>> gate = gatekern.nn.POSOGate(code_dim=8, features=64)
+            >>> codes, is_new_user = torch.randn(2, 8), torch.randint(2, (32,))
+            >>> gates = gate.scale * gate.sample_logits(32, codes, is_new_user).sigmoid()
+            >>> gates.shape
+            torch.Size([32, 64])
+        """
         return _per_sample(batch, *self._logits(batch, code, group, context))
 
     def forward(
         self, h: Tensor, code: Tensor, group: Tensor | None = None, context: Tensor | None = None
     ) -> Tensor:
+        """Applies the activation to h, and multiplies it by each sample's gate.
+
+        Args:
+            h: The values to gate, `[B, ..., features]`. Any middle dimensions share the sample's
+                gate.
+            code: The gate's input, `[B, code_dim]`, or one row for the whole batch. With `group`,
+                it has one row for each group.
+            group: Each sample's row of `code`, `[B]`, or `[1]` for the whole batch. Without
+                `context`, the gate's MLP then runs once for each group, and not once for each
+                sample.
+            context: More input for the gate, `[B, context_dim]`, which gets no gradient from it. It
+                is required if `context_dim` is not 0.
+
+        Returns:
+            The gated values, with the shape of h.
+
+        Raises:
+            ValueError: If `code` has the wrong shape, or `context` does not match `context_dim`.
+            IndexError: If `group` names a row that `code` lacks. On a GPU this is a device
+                assertion.
+
+        Example:
+            >>> gate = gatekern.nn.POSOGate(code_dim=8, features=64, context_dim=128)
+            >>> h, code, embeddings = torch.randn(32, 64), torch.randn(32, 8), torch.randn(32, 128)
+            >>> gate(h, code, context=embeddings).shape
+            torch.Size([32, 64])
+        """
         z, group = self._logits(_batch_of(h), code, group, context)
         return _gated(h, z, group, self.scale, self.activation)
 
@@ -152,15 +210,33 @@ def for_mixture(
 
 
 class POSOMLP(nn.Module):
-    """An MLP whose every layer is `scale * gate(code) * activation(W x + b)`, with its own gate.
+    """An MLP in which each layer's units are scaled by a gate that depends on the kind of user.
 
-    `code`, `group` and `context` are as in `POSOGate`. The result is `[B, ..., hidden_dims[-1]]`.
-    `activation` is one of `gate_multiply`'s, or "prelu" with a learned slope for each unit.
-    `batch_norm` normalises `W x + b` over all but the last dimension.
+    Each layer has its own `POSOGate`, whose small MLP reads the personalisation code:
+
+        x = dropout(scale * sigmoid(gate_mlp(code)) * activation(Linear(x)))
+
+    The last layer is activated and gated like the others, so add your own Linear to get a logit.
+
+    Args:
+        in_features: The width of the input.
+        hidden_dims: The width of each layer. There must be at least one.
+        code_dim: The width of the personalisation code: the few features, such as an embedding of
+            "is a new user", that drive the gates.
+        context_dim: The width of `context`, which the gates read beside the code, or 0 for none.
+        gate_hidden_dim: The hidden width of each gate's MLP. None means the width of its layer.
+        scale: The value of a gate that is fully open. With 2, a logit of 0 multiplies by 1.
+        activation: One of "identity", "relu", "sigmoid", "tanh", "gelu", "silu", or "prelu"
+            with a learnt slope for each unit.
+        batch_norm: Whether a BatchNorm comes between each Linear and its activation. Its statistics
+            span all but the last dimension.
+        dropout: The probability of dropping a unit, after each layer's gate.
+        device: Where to create the parameters.
+        dtype: The parameters' dtype.
 
     Example:
         >>> mlp = gatekern.nn.POSOMLP(in_features=128, hidden_dims=[64, 32], code_dim=8)
-        >>> mlp(torch.randn(32, 128), torch.randn(32, 8)).shape
+        >>> mlp(torch.randn(32, 128), code=torch.randn(32, 8)).shape
         torch.Size([32, 32])
     """
 
@@ -212,6 +288,31 @@ class POSOMLP(nn.Module):
         group: Tensor | None = None,
         context: Tensor | None = None,
     ) -> Tensor:
+        """Runs x through the gated layers.
+
+        Args:
+            x: The input, `[B, ..., in_features]`. Any middle dimensions share the sample's gates.
+            code: The gates' input, `[B, code_dim]`, or one row for the whole batch. With `group`,
+                it has one row for each group.
+            group: Each sample's row of `code`, `[B]`, or `[1]` for the whole batch. Without
+                `context`, a gate's MLP then runs once for each group, and not once for each sample.
+            context: More input for the gates, `[B, context_dim]`, which gets no gradient from them.
+                It is required if `context_dim` is not 0.
+
+        Returns:
+            The last layer's output, `[B, ..., hidden_dims[-1]]`.
+
+        Raises:
+            ValueError: If `code` has the wrong shape, or `context` does not match `context_dim`.
+            IndexError: If `group` names a row that `code` lacks. On a GPU this is a device
+                assertion.
+
+        Example:
+            >>> mlp = gatekern.nn.POSOMLP(in_features=128, hidden_dims=[64, 32], code_dim=8)
+            >>> codes, is_new_user = torch.nn.Embedding(2, 8), torch.randint(2, (32,))
+            >>> mlp(torch.randn(32, 128), codes.weight, group=is_new_user).shape
+            torch.Size([32, 32])
+        """
         rectified = False  # whether x comes straight from a gated ReLU
         layer: Any
         gate: Any

@@ -64,17 +64,39 @@ def _attend(
 
 
 class POSOAttention(nn.Module):
-    """Per head, `scale * softmax(Q (G_k * K)^T / sqrt(d)) sum_i g_i V_i`. Gives `[B, embed_dim]`.
+    """Multi-head attention of one query over a user's history, gated by the kind of user.
 
-    Q projects `query [B, query_dim]` and is not gated. K and the `num_values` V_i project
-    `history [B, L, history_dim]`. The key gate G_k is element-wise and the same along the history.
-    Each head has one scalar gate g_i per value projection. `padding_mask [B, L]` is True where the
-    history is padding, and an empty history gives zeros. `code`, `group` and `context` are as in
-    `POSOGate`.
+    Q is a projection of the query. K and the `num_values` values V_i are projections of the
+    history. Two small MLPs compute gates from the personalisation code. For each head of width d:
+
+        key_gate = sigmoid(key_mlp(code))           # one for each of the d units
+        g = scale * sigmoid(value_mlp(code))        # one for each V_i
+        result = softmax(Q @ (key_gate * K).T / sqrt(d)) @ sum_i(g[i] * V_i)
+
+    The heads' results are joined, with no output projection. The layer applies the key and value
+    weights to the query and to the attention's result, so it never projects the whole history.
+
+    Args:
+        query_dim: The width of the query, such as the candidate item's embedding.
+        history_dim: The width of each item in the history.
+        embed_dim: The width of the result, which is `num_heads * d`.
+        num_heads: The number of heads.
+        code_dim: The width of the personalisation code: the few features, such as an embedding of
+            "is a new user", that drive the gates.
+        num_values: The number of value projections that each head mixes.
+        context_dim: The width of `context`, which the gates read beside the code, or 0 for none.
+        gate_hidden_dim: The hidden width of the gates' two MLPs. None means `embed_dim`.
+        scale: The value of a fully open gate on a V_i. The key gate has no scale.
+        device: Where to create the parameters.
+        dtype: The parameters' dtype.
+
+    Raises:
+        ValueError: If `num_heads` does not divide `embed_dim`.
 
     Example:
         >>> attention = gatekern.nn.POSOAttention(24, 16, embed_dim=32, num_heads=4, code_dim=8)
-        >>> attention(torch.randn(5, 24), torch.randn(5, 20, 16), torch.randn(5, 8)).shape
+        >>> item, history, code = torch.randn(5, 24), torch.randn(5, 20, 16), torch.randn(5, 8)
+        >>> attention(item, history, code).shape
         torch.Size([5, 32])
     """
 
@@ -128,6 +150,34 @@ class POSOAttention(nn.Module):
         padding_mask: Tensor | None = None,
         context: Tensor | None = None,
     ) -> Tensor:
+        """Summarises each sample's history, by attention from its query.
+
+        Args:
+            query: One query for each sample, `[B, query_dim]`.
+            history: Each sample's L items, `[B, L, history_dim]`.
+            code: The gates' input, `[B, code_dim]`, or one row for the whole batch. With `group`,
+                it has one row for each group.
+            group: Each sample's row of `code`, `[B]`, or `[1]` for the whole batch. Without
+                `context`, a gate's MLP then runs once for each group, and not once for each sample.
+            padding_mask: A bool tensor, `[B, L]`, that is True where the history is padding.
+            context: More input for the gates, `[B, context_dim]`, which gets no gradient from them.
+                It is required if `context_dim` is not 0.
+
+        Returns:
+            The summaries, `[B, embed_dim]`. A history that is all padding gives zeros.
+
+        Raises:
+            ValueError: If an input has the wrong shape, or `context` does not match `context_dim`.
+            IndexError: If `group` names a row that `code` lacks. On a GPU this is a device
+                assertion.
+
+        Example:
+            >>> attention = gatekern.nn.POSOAttention(24, 16, embed_dim=32, num_heads=4, code_dim=8)
+            >>> item, history, code = torch.randn(3, 24), torch.randn(3, 20, 16), torch.randn(3, 8)
+            >>> padding = torch.arange(20) >= torch.tensor([[20], [7], [0]])  # the three lengths
+            >>> attention(item, history, code, padding_mask=padding).any(1)
+            tensor([ True,  True, False])
+        """
         query, heads = _checked(query, history, padding_mask, self.query, self.key), self.num_heads
         q = self.key_gate(self.query(query), code, group, context=context)
         values = _attend(q, history, padding_mask, self.key, self.value, heads)

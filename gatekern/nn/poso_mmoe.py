@@ -52,16 +52,38 @@ def _at_once(experts: Sequence[Any], x: Tensor | Embedded) -> Tensor:
 
 
 class POSOMMoE(nn.Module):
-    """`out_t = scale * sum_i g_i * softmax(W_t x)_i * expert_i(x)`, as `[B, T, expert_dims[-1]]`.
+    """A multi-task mixture of experts (MMoE), with a gate on each expert for the kind of user.
 
-    Each expert is an MLP with one scalar gate g_i, which the tasks share. Put each task's own
-    tower on `out[:, t]`. `code`, `group` and `context` are as in `POSOGate`. The experts'
-    `activation`, `batch_norm` and `dropout` are as in `POSOMLP`.
+    Each expert is an MLP. Task t weights the experts by its own softmax, and all tasks share the
+    gates, which a small MLP computes from the personalisation code:
+
+        gates = scale * sigmoid(gate_mlp(code))                                 # [B, num_experts]
+        result[:, t] = sum_e(gates[:, e] * softmax(W_t @ x)[:, e] * expert_e(x))
+
+    The gated weights are not renormalised. Put each task's own tower on `result[:, t]`.
+
+    Args:
+        in_features: The width of the input.
+        expert_dims: The width of each of an expert's layers. There must be at least one.
+        num_experts: The number of experts.
+        num_tasks: The number of tasks.
+        code_dim: The width of the personalisation code: the few features, such as an embedding of
+            "is a new user", that drive the gates.
+        context_dim: The width of `context`, which the gates read beside the code, or 0 for none.
+        gate_hidden_dim: The hidden width of the gates' MLP.
+        scale: The value of a gate that is fully open. With 2, a logit of 0 multiplies by 1.
+        activation: What follows each of an expert's Linears: "identity", "relu", "sigmoid", "tanh",
+            "gelu", "silu", or "prelu" with a learnt slope for each unit.
+        batch_norm: Whether a BatchNorm comes between each of those Linears and its activation.
+        dropout: The probability of dropping a unit, after each of those activations.
+        device: Where to create the parameters.
+        dtype: The parameters' dtype.
 
     Example:
-        >>> mmoe = gatekern.nn.POSOMMoE(128, [64, 32], num_experts=8, num_tasks=3, code_dim=8)
-        >>> mmoe(torch.randn(5, 128), torch.randn(5, 8)).shape
-        torch.Size([5, 3, 32])
+        >>> mmoe = gatekern.nn.POSOMMoE(128, [64, 32], num_experts=8, num_tasks=2, code_dim=8)
+        >>> for_clicks, for_likes = mmoe(torch.randn(5, 128), code=torch.randn(5, 8)).unbind(1)
+        >>> for_clicks.shape
+        torch.Size([5, 32])
     """
 
     def __init__(
@@ -102,6 +124,32 @@ class POSOMMoE(nn.Module):
         group: Tensor | None = None,
         context: Tensor | None = None,
     ) -> Tensor:
+        """Runs the experts on x, and mixes their outputs for each task.
+
+        Args:
+            x: The input, `[B, in_features]`.
+            code: The gates' input, `[B, code_dim]`, or one row for the whole batch. With `group`,
+                it has one row for each group.
+            group: Each sample's row of `code`, `[B]`, or `[1]` for the whole batch. Without
+                `context`, a gate's MLP then runs once for each group, and not once for each sample.
+            context: More input for the gates, `[B, context_dim]`, which gets no gradient from them.
+                It is required if `context_dim` is not 0.
+
+        Returns:
+            Each task's mixture, `[B, num_tasks, expert_dims[-1]]`.
+
+        Raises:
+            ValueError: If `code` has the wrong shape, or `context` does not match `context_dim`.
+            IndexError: If `group` names a row that `code` lacks. On a GPU this is a device
+                assertion.
+
+        Example:
+            >>> mmoe = gatekern.nn.POSOMMoE(128, [64], 8, num_tasks=3, code_dim=8, context_dim=128)
+            >>> codes, is_new_user = torch.nn.Embedding(2, 8), torch.randint(2, (32,))
+            >>> x = torch.randn(32, 128)
+            >>> mmoe(x, codes.weight, group=is_new_user, context=x).shape
+            torch.Size([32, 3, 64])
+        """
         rows, every = _checked(flat(x), self.tasks), list(self.experts)
         if self.training and _start_alike(every):  # in eval mode, batches are too small to gain
             experts = _at_once(every, x)

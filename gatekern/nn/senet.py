@@ -48,16 +48,30 @@ def _flattened(x: Tensor, num_fields: int, embedding_dim: int) -> Tensor:
 
 
 class SENet(nn.Module):
-    """FiBiNET's squeeze-excite layer, `[B, F, D]` to `[B, F, D]`.
+    """FiBiNET's squeeze-excite layer, which multiplies each field's embedding by a learnt gate.
 
-    The hidden width is `max(1, int(num_fields / reduction_ratio))`, and the ratio may be under 1.
-    The gates are sigmoids, as the paper's `activation="relu"` can die and zero a field for good.
-    Unless you name one, a checkpoint brings its own, which under 0.1.0 was ReLU.
+        gates = activation(expand(relu(reduce(squeeze(x over D)))))     # [B, F]
+        result = gates[..., None] * x
+
+    `reduce` and `expand` are the layer's two Linears, and `gatekern.squeeze_excite` does the work.
+
+    Args:
+        num_fields: The number of fields, F.
+        reduction_ratio: Sets the width between the two Linears to
+            `max(1, int(num_fields / reduction_ratio))`. It may be under 1.
+        squeeze: How each embedding becomes one number: "mean", "sum" or "max".
+        activation: "sigmoid", "relu" or "identity". None means "sigmoid", because the paper's ReLU
+            gates can get stuck at 0 and shut a field off for good. With None, `load_state_dict`
+            also adopts the default of the release that wrote the checkpoint, which in 0.1.0 was
+            "relu". It raises if the two activations differ and either one was chosen by name.
+        bias: Whether the two Linears have biases.
+        device: Where to create the parameters.
+        dtype: The parameters' dtype.
 
     Example:
         >>> senet = gatekern.nn.SENet(num_fields=39)
-        >>> senet.importances(torch.randn(32, 39, 16)).shape
-        torch.Size([32, 39])
+        >>> senet(torch.randn(32, 39, 16)).shape
+        torch.Size([32, 39, 16])
     """
 
     _version = 2  # PyTorch stores this in a state_dict. Under 1, the default was ReLU.
@@ -86,6 +100,14 @@ class SENet(nn.Module):
         self.expand = nn.Linear(reduced, num_fields, bias, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Multiplies each field's embedding by its gate.
+
+        Args:
+            x: The field embeddings, `[B, num_fields, D]`.
+
+        Returns:
+            The reweighted embeddings, with the shape of x.
+        """
         return _reweight(x, self.reduce, self.expand, self.squeeze, self.activation, False)
 
     def _excitation(self) -> Excitation | None:
@@ -94,7 +116,19 @@ class SENet(nn.Module):
 
     @torch.no_grad()
     def importances(self, x: Tensor) -> Tensor:
-        """The gate on each field of each sample, `[B, F]`."""
+        """Computes the gates that `forward` would apply, to show which fields the model relies on.
+
+        Args:
+            x: The field embeddings, `[B, num_fields, D]`.
+
+        Returns:
+            Each sample's gate on each field, `[B, num_fields]`, with no gradient.
+
+        Example:
+            >>> senet = gatekern.nn.SENet(num_fields=39)
+            >>> mean_gates = senet.importances(torch.randn(32, 39, 16)).mean(0)
+            >>> strongest_fields = mean_gates.topk(5).indices
+        """
         return _reweight(x, self.reduce, self.expand, self.squeeze, self.activation, True)[1]
 
     def get_extra_state(self) -> Tensor:
@@ -126,10 +160,23 @@ class SENet(nn.Module):
 
 
 class OneLayerSENet(nn.Module):
-    """Reweights each field by `sigmoid(BatchNorm(Linear(flatten(x))))`, `[B, F, D]` to the same.
+    """Multiplies each field's embedding by a gate that one Linear computes from all the embeddings.
+
+        gates = sigmoid(BatchNorm(Linear(x.flatten(1))))    # [B, F]
+        result = gates[..., None] * x
+
+    Unlike `SENet`, it reads the whole embeddings, and does not first squeeze each to one number.
+    Like any `nn.BatchNorm1d`, it needs at least two samples in training mode.
+
+    Args:
+        num_fields: The number of fields, F.
+        embedding_dim: The width of each embedding, D.
+        device: Where to create the parameters.
+        dtype: The parameters' dtype.
 
     Example:
-        >>> gatekern.nn.OneLayerSENet(39, 16)(torch.randn(32, 39, 16)).shape
+        >>> senet = gatekern.nn.OneLayerSENet(num_fields=39, embedding_dim=16)
+        >>> senet(torch.randn(32, 39, 16)).shape
         torch.Size([32, 39, 16])
     """
 
@@ -153,11 +200,31 @@ class OneLayerSENet(nn.Module):
         return self.linear(_flattened(x, self.num_fields, self.embedding_dim))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Multiplies each field's embedding by its gate.
+
+        Args:
+            x: The field embeddings, `[B, num_fields, embedding_dim]`.
+
+        Returns:
+            The reweighted embeddings, with the shape of x.
+        """
         return gate_multiply(x, self.norm(self._scores(x)).unsqueeze(2), scale=1.0)
 
     @torch.no_grad()
     def importances(self, x: Tensor) -> Tensor:
-        """The gates that `forward` would apply, `[B, F]`. The running statistics do not move."""
+        """Computes the gates that `forward` would apply, without moving the running statistics.
+
+        Args:
+            x: The field embeddings, `[B, num_fields, embedding_dim]`.
+
+        Returns:
+            Each sample's gate on each field, `[B, num_fields]`, with no gradient.
+
+        Example:
+            >>> senet = gatekern.nn.OneLayerSENet(num_fields=39, embedding_dim=16).eval()
+            >>> mean_gates = senet.importances(torch.randn(32, 39, 16)).mean(0)
+            >>> strongest_fields = mean_gates.topk(5).indices
+        """
         norm = self.norm
         if not is_plain(norm, nn.BatchNorm1d, nn.SyncBatchNorm):
             copies = {name: t.clone() for name, t in norm.named_buffers()}
@@ -185,13 +252,32 @@ def _reweight_elements(
 
 
 class SENetPlus(nn.Module):
-    """FiBiNET++'s squeeze-excite layer, `[B, F, D]` to `[B, F, D]`: see `squeeze_excite_plus`.
+    """FiBiNET++'s squeeze-excite layer, which has a gate for each element of each embedding.
 
-    The hidden width is `max(1, int(2 * groups * num_fields / reduction_ratio))`. The defaults are
-    the paper's.
+    Each embedding is cut into `groups` equal parts, and z holds every part's mean and maximum:
+
+        gates = expand(relu(reduce(z)))     # [B, F * D], read as [B, F, D]
+        result = norm(x * gates + x)
+
+    `reduce` and `expand` are Linears without biases, and `norm` is a LayerNorm over D.
+    `gatekern.squeeze_excite_plus` does the work. The defaults are the paper's.
+
+    Args:
+        num_fields: The number of fields, F.
+        embedding_dim: The width of each embedding, D.
+        reduction_ratio: Sets the width between the two Linears to
+            `max(1, int(2 * groups * num_fields / reduction_ratio))`.
+        groups: The number of parts in each embedding.
+        eps: What the LayerNorm adds to the variance.
+        device: Where to create the parameters.
+        dtype: The parameters' dtype.
+
+    Raises:
+        ValueError: If `groups` does not divide `embedding_dim`.
 
     Example:
-        >>> gatekern.nn.SENetPlus(39, 16)(torch.randn(32, 39, 16)).shape
+        >>> senet = gatekern.nn.SENetPlus(num_fields=39, embedding_dim=16)
+        >>> senet(torch.randn(32, 39, 16)).shape
         torch.Size([32, 39, 16])
     """
 
@@ -220,6 +306,14 @@ class SENetPlus(nn.Module):
         self.norm = nn.LayerNorm(self.sizes[1], float(eps), **factory)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Gates each element of x, adds x back, and normalises each embedding.
+
+        Args:
+            x: The field embeddings, `[B, num_fields, embedding_dim]`.
+
+        Returns:
+            The reweighted embeddings, with the shape of x.
+        """
         return _reweight_elements(x, self.reduce, self.expand, self.norm, self.sizes, self.groups)
 
     def extra_repr(self) -> str:

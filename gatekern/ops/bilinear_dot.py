@@ -196,18 +196,32 @@ op = _Op("bilinear_dot", BilinearDot)
 
 @tracing.leaf
 def bilinear_dot(x: Tensor, weight: Tensor | None = None, *, kind: str = "all") -> Tensor:
-    """`(x_i @ W) . x_j` for each pair of fields i < j, in lexicographic order: `[B, P]`.
+    """Scores every pair of fields with one number. This is FiBiNET++'s bilinear interaction.
 
-    That is `bilinear_interaction(x, weight, kind=kind).sum(-1)`, with no `[B, P, D]` tensor.
+        result[:, p] = dot(x[:, i] @ W, x[:, j])
+
+    Here (i, j) is the p-th of the P = F * (F - 1) / 2 pairs with i < j, in the order (0, 1),
+    (0, 2), ..., (1, 2), ... The result equals `bilinear_interaction(x, weight, kind=kind).sum(-1)`,
+    but the kernels make no `[B, P, D]` tensor.
 
     Args:
-        x: `[B, F, D]`. P is `F * (F - 1) / 2`.
-        weight: as in `bilinear_interaction`. Without it, the result is each pair's plain dot
-            product, as in DLRM.
-        kind: "all", "each" or "interaction".
+        x: The field embeddings, `[B, F, D]`.
+        weight: The matrices W: `[D, D]` for "all", `[F - 1, D, D]` or `[F, D, D]` for "each", and
+            `[P, D, D]` for "interaction". None gives each pair's plain dot product, as in DLRM.
+        kind: Which pairs (i, j) share a matrix: "all" of them, those with the same i ("each"), or
+            none ("interaction").
+
+    Returns:
+        One number for each pair, `[B, P]`.
+
+    Raises:
+        ValueError: If `kind` is unknown, or the shape of `weight` does not fit it.
 
     Example:
-        >>> gatekern.bilinear_dot(torch.randn(32, 5, 16), torch.randn(16, 16)).shape
+        >>> x = torch.randn(32, 5, 16)  # 5 fields make 10 pairs
+        >>> gatekern.bilinear_dot(x, torch.randn(16, 16)).shape
         torch.Size([32, 10])
+        >>> gatekern.bilinear_dot(torch.tensor([[[1.0, 2.0], [3.0, 4.0]]]))
+        tensor([[11.]])
     """
     return op.run(BilinearDot(x=x, weight=weight, kind=kind))[0]

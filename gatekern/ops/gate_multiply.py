@@ -204,21 +204,34 @@ def gate_multiply(
     scale: float = 2.0,
     activation: str = "identity",
 ) -> Tensor:
-    """`scale * sigmoid(z) * activation(h)`, with h's shape and dtype.
+    """Applies an activation and multiplies it by a sigmoid gate, in one pass. This is POSO's gate.
+
+        result = scale * sigmoid(z) * activation(h)
+
+    `gatekern.nn.POSOGate` is the layer that also computes z, from features of the user.
 
     Args:
-        h: any shape.
-        z: the gate's logits, which broadcast to h without being copied: the same shape,
-            `[B, 1, H]` on `[B, L, H]`, `[B, F, 1]` on `[B, F, D]`, or one row for the batch.
-        group: `[B]` integers. z then has one row per group, and sample b uses row `group[b]`.
-        scale: 2 makes a logit of 0 leave h as it is.
+        h: The values to gate, of any shape.
+        z: The gate's logits, which must broadcast to h. The usual shapes need no copy: that of h,
+            one row for the whole batch, `[B, 1, H]` on `[B, L, H]`, and `[B, F, 1]` on `[B, F, D]`.
+        group: Each sample's group, `[B]`, int32 or int64. If it is given, z has as many dimensions
+            as h and one row for each group, and sample b uses `z[group[b]]`.
+        scale: The value of a gate that is fully open. With 2, a logit of 0 multiplies by 1.
         activation: "identity", "relu", "sigmoid", "tanh", "gelu" (the erf form) or "silu".
 
+    Returns:
+        A tensor with the shape and dtype of h.
+
+    Raises:
+        ValueError: If z does not broadcast to h, or `activation` is unknown.
+        IndexError: If `group` names a row that z lacks. On a GPU this is a device assertion.
+
     Example:
-        >>> h, z = torch.randn(32, 64), torch.randn(2, 64)
+        >>> h, z = torch.randn(32, 64), torch.randn(2, 64)  # a gate for old users, and one for new
         >>> is_new_user = torch.randint(2, (32,))
-        >>> gatekern.gate_multiply(h, z, group=is_new_user, activation="relu").shape
-        torch.Size([32, 64])
+        >>> out = gatekern.gate_multiply(h, z, group=is_new_user, activation="relu")
+        >>> torch.allclose(out, 2 * z[is_new_user].sigmoid() * h.relu())
+        True
     """
     scale = checks.number("scale", scale)
     return op.run(GateMultiply(h=h, z=z, group=group, scale=scale, activation=activation))[0]

@@ -87,19 +87,36 @@ op = _Op("gate_penalties", GatePenalties)
 def gate_penalties(
     gates: Tensor, *, temperature: float | Tensor = 1.0, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """Each column's L1 norm, `[1 + K]`, and the orthogonality penalty, a scalar.
+    """Computes MultiFS's two penalties on the gates of `masked_embedding`, in one pass over them.
 
-    With `g = scale * sigmoid(temperature * gates)`, the second is the sum of `g[i, p] * g[i, r]`
-    over all rows and all pairs of scenarios `1 <= p < r <= K`. Both are at least float32.
+    Add both to the loss, each times a small weight. The L1 penalty closes gates, so that few ids
+    are kept. The orthogonality penalty discourages two scenarios from opening their own gates on
+    one id.
+
+        g = scale * sigmoid(temperature * gates)
+        l1 = g.abs().sum(0)
+        orthogonality = the sum of g[i, p] * g[i, r] over all ids i and all 1 <= p < r <= K
 
     Args:
-        gates: `[V, 1 + K]` logits, as in `masked_embedding`.
-        temperature: a number or a one-element tensor. It gets no gradient.
-        scale: the value of a gate that is fully open.
+        gates: The gates' logits, `[V, 1 + K]`. Column 0 is shared, and column 1 + k belongs to
+            scenario k.
+        temperature: A factor on the logits, as a number or a one-element tensor. It gets no
+            gradient.
+        scale: The value of a gate that is fully open.
+
+    Returns:
+        A tuple of `l1`, `[1 + K]`, and the scalar `orthogonality`. Both are float32, or float64 if
+        `gates` is.
+
+    Raises:
+        ValueError: If `gates` is not a matrix with at least two columns.
 
     Example:
-        >>> gatekern.gate_penalties(torch.zeros(10, 3))
-        (tensor([5., 5., 5.]), tensor(2.5000))
+        >>> gates = torch.zeros(10, 1 + 2, requires_grad=True)  # every gate is half open
+        >>> l1, orthogonality = gatekern.gate_penalties(gates)
+        >>> l1.tolist(), orthogonality.item()
+        ([5.0, 5.0, 5.0], 2.5)
+        >>> (1e-3 * l1.sum() + 1e-3 * orthogonality).backward()
     """
     mode = tracing.mode()
     held, fixed = split_temperature(temperature, "gates", gates, mode)

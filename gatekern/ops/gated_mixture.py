@@ -62,18 +62,31 @@ op = _Op("gated_mixture", GatedMixture)
 def gated_mixture(
     experts: Tensor, z: Tensor, task_logits: Tensor | None = None, *, scale: float = 2.0
 ) -> Tensor:
-    """`scale * sum_e sigmoid(z_e) * experts_e`, `[B, H]`, or one such sum per task, `[B, T, H]`.
+    """Adds up the outputs of several experts, each times a sigmoid gate. This is POSO's mixture.
+
+        result = scale * sum_e(sigmoid(z[:, e]) * experts[:, e])
+
+    With `task_logits`, each task t gets its own sum, in which expert e is also weighted by
+    `softmax(task_logits[:, t])[:, e]`, as in MMoE. The gated weights are not renormalised.
+    `gatekern.nn.POSOMMoE` is the layer that holds the experts and the gates.
 
     Args:
-        experts: `[B, E, H]`.
-        z: `[B, E]` logits of the personal gates.
-        task_logits: `[B, T, E]`. Task t also weights expert e by `softmax(task_logits_t)_e`. The
-            weights are not renormalised.
-        scale: 2 makes a logit of 0 leave its expert as it is.
+        experts: The outputs of E experts, `[B, E, H]`.
+        z: The logits of the experts' gates, `[B, E]`. All tasks share them.
+        task_logits: Each of T tasks' logits over the experts, `[B, T, E]`, or None.
+        scale: The value of a gate that is fully open. With 2, a logit of 0 multiplies by 1.
+
+    Returns:
+        The mixture, `[B, H]`, or with `task_logits` one for each task, `[B, T, H]`.
+
+    Raises:
+        ValueError: If the shapes do not agree on B and E.
 
     Example:
         >>> experts, z = torch.randn(32, 8, 64), torch.randn(32, 8)
-        >>> gatekern.gated_mixture(experts, z, torch.randn(32, 3, 8)).shape
+        >>> gatekern.gated_mixture(experts, z).shape
+        torch.Size([32, 64])
+        >>> gatekern.gated_mixture(experts, z, task_logits=torch.randn(32, 3, 8)).shape
         torch.Size([32, 3, 64])
     """
     scale = checks.number("scale", scale)

@@ -319,29 +319,55 @@ def masked_embedding(
     sparse: bool = False,
     return_shared: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Looks up `weight[ids]` and scales each row by its scenario's mask. Returns `[B, ..., D]`.
+    """Looks up embeddings, and multiplies each by a learnt mask for its id and scenario.
 
-    For id i in scenario k, the shared gate is `s = scale * sigmoid(temperature * gates[i, 0])`
-    and the own gate o is the same of `gates[i, 1 + k]`. The mask is s where `s > threshold` and o
-    elsewhere. That choice is a straight-through step, so the threshold learns.
+    This is MultiFS's lookup, which learns which ids each of K scenarios needs. Every id has a gate
+    s that the scenarios share, and a gate o for each scenario. For id i in a sample of scenario k:
+
+        s = scale * sigmoid(temperature * gates[i, 0])
+        o = scale * sigmoid(temperature * gates[i, 1 + k])
+        mask = s if s > threshold else o
+        result = mask * weight[i]
+
+    The choice between s and o has a straight-through gradient, so that the threshold learns. Let dm
+    be the mask's gradient. Where `s > threshold`, s receives `dm * (1 + s - o)` and the threshold
+    receives `-dm * (s - o)`. Elsewhere o receives dm.
+
+    `gatekern.nn.MaskedEmbedding` is the layer that holds the table and the gates.
 
     Args:
-        ids: `[B, ...]`, int32 or int64.
-        scenario: `[B]`, in `[0, K)`.
-        weight: `[V, D]`.
-        gates: `[V, 1 + K]` logits.
-        threshold: one element.
-        temperature: a number or a one-element tensor. It gets no gradient.
-        scale: the value of a gate that is fully open.
-        hard: each gate is `scale * [logit > 0]` and the mask is `max(s, o)`. Only `weight` learns.
-        padding_idx: an id that gives zeros and no gradient. Negative counts from the end.
-        sparse: make weight's gradient sparse, as in `nn.Embedding`. That of `gates` stays dense.
-        return_shared: also return `s * weight[ids]`, from the same pass.
+        ids: The rows to look up, `[B, ...]`, int32 or int64, in `[0, V)`.
+        scenario: Each sample's scenario, `[B]`, int32 or int64, in `[0, K)`.
+        weight: The embedding table, `[V, D]`.
+        gates: The gates' logits, `[V, 1 + K]`. Column 0 is shared, and column 1 + k belongs to
+            scenario k.
+        threshold: A tensor of one element, which may be learnt. A shared gate that exceeds it is
+            used in place of the scenario's own gate.
+        temperature: A factor on the logits, as a number or a one-element tensor. Raising it pushes
+            each gate towards 0 or `scale`. It gets no gradient. To change it between replays of a
+            CUDA graph, pass a tensor on the GPU.
+        scale: The value of a gate that is fully open.
+        hard: Whether to use the finished selection. Each gate is then `scale` if its logit is
+            positive and otherwise 0, the mask is `max(s, o)`, and `gates` and `threshold` get no
+            gradient.
+        padding_idx: An id that gives zeros and no gradient, or None. A negative one counts from V.
+        sparse: Whether the gradient of `weight` is sparse, as in `nn.Embedding`. On a GPU it then
+            has a row of zeros for each padded position. The gradient of `gates` is always dense.
+        return_shared: Whether to return `s * weight[i]` too, which comes from the same pass.
+
+    Returns:
+        The masked embeddings, `[B, ..., D]`. With `return_shared`, a tuple of those and the
+        embeddings masked by the shared gate alone, which have the same shape.
+
+    Raises:
+        ValueError: If the shapes do not fit, or `padding_idx` is outside the table.
+        IndexError: If an id or a scenario is out of range. On a GPU this is a device assertion.
 
     Example:
         >>> ids, scenario = torch.randint(1000, (32, 39)), torch.randint(3, (32,))
-        >>> weight, gates = torch.randn(1000, 16), torch.randn(1000, 4)
-        >>> gatekern.masked_embedding(ids, scenario, weight, gates, torch.tensor([0.5])).shape
+        >>> weight, gates = torch.randn(1000, 16), torch.randn(1000, 1 + 3)
+        >>> threshold = torch.tensor([0.5])
+        >>> gatekern.masked_embedding(ids, scenario, weight, gates, threshold).shape
         torch.Size([32, 39, 16])
     """
     tensors = weight, ids, scenario, gates, threshold
@@ -363,14 +389,47 @@ def mask_rows(
     padding_idx: int | None = None,
     return_shared: bool = False,
 ) -> Any:
-    """Scales `rows [B, ..., D]`, which belong to `ids [B, ...]`, by their scenario's masks.
+    """Applies the masks of `masked_embedding` to embeddings that are already looked up.
 
-    The masks, the other arguments and the results are those of `masked_embedding`.
+    Use it when something else holds the table, such as an `nn.Embedding` or a sharded table. For
+    the row of id i in a sample of scenario k:
+
+        s = scale * sigmoid(temperature * gates[i, 0])          # the shared gate
+        o = scale * sigmoid(temperature * gates[i, 1 + k])      # the scenario's own gate
+        result = (s if s > threshold else o) * row
+
+    The choice between s and o has the same straight-through gradient as in `masked_embedding`.
+
+    Args:
+        rows: The embeddings of `ids`, `[B, ..., D]`.
+        ids: The id of each row, `[B, ...]`, int32 or int64, in `[0, V)`.
+        scenario: Each sample's scenario, `[B]`, int32 or int64, in `[0, K)`.
+        gates: The gates' logits, `[V, 1 + K]`. Column 0 is shared, and column 1 + k belongs to
+            scenario k.
+        threshold: A tensor of one element, which may be learnt. A shared gate that exceeds it is
+            used in place of the scenario's own gate.
+        temperature: A factor on the logits, as a number or a one-element tensor. Raising it pushes
+            each gate towards 0 or `scale`. It gets no gradient. To change it between replays of a
+            CUDA graph, pass a tensor on the GPU.
+        scale: The value of a gate that is fully open.
+        hard: Whether to use the finished selection. Each gate is then `scale` if its logit is
+            positive and otherwise 0, the mask is `max(s, o)`, and `gates` and `threshold` get no
+            gradient.
+        padding_idx: An id that gives zeros and no gradient, or None. A negative one counts from V.
+        return_shared: Whether to return `s * row` too, which comes from the same pass.
+
+    Returns:
+        The masked rows, `[B, ..., D]`. With `return_shared`, a tuple of those and the rows masked
+        by the shared gate alone, which have the same shape.
+
+    Raises:
+        ValueError: If the shapes do not fit, or `padding_idx` is outside the table.
+        IndexError: If an id or a scenario is out of range. On a GPU this is a device assertion.
 
     Example:
         >>> ids, scenario = torch.randint(1000, (32, 39)), torch.randint(3, (32,))
-        >>> rows, gates = torch.nn.Embedding(1000, 16)(ids), torch.randn(1000, 4)
-        >>> gatekern.mask_rows(rows, ids, scenario, gates, torch.tensor([0.5])).shape
+        >>> table, gates = torch.nn.Embedding(1000, 16), torch.randn(1000, 1 + 3)
+        >>> gatekern.mask_rows(table(ids), ids, scenario, gates, torch.tensor([0.5])).shape
         torch.Size([32, 39, 16])
     """
     tensors = rows, ids, scenario, gates, threshold

@@ -218,24 +218,40 @@ def squeeze_excite(
     activation: str = "relu",
     return_gates: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Reweights each field by a gate computed from all the fields.
+    """Multiplies each field's embedding by a gate that is computed from all the fields.
 
-    `z = squeeze(x over D)`, `a = activation(w2 relu(w1 z + b1) + b2)`, result `a[..., None] * x`.
+    This is FiBiNET's SENet. It lets a model decide, for each sample, which fields matter:
+
+        z = squeeze(x over D)                           # [B, F]
+        a = activation(w2 @ relu(w1 @ z + b1) + b2)     # [B, F], the gates
+        result = a[..., None] * x
+
+    `gatekern.nn.SENet` is the layer that holds the weights.
 
     Args:
-        x: `[B, F, D]` field embeddings.
-        w1: `[R, F]`, as in `nn.Linear`. R may exceed F.
-        w2: `[F, R]`.
-        b1: `[R]`.
-        b2: `[F]`.
-        squeeze: "mean", "sum" or "max". Ties share the gradient, as in `torch.amax`.
-        activation: "relu", "sigmoid" or "identity".
-        return_gates: also return `a`, `[B, F]` and detached: the field importances.
+        x: The field embeddings, `[B, F, D]`.
+        w1: The first layer's weight, `[R, F]` as in `nn.Linear`. The hidden width R may exceed F.
+        w2: The second layer's weight, `[F, R]`.
+        b1: The first layer's bias, `[R]`, or None.
+        b2: The second layer's bias, `[F]`, or None.
+        squeeze: How each embedding becomes one number: "mean", "sum" or "max". Values that tie for
+            the maximum share its gradient, as in `torch.amax`.
+        activation: "relu" as in the paper, "sigmoid" or "identity". A ReLU gate that is 0 for every
+            sample gets no gradient, and can shut its field off for good. Sigmoid gates avoid that.
+        return_gates: Whether to return the gates too, which are the fields' importances.
+
+    Returns:
+        The reweighted embeddings, `[B, F, D]`. With `return_gates`, a tuple of those and the gates,
+        `[B, F]`, which are detached.
+
+    Raises:
+        ValueError: If the weights' shapes do not fit x, or an option is unknown.
 
     Example:
         >>> x, w1, w2 = torch.randn(32, 39, 16), torch.randn(13, 39), torch.randn(39, 13)
-        >>> gatekern.squeeze_excite(x, w1, w2).shape
-        torch.Size([32, 39, 16])
+        >>> out, gates = gatekern.squeeze_excite(x, w1, w2, activation="sigmoid", return_gates=True)
+        >>> torch.allclose(out, gates[..., None] * x)
+        True
     """
     call = SqueezeExcite(
         x=x,

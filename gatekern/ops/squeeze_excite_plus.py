@@ -236,23 +236,37 @@ def squeeze_excite_plus(
     groups: int = 2,
     eps: float = 1e-6,
 ) -> Tensor:
-    """`layer_norm(x * a + x)` over D, where `a = w2 relu(w1 z)` has one gate per element.
+    """Gates each element of each embedding, adds the embedding back, and normalises the sum.
 
-    Each field is cut into g = `groups` equal parts. `z` holds every part's mean, field by field,
-    and then every part's maximum. Ties share the gradient, as in `torch.amax`.
+    This is FiBiNET++'s SENet. Each embedding is cut into `groups` equal parts. The vector z holds
+    every part's mean, field by field, and then every part's maximum:
+
+        a = w2 @ relu(w1 @ z)               # [B, F * D], read as [B, F, D]
+        result = layer_norm(x * a + x)      # over D
+
+    Values that tie for a maximum share its gradient, as in `torch.amax`. `gatekern.nn.SENetPlus` is
+    the layer that holds the weights.
 
     Args:
-        x: `[B, F, D]` field embeddings.
-        w1: `[R, 2 * g * F]`, as in `nn.Linear`.
-        w2: `[F * D, R]`.
-        norm_weight: `[D]`.
-        norm_bias: `[D]`.
-        groups: a divisor of D.
-        eps: added to the variance.
+        x: The field embeddings, `[B, F, D]`.
+        w1: The first layer's weight, `[R, 2 * groups * F]` as in `nn.Linear`, for any width R.
+        w2: The second layer's weight, `[F * D, R]`.
+        norm_weight: The LayerNorm's weight, `[D]`, or None.
+        norm_bias: The LayerNorm's bias, `[D]`, or None.
+        groups: The number of parts in each embedding. It must divide D.
+        eps: What the LayerNorm adds to the variance.
+
+    Returns:
+        The reweighted embeddings, `[B, F, D]`.
+
+    Raises:
+        ValueError: If the weights' shapes do not fit x, `groups` does not divide D, or `eps` is
+            negative.
 
     Example:
-        >>> x, w1, w2 = torch.randn(32, 39, 16), torch.randn(52, 156), torch.randn(624, 52)
-        >>> gatekern.squeeze_excite_plus(x, w1, w2).shape
+        >>> x = torch.randn(32, 39, 16)
+        >>> w1, w2 = torch.randn(52, 2 * 2 * 39), torch.randn(39 * 16, 52)
+        >>> gatekern.squeeze_excite_plus(x, w1, w2, groups=2).shape
         torch.Size([32, 39, 16])
     """
     if not isinstance(groups, int):

@@ -110,7 +110,31 @@ class TableOptimizer(Stateful):
         """This rule's fields of TableUpdate."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates each parameter that has a gradient. If anything raises, none has changed."""
+        """Updates each parameter that has a gradient. If it raises, no parameter has changed.
+
+        Args:
+            closure: A function that computes the loss and its gradients, and returns the loss. It
+                is optional, and is called before the update.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            IndexError: If a sparse gradient names a row outside its table. On a GPU this is a
+                device assertion.
+            RuntimeError: If `max_grad_norm` is set and the step cannot see every gradient: inside
+                backward, or under `FullyShardedDataParallel`. Also if a CUDA graph is being
+                captured and could not replay this step, such as the optimizer's first.
+
+        Example:
+            >>> table = torch.nn.Embedding(1000, 16, sparse=True)
+            >>> optimizer = gatekern.optim.TableAdam(table.parameters())
+            >>> before = table.weight.clone()
+            >>> table(torch.tensor([3, 7, 3])).sum().backward()
+            >>> optimizer.step()
+            >>> (table.weight != before).any(1).nonzero().flatten()  # the rows that moved
+            tensor([3, 7])
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():

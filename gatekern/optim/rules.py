@@ -19,24 +19,55 @@ def _zeros(p: Tensor) -> Tensor:
 
 
 class TableAdam(TableOptimizer):
-    """AdamW for a whole model, in which a table with sparse gradients costs only its batch's rows.
+    """Adam for a whole model, which updates only those rows of a table that the batch used.
 
-    With g a row's summed gradient, k the steps since the row's last update and t all the steps,
-    `v = β2^k v + (1 - β2) g²` and `w -= lr g / (sqrt(v / (1 - β2^t)) + eps)`. That is
-    `torch.optim.Adam(betas=(0, β2))` on the dense gradient, so no row is ever stale.
+    A parameter counts as a table from its first sparse gradient on. All others get PyTorch's AdamW
+    step. Let g be a row's gradient, summed over its uses in the batch. Let t count all the steps,
+    and k the steps since the row's last update. The row is updated by:
+
+        v = beta2**k * v + (1 - beta2) * g**2
+        w -= lr * g / (sqrt(v / (1 - beta2**t)) + eps)
+
+    Without weight decay, that equals `torch.optim.Adam(betas=(0, beta2))` on the dense gradient. A
+    rare row moves at once as far as Adam's momentum would move it over time, whereas `SparseAdam`
+    moves it a tenth as far. A table's state is v, and the step of each row's last update.
+
+    For half-precision weights, the state and the update are float32, and the weights are rounded
+    stochastically, so that small updates add up. The random bits follow the step count, so runs and
+    replicas repeat exactly. If a half-precision table is your own `nn.Embedding`, set its
+    `weight.grad_dtype = torch.float32`, or else PyTorch cannot add its sparse gradients on a CPU.
+
+    Parameter groups, schedulers, gradient accumulation and `GradScaler` work as usual.
+    `load_state_dict` also takes the state of `Adam`, `AdamW` or `SparseAdam`. It raises ValueError
+    if that run used `amsgrad`, `maximize`, or weight decay that was added to the gradient.
 
     Args:
-        params: parameters or groups of them, dense and sparse together.
-        lr: a number, or a tensor on the GPU, which a CUDA graph reads at each replay.
-        betas: tables ignore the first.
-        weight_decay: decoupled. On a table it shrinks only the rows that have a gradient.
-        max_grad_norm: clips the norm of all the gradients together, sparse ones included.
+        params: The parameters or parameter groups of the whole model, tables and dense ones
+            together.
+        lr: The learning rate. To change it between replays of a CUDA graph, pass a one-element
+            tensor on the GPU.
+        betas: The decay rates of the averages of the gradient and of its square. Tables have no
+            momentum, so they ignore the first.
+        eps: What is added to the square root in the denominator.
+        weight_decay: Decoupled weight decay, as in AdamW: `w *= 1 - lr * weight_decay`. In a table
+            it shrinks only the batch's rows whose g is not zero.
+        max_grad_norm: If it is given, the step scales all gradients, sparse ones included, so that
+            their joint 2-norm is at most this. It leaves each `grad` as it is. That also works
+            under `ZeroRedundancyOptimizer` and `fully_shard`. Under `FullyShardedDataParallel`, use
+            that wrapper's own `clip_grad_norm_`.
+
+    Raises:
+        ValueError: If an option is out of range, or a parameter is a table that TorchRec has
+            sharded and updates itself.
 
     Example:
-        >>> table = torch.nn.Embedding(1000, 16, sparse=True)
-        >>> optimizer = gatekern.optim.TableAdam(table.parameters())
-        >>> table(torch.randint(1000, (32, 39))).square().mean().backward()
-        >>> optimizer.step()
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.EmbeddingBag(100_000, 16, sparse=True), nn.Linear(16, 1))
+        >>> optimizer = gatekern.optim.TableAdam(model.parameters(), max_grad_norm=1.0)
+        >>> ids, clicks = torch.randint(100_000, (32, 39)), torch.rand(32, 1).round()
+        >>> nn.functional.binary_cross_entropy_with_logits(model(ids), clicks).backward()
+        >>> optimizer.step()  # updates the Linear, and at most 32 * 39 rows of the table
+        >>> optimizer.zero_grad()
     """
 
     _DENSE_KEYS, _TABLE_KEY = ("exp_avg", "exp_avg_sq"), "row_step"
@@ -80,22 +111,51 @@ class TableAdam(TableOptimizer):
 
 
 class RowwiseAdagrad(TableOptimizer):
-    """Adagrad for a whole model, in which a table with sparse gradients keeps one number per row.
+    """Adagrad for a whole model, which keeps only one number of state for each row of a table.
 
-    With g a row's summed gradient, `s += mean(g²)` and `w -= lr g / (sqrt(s) + eps)`.
+    It is for tables that leave no room for `TableAdam`'s state, which is as large as the table. A
+    parameter counts as a table from its first sparse gradient on. All others get PyTorch's Adagrad
+    step. In a table, only the rows that the batch used are updated. Let g be a row's gradient,
+    summed over its uses in the batch:
+
+        s += mean(g**2)
+        w -= lr * g / (sqrt(s) + eps)
+
+    For half-precision weights, the state and the update are float32, and the weights are rounded
+    stochastically, so that small updates add up. The random bits follow the step count, so runs and
+    replicas repeat exactly. If a half-precision table is your own `nn.Embedding`, set its
+    `weight.grad_dtype = torch.float32`, or else PyTorch cannot add its sparse gradients on a CPU.
+
+    Parameter groups, schedulers, gradient accumulation and `GradScaler` work as usual.
+    `load_state_dict` also takes the state of `torch.optim.Adagrad`. It raises ValueError if that
+    run used `lr_decay`, `maximize`, or weight decay that was added to the gradient.
 
     Args:
-        params: parameters or groups of them, dense and sparse together.
-        lr: a number, or a tensor on the GPU, which a CUDA graph reads at each replay.
-        weight_decay: decoupled. On a table it shrinks only the rows that have a gradient.
-        initial_accumulator_value: s before the first step.
-        max_grad_norm: clips the norm of all the gradients together, sparse ones included.
+        params: The parameters or parameter groups of the whole model, tables and dense ones
+            together.
+        lr: The learning rate. To change it between replays of a CUDA graph, pass a one-element
+            tensor on the GPU.
+        eps: What is added to the square root in the denominator.
+        weight_decay: Decoupled weight decay, as in AdamW: `w *= 1 - lr * weight_decay`. In a table
+            it shrinks only the batch's rows whose g is not zero.
+        initial_accumulator_value: The value of s before the first step.
+        max_grad_norm: If it is given, the step scales all gradients, sparse ones included, so that
+            their joint 2-norm is at most this. It leaves each `grad` as it is. That also works
+            under `ZeroRedundancyOptimizer` and `fully_shard`. Under `FullyShardedDataParallel`, use
+            that wrapper's own `clip_grad_norm_`.
+
+    Raises:
+        ValueError: If an option is out of range, or a parameter is a table that TorchRec has
+            sharded and updates itself.
 
     Example:
-        >>> table = torch.nn.Embedding(1000, 16, sparse=True)
-        >>> optimizer = gatekern.optim.RowwiseAdagrad(table.parameters())
-        >>> table(torch.randint(1000, (32, 39))).square().mean().backward()
-        >>> optimizer.step()
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.EmbeddingBag(100_000, 16, sparse=True), nn.Linear(16, 1))
+        >>> optimizer = gatekern.optim.RowwiseAdagrad(model.parameters(), max_grad_norm=1.0)
+        >>> ids, clicks = torch.randint(100_000, (32, 39)), torch.rand(32, 1).round()
+        >>> nn.functional.binary_cross_entropy_with_logits(model(ids), clicks).backward()
+        >>> optimizer.step()  # updates the Linear, and at most 32 * 39 rows of the table
+        >>> optimizer.zero_grad()
     """
 
     _DENSE_KEYS, _TABLE_KEY = ("sum",), "row_sum"

@@ -129,16 +129,34 @@ _forced = _Forced()
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Forces a backend for the ops that this thread calls inside the block.
+    """Forces one backend for the ops that this thread calls inside a `with` block.
 
-    `name` is "triton", "cuda", "cpu" or "reference", or "cpu:avx512", "cpu:avx2" or
-    "cpu:portable" for one instruction set. An op that the backend cannot run raises RuntimeError.
-    Backward uses its forward's backend. Activation checkpointing runs forward again, so there the
-    block must enclose backward too.
+    Without it, each op takes the best backend that can run. Force one to compare results or
+    timings. The environment variable GATEKERN_BACKEND does the same for a whole process.
+
+    Backward uses the backend of its forward, and inside the block it runs on the calling thread.
+    Activation checkpointing runs forward again, so with it the block must enclose backward too.
+    Tensor subclasses, export, `jit.trace` and `torch.func` take "reference" whatever is forced.
+
+    Args:
+        name: "triton" or "cuda" for the GPU kernels, "cpu" for the C++ kernels, or "reference" for
+            the op's formula in plain PyTorch. "cpu:avx512", "cpu:avx2" and "cpu:portable" hold the
+            C++ kernels to one instruction set.
+
+    Returns:
+        A context manager, which restores the earlier choice when its block ends.
+
+    Raises:
+        ValueError: On entering the block, if the name is unknown.
+        RuntimeError: From an op inside the block, if the backend cannot run it. The message says
+            why.
 
     Example:
+        >>> h, z = torch.randn(4, 8), torch.randn(4, 8)
         >>> with gatekern.use_backend("reference"):
-        ...     out = gatekern.gate_multiply(torch.randn(4, 8), torch.randn(4, 8))
+        ...     expected = gatekern.gate_multiply(h, z)
+        >>> torch.allclose(gatekern.gate_multiply(h, z), expected)
+        True
     """
     outer, _forced.name = _forced.name, _checked_name("backend", name)
     try:

@@ -266,16 +266,36 @@ op = _Op("bilinear_interaction", BilinearInteraction)
 
 @tracing.leaf
 def bilinear_interaction(x: Tensor, weight: Tensor, *, kind: str = "interaction") -> Tensor:
-    """`(x_i @ W) * x_j` for each pair of fields i < j, in lexicographic order: `[B, P, D]`.
+    """Crosses every pair of fields through a matrix. This is FiBiNET's bilinear interaction.
+
+        result[:, p] = (x[:, i] @ W) * x[:, j]
+
+    Here (i, j) is the p-th of the P = F * (F - 1) / 2 pairs with i < j, in the order (0, 1),
+    (0, 2), ..., (1, 2), ... If a Linear reads the result next, `bilinear_linear` does both steps in
+    less memory.
 
     Args:
-        x: `[B, F, D]`. P is `F * (F - 1) / 2`.
-        weight: `[D, D]` for "all". `[F - 1, D, D]` for "each", indexed by i; `[F, D, D]` is
-            accepted, and its last matrix gets a zero gradient. `[P, D, D]` for "interaction".
-        kind: which pairs share a matrix.
+        x: The field embeddings, `[B, F, D]`.
+        weight: The matrices W. Its shape depends on `kind`.
+        kind: Which pairs share a matrix.
+
+            - "all": every pair. `weight` is `[D, D]`.
+            - "each": the pairs with the same i, which use `weight[i]`. It is `[F - 1, D, D]`, or
+              `[F, D, D]` with the last matrix unused.
+            - "interaction": none, so pair p uses `weight[p]`. It is `[P, D, D]`.
+
+    Returns:
+        One vector for each pair, `[B, P, D]`.
+
+    Raises:
+        ValueError: If `kind` is unknown, or the shape of `weight` does not fit it.
 
     Example:
-        >>> gatekern.bilinear_interaction(torch.randn(32, 5, 16), torch.randn(10, 16, 16)).shape
+        >>> x, weight = torch.randn(32, 5, 16), torch.randn(10, 16, 16)  # 5 fields make 10 pairs
+        >>> pairs = gatekern.bilinear_interaction(x, weight)
+        >>> pairs.shape
         torch.Size([32, 10, 16])
+        >>> torch.allclose(pairs[:, 0], (x[:, 0] @ weight[0]) * x[:, 1], atol=1e-4)
+        True
     """
     return op.run(BilinearInteraction(x=x, weight=weight, kind=kind))[0]

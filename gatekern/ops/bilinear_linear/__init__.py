@@ -96,21 +96,33 @@ def bilinear_linear(
     *,
     kind: str = "interaction",
 ) -> Tensor:
-    """`F.linear(bilinear_interaction(x, weight).flatten(1), dense, bias)`: `[B, H]`.
+    """Crosses every pair of fields and applies a Linear to the pairs, without storing them.
 
-    Neither pass holds the whole `[B, P, D]` tensor. Under autocast it behaves as `F.linear` does,
-    and casts x, weight and dense.
+        result = F.linear(bilinear_interaction(x, weight, kind=kind).flatten(1), dense, bias)
+
+    The pairs, `[B, P, D]` with P = F * (F - 1) / 2, are FiBiNET's largest tensor. Forward and
+    backward each make them one tile at a time. Under autocast, x, `weight` and `dense` are cast as
+    the inputs of `F.linear` are.
 
     Args:
-        x: `[B, F, D]`.
-        weight: as in `bilinear_interaction`.
-        dense: `[H, P * D]`. It may be a column slice of a wider matrix.
-        bias: `[H]`.
-        kind: "all", "each" or "interaction".
+        x: The field embeddings, `[B, F, D]`.
+        weight: The pairs' matrices: `[D, D]` for "all", `[F - 1, D, D]` or `[F, D, D]` for "each",
+            and `[P, D, D]` for "interaction".
+        dense: The Linear's weight, `[H, P * D]`. It may be a column slice of a wider matrix.
+        bias: The Linear's bias, `[H]`, or None.
+        kind: Which pairs (i, j) share a matrix: "all" of them, those with the same i ("each"), or
+            none ("interaction").
+
+    Returns:
+        The Linear's output, `[B, H]`.
+
+    Raises:
+        ValueError: If `kind` is unknown, or the weights' shapes do not fit x.
 
     Example:
-        >>> x, weight, dense = torch.randn(32, 5, 16), torch.randn(16, 16), torch.randn(64, 160)
-        >>> gatekern.bilinear_linear(x, weight, dense, kind="all").shape
+        >>> x, weight = torch.randn(32, 5, 16), torch.randn(10, 16, 16)  # 5 fields make 10 pairs
+        >>> linear = torch.nn.Linear(10 * 16, 64)
+        >>> gatekern.bilinear_linear(x, weight, linear.weight, linear.bias).shape
         torch.Size([32, 64])
     """
     call = BilinearLinear(x=x, weight=weight, dense=dense, bias=bias, kind=kind)

@@ -191,21 +191,41 @@ def dense_layer(
     group: Tensor | None = None,
     scale: float = 2.0,
 ) -> Tensor:
-    """`activation(F.linear(x, weight, bias))`, times `scale * sigmoid(z)` if z is given: `[B, H]`.
+    """Computes a Linear, its activation and an optional sigmoid gate.
 
-    On a CPU, both passes leave out the zeros of x and of the gradient where that is faster. Under
-    autocast it behaves as `F.linear` does.
+        result = activation(F.linear(x, weight, bias))
+        result = scale * sigmoid(z) * result            # if z is given
+
+    On a CPU, a large product skips work that cannot change its result: the zeros that a ReLU leaves
+    in x or in the gradient, and embeddings that repeat within the batch. What it skips sets the
+    order of its sums, so a sample's last digits can depend on the rest of its batch. A GPU skips
+    nothing. Under autocast, x and `weight` are cast as the inputs of `F.linear` are.
+
+    `gatekern.nn.MLP` runs the Linears of an `nn.Sequential` through this op.
 
     Args:
-        x: `[B, inputs]`.
-        weight: `[H, inputs]`.
-        bias: `[H]`.
-        z: the gate's logits, `[B, H]` or `[1, H]`.
-        activation: as in `gate_multiply`, and so are `group` and `scale`.
+        x: The input, `[B, inputs]`.
+        weight: The Linear's weight, `[H, inputs]`.
+        bias: The Linear's bias, `[H]`, or None.
+        z: The gate's logits: `[B, H]`, `[1, H]`, or with `group` one row for each group. None means
+            that there is no gate.
+        activation: "identity", "relu", "sigmoid", "tanh", "gelu" (the erf form) or "silu".
+        group: Each sample's row of z, `[B]`, int32 or int64.
+        scale: The value of a gate that is fully open. With 2, a logit of 0 multiplies by 1. It has
+            no effect without z.
+
+    Returns:
+        The layer's output, `[B, H]`.
+
+    Raises:
+        ValueError: If the shapes do not fit, `activation` is unknown, or `group` comes without z.
+        IndexError: If `group` names a row that z lacks. On a GPU this is a device assertion.
 
     Example:
-        >>> gatekern.dense_layer(torch.randn(32, 100), torch.randn(64, 100), torch.zeros(64)).shape
-        torch.Size([32, 64])
+        >>> linear, x = torch.nn.Linear(100, 64), torch.randn(32, 100)
+        >>> out = gatekern.dense_layer(x, linear.weight, linear.bias)
+        >>> torch.allclose(out, linear(x).relu(), atol=1e-5)
+        True
     """
     scale = checks.number("scale", scale)
     gate: dict[str, Any] = {"z": z, "group": group, "scale": scale}
