@@ -255,18 +255,29 @@ def keyword(name: str) -> str:
 
 
 def encoding_rules(fields: Sequence[Field]) -> dict[str, dict[str, Any]]:
-    """All that a server without gatekern needs to encode raw values, as data that JSON can hold.
+    """Describes `encode` as plain data, so that a server without gatekern can make the same inputs.
 
-    docs/serving.md says how to apply it, and examples/serve_kuairand.py does so.
+    A server applies a rule according to its `kind`:
+
+    - "Categorical": look the cell's text up in `ids`, first as it is, and then in Unicode's form
+      NFKC without surrounding spaces. Write whole numbers without ".0", and flags as "0" and "1".
+      If it is not there and the rule has `edges`, a number's id is `first_bucket` plus the count of
+      edges that are at most that number, in float64. A time counts as its seconds since 1970.
+      Anything else gets the id `unknown`, or is an error if that is None.
+    - "Categorical" with `ids` None: the cell is the id. If the rule is `hashed`, text and integers
+      beyond int64 become 2^32 plus the CRC-32 of their UTF-8.
+    - "MultiValued": split text at `separator`, keep the last `max_length` items, find each item's
+      id as above, and fill the lists to one length with `padding`.
+    - "Numeric": pass the number unscaled. An exported model reads NaN as a missing number.
+    - "Dense": pass the `dim` numbers, clipped to `[-limit, limit]`, with zeros for missing ones.
 
     Args:
         fields: a model's `fields`.
 
     Returns:
-        By each field's name, its `kind`, `dtype` and `keyword`. A field of ids also has `ids`,
-        which maps each value's text to its id, `unknown`, the id of any other value, and `hashed`.
-        With buckets it has `edges` and `first_bucket`, with lists `padding`, `max_length` and
-        `separator`, and with vectors `dim` and `limit`.
+        A rule for each field, by name, ready for `json.dump`. Besides the keys above, each rule has
+        the `dtype` of the field's input, and the `keyword` under which an exported program takes
+        it.
 
     Example:
         >>> from gatekern.models import encoding_rules, infer_fields

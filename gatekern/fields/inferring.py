@@ -380,26 +380,38 @@ def infer_fields(
     kinds: Mapping[str, type | Field] = {},
     shares: Mapping[str, str] = {},
 ) -> list[Field]:
-    """A field for each column of a log. Leave the labels out.
+    """Chooses a field for each column of a training log. Leave the labels out of the frame.
 
-    Text and ids become `Categorical` fields of their values, and amounts and times `Categorical`
-    fields of quantile buckets. Lists and "a|b" tags become `MultiValued`, and vectors `Dense`.
+    - Text, flags and `category` columns become `Categorical`, with a row for each value. So do
+      whole numbers if at most 32 are distinct, or if the column has a name like `user_id`.
+    - Fractions and times become `Categorical`, with a row for each of up to 64 quantile buckets.
+      They need no scaling.
+    - Other whole numbers may be ids or amounts, so they get buckets, and each frequent value also
+      gets a row of its own. If the column is evidently an amount, by a name like `price` or by its
+      smooth distribution, a value needs 50 cells for that.
+    - Lists, and tags such as "news|sport" or "4,17,23", become `MultiValued`. Its `max_length` is
+      64, or more if that is needed to hold 99% of the lists whole.
+    - Vectors of one length with fractions become `Dense`, limited to the log's largest magnitude.
 
     Args:
-        frame: a DataFrame of pandas or polars, an Arrow table or a mapping of columns; or an
-            iterable of them, which is read once.
-        min_count: a rarer value reads the unknown row, as do missing and new ones.
-        known: fields to go on from, such as yesterday's `model.fields`. Each keeps its kind, its
-            settings and its values, and gains the new values.
-        kinds: overrules columns by name, with a field's class, `float` for buckets alone, or a
-            whole field.
-        shares: for a column such as a history, the column whose values and rows it shares.
+        frame: a pandas or polars DataFrame, an Arrow table, or a mapping from names to arrays or
+            lists. For a log that does not fit in memory, pass an iterable of frames, which is read
+            once.
+        min_count: how often a value must occur to get a row of its own. Rarer values read the
+            field's unknown row, as do missing and new ones.
+        known: earlier fields to extend, such as yesterday's `model.fields`. Each keeps its kind,
+            settings, buckets and values, and gains the new values, so `warm_start` loses nothing.
+        kinds: overrules the choice for the columns that it names. Give a field's class, `float` for
+            buckets alone, or a whole field, as in `{"shop": Categorical, "cents": float}`.
+        shares: maps a column to the column whose rows it reads, as in `{"history": "item"}`. The
+            values of both are counted together.
 
     Returns:
-        The known fields in their order, and then the new ones in order of name.
+        The known fields in their order, and then the new fields sorted by name.
 
     Raises:
-        ValueError: if a cell is ambiguous, such as "1,200.50". It names the column and the cell.
+        ValueError: a cell is ambiguous, such as "1,200.50" among numbers or a float that is too
+            large to be one id. The message names the column and the cell.
 
     Example:
         >>> from gatekern.models import infer_fields

@@ -76,23 +76,38 @@ def _settle_values(field: "Categorical | MultiValued") -> None:
 
 @dataclass(frozen=True)
 class Categorical:
-    """One id in `[0, num_values)` per sample: `[B]`.
+    """A field with one id per sample. Its input is `[B]` integers, and its vector is the id's row.
 
     Args:
-        dim: the width of its rows. If that is not the model's, a learned matrix projects them.
-        shares: the name of a field of as many values, whose rows this one reads.
-        unknown: any other id will "raise", read one extra "row", or "hash" to one of the rows.
-        unknown_rate: with "row", the share of ids that training reads as unknown, to train it.
+        name: the field's key in a batch, and its column in a frame.
+        num_values: the number of ids, which run from 0 to `num_values - 1`. With `edges` it must be
+            `len(values) + len(edges) + 1`.
+        dim: the width of the field's rows, by default the model's `embedding_dim`. Rows of another
+            width are projected to the model's by a learned matrix.
+        shares: the name of another field, whose rows this one reads. It must have the same
+            `num_values`.
+        unknown: what an id outside `[0, num_values)` does. "raise" raises an `IndexError`, "row"
+            reads one extra row, and "hash" reads one of the field's rows, the same one in every
+            process. With "hash", `encode` also takes text and integers of any size.
+        unknown_rate: with `unknown="row"`, the share of ids that are randomly read as unknown in
+            training, so that the extra row learns.
+        values: the raw value of each id, or None for an id that has none. `encode` turns these
+            values into ids, and `warm_start` matches rows by them. Without `values` and `edges`,
+            `encode` takes the ids themselves.
+        edges: for a column of numbers, the ascending bounds between its buckets. It needs
+            `unknown="row"`. A number that is not in `values` gets the id
+            `len(values) + bisect_right(edges, number)`. If there are `values` too, they must be
+            sorted integers, and each id reads the sum of two rows: a value adds its bucket's row,
+            and any other id adds the unknown row.
         padding_idx: an id that reads as zeros, and whose row gets no gradient.
-        values: the raw value of each id, for `encode` and `warm_start`.
-        edges: for a column of numbers, the bounds between its buckets. The buckets' ids follow
-            those of `values`, and a number that is not in `values` has the id
-            `len(values) + bisect_right(edges, number)`. If there are both, every id reads the sum
-            of its own row and a second one: a value's bucket's, or else the unknown row.
 
     Example:
-        >>> gatekern.models.Categorical("user", 1000).num_values
-        1000
+        >>> from gatekern.models import Categorical, FieldEmbedding
+        >>> city = Categorical("city", 2, values=["Lima", "Oslo"], unknown="row")
+        >>> price = Categorical("price", 3, edges=[10, 100], unknown="row")
+        >>> embed = FieldEmbedding([city, price], 8)
+        >>> embed.encode({"city": ["Oslo", "Bern"], "price": [4.5, 25]})  # Bern is unknown
+        {'city': tensor([1, 2]), 'price': tensor([0, 1])}
     """
 
     name: str
@@ -112,13 +127,26 @@ class Categorical:
 
 @dataclass(frozen=True)
 class Numeric:
-    """One number per sample, `[B]`. `(number - center) / scale` multiplies a learned vector.
+    """A field with one number per sample. Its input is `[B]` floats.
 
-    `dim` is as in `Categorical`.
+    Its vector is `(number - center) / scale` times a learned vector. `encode` turns a missing
+    number into `center`, which gives zeros.
+
+    Args:
+        name: the field's key in a batch, and its column in a frame.
+        dim: the width of the learned vector, by default the model's `embedding_dim`. Another width
+            is projected to the model's by a learned matrix.
+        center: what is subtracted from each number, such as the column's mean.
+        scale: the positive number that then divides it, such as the column's standard deviation.
 
     Example:
-        >>> gatekern.models.Numeric("price").name
-        'price'
+        >>> from gatekern.models import FieldEmbedding, Numeric
+        >>> embed = FieldEmbedding([Numeric("age", center=40, scale=15)], 8)
+        >>> inputs = embed.encode({"age": [25, None]})
+        >>> inputs
+        {'age': tensor([25., 40.])}
+        >>> embed(inputs).shape
+        torch.Size([2, 1, 8])
     """
 
     name: str
@@ -135,18 +163,37 @@ class Numeric:
 
 @dataclass(frozen=True)
 class MultiValued:
-    """Ids padded to `[B, L]`. Their rows are summed or averaged, and no ids give zeros.
+    """A field with a list of ids per sample, such as tags. Its input is `[B, L]` padded ids.
 
-    A negative `padding_idx` is padding itself, and so is the id that it names from the end. With
-    None every id counts. `dim`, `shares`, `unknown` and `values` are as in `Categorical`.
+    Its vector is the mean or the sum of the ids' rows. An empty list gives zeros.
 
     Args:
-        max_length: `encode` keeps the last so many items of a longer list.
-        separator: `encode` splits text at it, as in "news|sport".
+        name: the field's key in a batch, and its column in a frame.
+        num_values: the number of ids, including the padding id.
+        pooling: "mean" or "sum".
+        padding_idx: the id that fills short lists, and is left out of the pooling. With None, every
+            id counts. With -1, both -1 and the last id are padding.
+        dim: the width of the field's rows, by default the model's `embedding_dim`. Rows of another
+            width are projected to the model's by a learned matrix.
+        shares: the name of another field, whose rows this one reads. It must have the same
+            `num_values`.
+        unknown: what an id outside `[0, num_values)` does. "raise" raises an `IndexError`, "row"
+            reads one extra row, and "hash" reads one of the field's rows, the same one in every
+            process. With "hash", `encode` also takes text and integers of any size.
+        unknown_rate: with `unknown="row"`, the share of ids that are randomly read as unknown in
+            training, so that the extra row learns.
+        values: the raw value of each id, or None for an id that has none, such as the padding.
+            `encode` turns these values into ids, and `warm_start` matches rows by them. Without
+            `values`, `encode` takes the ids themselves.
+        max_length: `encode` keeps only the last `max_length` items of a longer list.
+        separator: `encode` splits text at this string, such as "|" for "news|sport".
 
     Example:
-        >>> gatekern.models.MultiValued("tags", 50, pooling="sum").padding_idx
-        0
+        >>> from gatekern.models import FieldEmbedding, MultiValued
+        >>> tags = MultiValued("tags", 3, values=[None, "news", "sport"], separator="|")
+        >>> FieldEmbedding([tags], 8).encode({"tags": ["news|sport", "sport"]})["tags"]
+        tensor([[1, 2],
+                [2, 0]])
     """
 
     name: str
@@ -168,14 +215,20 @@ class MultiValued:
 
 @dataclass(frozen=True)
 class Dense:
-    """A ready vector per sample, `[B, dim]`, which a learned matrix projects to the model's width.
+    """A field with a ready vector per sample, such as a text embedding. Its input is `[B, dim]`.
+
+    A learned matrix projects the vector to the model's `embedding_dim`. `encode` turns missing
+    vectors and numbers into zeros.
 
     Args:
-        limit: `encode` clips each number to `[-limit, limit]`.
+        name: the field's key in a batch, and its column in a frame.
+        dim: the length of the input vectors.
+        limit: if given, `encode` clips each number to `[-limit, limit]`.
 
     Example:
-        >>> gatekern.models.Dense("title", 384).dim
-        384
+        >>> from gatekern.models import Dense, FieldEmbedding
+        >>> FieldEmbedding([Dense("title", 384)], 8)({"title": torch.randn(32, 384)}).shape
+        torch.Size([32, 1, 8])
     """
 
     name: str

@@ -195,20 +195,28 @@ def _check_predictions(library: Library, model: nn.Module, ours: Any) -> None:
 def convert(model: nn.Module, *, sparse: bool | None = None) -> FiBiNET:
     """Copies a FiBiNET of Torch-RecHub, DeepCTR-Torch or FuxiCTR into `gatekern.models.FiBiNET`.
 
-    The copy keeps which weights are frozen, `padding_idx`, each layer's dropout, and BatchNorm's
-    statistics, `eps` and `momentum`. A warning names what belongs to the library's trainer, such as
-    a regulariser.
+    The copy can use gatekern's ranker, files and sparse tables. Its predictions are checked against
+    the original's on a small batch. It keeps which weights are frozen, `padding_idx`, each layer's
+    dropout, and BatchNorm's statistics, `eps` and `momentum`. A constant, such as a LeakyReLU's
+    slope or a missing bias, becomes a frozen parameter.
+
+    Three things make the copy train differently, though it predicts the same, and a warning names
+    them. A regulariser belongs to the library's trainer, so add it to your own loss. A PReLU with
+    one slope gets a slope for each unit. A linear term over only some fields gets the other fields
+    too, starting at zero.
 
     Args:
-        model: it may be patched, and is left as it is.
+        model: the library's model, patched or not. It is not changed.
         sparse: whether the tables get sparse gradients. By default they do if any of `model`'s do.
 
     Returns:
-        A model that takes columns by name and gives logits `[B]`, not probabilities.
+        A `FiBiNET` that takes a mapping from column names to tensors. It gives logits `[B]`, and
+        not probabilities.
 
     Raises:
-        TypeError: `model` is no such FiBiNET.
-        ValueError: names the layer or the setting that ours cannot follow.
+        TypeError: `model` is not a FiBiNET of one of those libraries.
+        ValueError: the model has something that gatekern's lacks, such as a hook, a Dice activation
+            or DeepCTR-Torch's `DenseFeat`. The message names it.
 
     Example:
         >>> ids = {name: torch.randint(100, (32,)) for name in "abc"}

@@ -208,16 +208,22 @@ def _is_of_fibinet(module: nn.Module) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """What `patch` or `unpatch` did, by the modules' names in the model. The model's own is "".
+    """What `patch` or `unpatch` did. Printing it gives one line for each module.
+
+    The keys are the modules' names in the model, and "" is the model itself.
 
     Attributes:
-        changed: the op that each module now runs, or ran before `unpatch`.
-        skipped: why each module that might have been changed was left alone.
+        changed: for each changed module, the op that it now runs, or that it ran before `unpatch`.
+        skipped: for each candidate module that was left alone, the reason.
 
     Example:
         >>> from torch import nn
-        >>> gatekern.patch(nn.Sequential(nn.Linear(400, 400), nn.Tanh())).skipped
-        {'': 'no Linear is next to a plain ReLU, whose zeros we skip'}
+        >>> wide, narrow = (nn.Sequential(nn.Linear(n, n), nn.ReLU()) for n in (400, 8))
+        >>> report = gatekern.patch(nn.ModuleDict({"wide": wide, "narrow": narrow}))
+        >>> report.changed
+        {'wide': 'dense_layer'}
+        >>> report.skipped
+        {'narrow': 'its Linears have under 96 inputs or outputs, too few to gain'}
     """
 
     changed: dict[str, str] = field(default_factory=dict)
@@ -247,29 +253,37 @@ def _runs_its_linears(module: nn.Module) -> bool:
 
 
 def patch(model: nn.Module) -> PatchReport:
-    """Switches a model's modules to the fused ops, in place.
+    """Speeds up an existing model in place, by switching its modules to the fused ops.
 
-    - An `nn.Sequential` of Linears and ReLUs, or a DeepCTR-Torch `DNN`, runs as `gatekern.nn.MLP`
-      does. That gains on a CPU, with wide layers and large batches.
-    - The SENet and bilinear layers of FuxiCTR, DeepCTR-Torch and Torch-RecHub become one op each.
-      In their whole FiBiNETs the pairs are fused with the first Linear, and never stored.
+    - An `nn.Sequential` of Linears and ReLUs, or a DeepCTR-Torch `DNN`, skips the ReLUs' zeros and
+      multiplies repeated embeddings once. This applies on a CPU, to Linears with at least 96 inputs
+      and outputs, in batches of at least 256 rows.
+    - The SENet and bilinear layers of FuxiCTR, DeepCTR-Torch and Torch-RecHub become one op each,
+      on a CPU or a GPU. In those libraries' whole FiBiNETs, the pairs are also fused with the first
+      Linear, and are never stored.
 
     Each module stays the same object, and an instance of its class. Parameters, `state_dict` keys,
-    hooks and optimizers stay valid, and results change only by rounding.
+    hooks and optimizers stay valid, and results change only by rounding. Patch before
+    `torch.compile` or `fully_shard`. Exporters record the original code, but a pickle of a patched
+    model needs gatekern.
 
     Args:
-        model: any module, on the device where it will run.
+        model: any module, already on the device where it will run.
 
     Returns:
-        The modules that changed, and why others did not.
+        A `PatchReport` of the modules that changed, and of why others did not.
+
+    Raises:
+        TypeError: `model` is not an `nn.Module`.
 
     Example:
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Linear(624, 400), nn.ReLU(), nn.Linear(400, 1))
+        >>> before = model(x := torch.randn(512, 624))
         >>> gatekern.patch(model)
         changed the model: dense_layer
-        >>> model(torch.randn(512, 624)).shape
-        torch.Size([512, 1])
+        >>> torch.allclose(model(x), before, atol=1e-5)
+        True
     """
     report, inner = PatchReport(), set[nn.Module]()
     for name, module in _modules(model):
@@ -292,13 +306,13 @@ def patch(model: nn.Module) -> PatchReport:
 
 
 def unpatch(model: nn.Module) -> PatchReport:
-    """Undoes `patch`, in place. The model then pickles without gatekern.
+    """Undoes `patch`, in place. A pickle of the model then loads without gatekern.
 
     Args:
         model: a patched model, or a copy of one.
 
     Returns:
-        The modules that got their own class back.
+        A `PatchReport` whose `changed` lists the modules that got their own class back.
 
     Example:
         >>> from torch import nn

@@ -159,7 +159,9 @@ class Model(nn.Module):
 
     @property
     def fields(self) -> list[Field]:
-        """The model's fields, with their raw values. Pass them to `infer_fields` as `known`."""
+        """The model's fields, with their raw values. To retrain, give them to `infer_fields` as
+        `known`.
+        """
         found: dict[str, Field] = {}
         for field in (field for layout in self._layouts() for field in layout.fields):
             # A tower's own record of a field leaves out that it shares the other tower's rows.
@@ -168,18 +170,26 @@ class Model(nn.Module):
         return list(found.values())
 
     def encode(self, frame: Any, only: Sequence[str] | None = None) -> dict[str, Tensor]:
-        """The model's inputs, from raw values.
+        """Turns raw values, such as text, prices and lists of tags, into the model's input tensors.
+
+        `42`, `42.0`, "42" and " 42 " are one value. None, NaN, "" and "nan" are missing, and in a
+        field with buckets so is any text without a digit. A time without a zone is in UTC. It warns
+        if a column of 200 or more cells is wholly unknown, as after a change of format.
 
         Args:
-            frame: a DataFrame of pandas or polars, an Arrow table, or a mapping from names to
-                arrays, lists or single values. Columns that are not fields are ignored.
-            only: the names of the fields to encode, if not all.
+            frame: a pandas or polars DataFrame, an Arrow table, or a mapping from names to arrays,
+                lists or single values. Columns that are not fields are ignored.
+            only: the names of the fields to encode. By default all are encoded.
 
         Returns:
-            A tensor for each field, on the model's device. A single value gives one row.
+            A tensor for each field, by name, on the model's device: `[B]` for a `Categorical` or
+            `Numeric` field, `[B, L]` for a `MultiValued` one and `[B, dim]` for a `Dense` one. A
+            single value gives one row, which the model repeats for the whole batch.
 
         Raises:
-            ValueError: a column is missing, or has a cell that its field cannot take.
+            ValueError: a column is missing, or has a cell that is ambiguous or that its field
+                cannot take. The message names the column.
+            TypeError: the model was built for ready embeddings, and has no fields.
         """
         like = next(p for p in self.parameters() if p.is_floating_point())
         return self._encoder()(frame, only, like)
@@ -199,14 +209,21 @@ class Model(nn.Module):
             yield from (m for m in module.children() if own and isinstance(m, FieldLayout))
 
     def save(self, file: File) -> None:
-        """Writes one safetensors file, for `gatekern.models.load`.
+        """Writes the model to one file, which `gatekern.models.load` reads.
+
+        The file is in the safetensors format, with no pickle. It holds the weights, the
+        constructor's arguments and the fields' raw values. It also records which parameters are
+        frozen, each Dropout's `p` and each BatchNorm's `momentum`. Pruned and parametrised weights
+        are saved as plain ones.
 
         Args:
-            file: a path or a binary stream. A file that is already at the path stays whole until
-                the new one is, and passes on its owner and its mode.
+            file: a path, or a binary stream, which is flushed and left open. An existing file is
+                replaced only once the new one is complete, and its mode and, where permitted, its
+                owner are kept.
 
         Raises:
-            ValueError: the model has an edit that the file would lose, such as a hook.
+            ValueError: the model has an edit that the file would lose, such as a hook or a replaced
+                layer. Save the `state_dict` of such a model instead.
             OSError: a write failed.
         """
         if not self._built_from.named:

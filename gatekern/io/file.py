@@ -246,26 +246,34 @@ def _probes_differ(model: Any, expected: Tensor | None) -> bool:
 
 
 def load(file: File, *, map_location: Device = "cpu", **code: Any) -> Any:
-    """Reads the model that `save` wrote.
+    """Reads a model, a ranker or a `FieldEmbedding` from the file that its `save` wrote.
+
+    It needs no constructor arguments, and also reads the files of earlier releases. The whole file
+    is read into memory first, so for a moment it needs twice the file's size.
 
     Args:
         file: a path, or a binary stream, which is read to its end.
-        map_location: the device for the model.
-        code: a `tower` or a `criterion` of your own, by that name, as the file holds no code.
+        map_location: the device on which to put the model.
+        **code: the file holds no code, so if a MultiFS model was built with your own `tower`, or
+            with a `criterion` from outside `torch.nn.functional`, pass it again under that name.
 
     Returns:
-        The model in eval mode. It shares no memory with the file or with `code`.
+        The model in eval mode, with its saved dtypes. It shares no memory with the file or with
+        `code`.
 
     Raises:
-        ValueError: the file is damaged or holds no model, or `code` is not what it was saved with.
+        ValueError: the file is damaged or holds no model, or `code` is not what the model was saved
+            with.
 
     Example:
         >>> import io
         >>> from gatekern.models import Categorical, FiBiNET, load
-        >>> model = FiBiNET([Categorical(name, 100) for name in "abc"], 8, [32])
-        >>> model.save(file := io.BytesIO())
-        >>> load(io.BytesIO(file.getvalue()))(torch.randint(100, (32, 3))).shape
-        torch.Size([32])
+        >>> model = FiBiNET([Categorical(name, 100) for name in "abc"], 8, [32]).eval()
+        >>> model.save(file := io.BytesIO())  # or a path
+        >>> loaded = load(io.BytesIO(file.getvalue()))
+        >>> ids = torch.randint(100, (32, 3))
+        >>> torch.allclose(loaded(ids), model(ids), atol=1e-6)
+        True
     """
     name = os.fspath(file) if isinstance(file, os.PathLike) else getattr(file, "name", file)
     code = {key: value for key, value in code.items() if value is not None}

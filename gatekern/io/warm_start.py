@@ -106,18 +106,21 @@ _LAYOUT = "layout."
 
 @dataclass(frozen=True)
 class WarmStart:
-    """What `warm_start` kept.
+    """The report of a model's `warm_start`: what it took from the checkpoint, and what it did not.
 
     Attributes:
-        rows: for each field with rows, how many came from the checkpoint and how many it has.
-        added: the fields that the checkpoint lacks, or has in another kind or width.
-        dropped: the checkpoint's fields of which the same holds in the model.
-        loaded: the `state_dict` keys whose every value came from the checkpoint.
-        partial: those with some values from it.
-        fresh: those that were left as they were.
+        rows: for each field with rows, how many of them came from the checkpoint, and how many it
+            has.
+        added: the model's fields that the checkpoint lacks, or has with another kind or width.
+        dropped: the checkpoint's fields that the model lacks, or has with another kind or width.
+        loaded: the model's `state_dict` keys that took all of their values from the checkpoint.
+        partial: the keys that took some of their values from it.
+        fresh: the keys that took nothing, and keep the values that they had.
         unused: the checkpoint's keys of which nothing was taken.
-        rehashed: the hashed fields whose ids outside the range now read other ids' rows.
-        forgotten: for each field that lost raw values, its buckets or its kind, what it lost.
+        rehashed: the hashed fields whose new size is no multiple of the old one, so that their
+            hashed ids now read other rows.
+        forgotten: with `forget=True`, what each field lost: trained values, its buckets or its
+            kind.
 
     Example:
         >>> from gatekern.models import Categorical, FieldEmbedding

@@ -13,16 +13,26 @@ Batch = TypeVar("Batch")
 def activation_shift(
     model: nn.Module, batch: Batch, layer: nn.Module, mask: Callable[[Batch], Batch]
 ) -> Tensor:
-    """How far each neuron's mean activation moves when one feature is masked: after minus before.
+    """Measures whether a trained model still notices a feature, as the POSO paper does.
 
-    A feature that has drowned moves almost nothing. The model runs in evaluation mode, and each of
-    its modules gets its own mode back.
+        shift = mean activation with the feature masked - mean activation with the feature
+
+    If the model ignores the feature, the shift is near zero. Compare it with the shift of a feature
+    that the model surely uses. The model runs in eval mode, and is put back as it was.
 
     Args:
-        model: called as `model(batch)`, or as `model(*batch)` if the batch is a plain tuple.
-        batch: the samples to average over. For a rare feature, take those that have it.
-        layer: a module of the model, whose result has the neurons in its last dimension.
-        mask: returns the batch with the feature masked, and leaves its argument as it was.
+        model: any module. It is called as `model(batch)`, or as `model(*batch)` if the batch is a
+            plain tuple.
+        batch: the samples to average over. For a rare feature, take samples that have it.
+        layer: the module of `model` to watch. It must return one tensor, `[B, ..., neurons]`.
+        mask: a function that returns the batch with the feature masked. It must not change its
+            argument.
+
+    Returns:
+        The shift of each neuron, `[neurons]`.
+
+    Raises:
+        ValueError: `layer` is not part of the model, does not run, or returns something else.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU())

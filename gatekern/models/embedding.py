@@ -32,16 +32,20 @@ from .field_model import FieldModel
 @configured
 @table_holder
 class FieldEmbedding(FieldModel):
-    """Embeds every field and returns `[B, F, D]`, with one lookup for all fields of one width.
+    """Turns a batch of fields into `[B, F, D]` embeddings, as the first layer of your own model.
 
-    It takes a mapping from field names to tensors, in which other keys are ignored. A field with
-    one row is looked up once, and broadcast over the batch. If every field is `Categorical`, it
-    also takes `[B, F]` ids. Each field's ids start at 0. With `only`, a list of names, it embeds
-    those fields alone, in that order.
+    All fields of one width share one table and one lookup. `weight` holds the rows of width D, in
+    the fields' order. Rows of another width n are in `weight_n`, and `projection_n` has an `[n, D]`
+    matrix for each such field. All of them can be pruned or parametrised.
 
-    `weight` holds the rows of width D. Those of another width n are in `weight_n`, and
-    `projection_n` has an `[n, D]` matrix for each such field. With `sparse=True` the tables'
-    gradients are sparse, as in `nn.Embedding`.
+    Args:
+        fields: the F fields, each a `Categorical`, `Numeric`, `MultiValued` or `Dense`.
+        embedding_dim: D, the width of each field's vector. A field with another `dim` is projected
+            to D.
+        init_std: the standard deviation of the rows' initial values.
+        sparse: whether the embedding tables get sparse gradients, as in `nn.Embedding`.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
 
     Example:
         >>> from gatekern.models import Categorical, FieldEmbedding, Numeric
@@ -106,6 +110,23 @@ class FieldEmbedding(FieldModel):
         return {"": axes}
 
     def forward(self, inputs: Inputs, only: Sequence[str] | None = None) -> Tensor:
+        """Embeds a batch.
+
+        Args:
+            inputs: a mapping from field names to tensors, such as `encode` gives. A `Categorical`
+                or `Numeric` field is `[B]`, a `MultiValued` one `[B, L]` and a `Dense` one
+                `[B, dim]`. A field with one row is repeated for the whole batch, and other keys are
+                ignored. If every field is `Categorical`, a tensor of ids `[B, F]` works too.
+            only: the names of the fields to embed, in the order wanted. By default, all are
+                embedded.
+
+        Returns:
+            The embeddings, `[B, F, D]`, or `[B, len(only), D]`.
+
+        Raises:
+            ValueError: a field is missing or has the wrong shape.
+            IndexError: an id is out of range in a field with `unknown="raise"`.
+        """
         return self._look_up(inputs, only).vectors
 
     def _look_up(

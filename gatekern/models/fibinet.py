@@ -67,31 +67,49 @@ def _first_layer(
 @with_ranker
 @configured
 class FiBiNET(FieldModel):
-    """Gives one logit per sample, `[B]`: a linear term, plus a head on two sets of bilinear pairs.
+    """FiBiNET (Huang et al., RecSys 2019), a click model built on the products of all field pairs.
 
-    One set comes from the raw embeddings and one from those that SENet reweighted. The head is an
-    MLP, or with `hidden_dims=()` the sum of all their elements: the paper's shallow form. The pairs
-    go straight into the head's first layer and are never held whole.
+    With x the embeddings `[B, F, D]`:
+
+        pairs(x) = (x[i] @ W) * x[j] for each pair of fields i < j
+        logit = linear term + MLP([pairs(x), pairs(SENet(x))])
+
+    The pairs go straight into the MLP's first layer, and are never stored. `dense` holds that
+    layer's weight as two `[hidden_dims[0], P * D]` halves for P pairs, raw and then reweighted, and
+    `bias` holds its bias.
 
     Args:
-        fields: the fields to embed, or the number of ready embeddings that the model will be given.
-            The linear term is then a linear function of those embeddings.
-        embedding_dim: D, to which fields of another `dim` are projected.
-        hidden_dims: the MLP's widths.
-        kind: "all", "each" or "interaction", as in `bilinear_interaction`.
-        share_bilinear: both sets of pairs use the same matrices.
-        reduction_ratio: as in `SENet`.
-        senet_activation: the gates' activation.
-        activation: the MLP's: "relu", "prelu", "gelu", "silu", "tanh", "sigmoid" or "identity".
-        batch_norm: before each of its activations.
-        dropout: after each of them.
-        sparse: as in `FieldEmbedding`, for the linear term's table too.
+        fields: at least two fields. To keep your own tables, give their number F instead, and call
+            the model with ready embeddings, which the linear term then reads too.
+        embedding_dim: D, the width of each field's vector. A field with another `dim` is projected
+            to D.
+        hidden_dims: the widths of the MLP's hidden layers. `()` gives the paper's shallow form,
+            which sums the pairs' elements.
+        kind: which pairs share a matrix W. "all" has one matrix, "each" one for each left field,
+            and "interaction" one for each pair.
+        share_bilinear: whether the raw and the reweighted pairs use the same matrices, as in
+            DeepCTR-Torch and Torch-RecHub.
+        reduction_ratio: the SENet has `max(1, int(F / reduction_ratio))` hidden units.
+        senet_activation: the activation of the SENet's gates. The paper's is "relu", with which a
+            field's gate can die.
+        activation: the hidden layers' activation: "relu", "prelu" (a learned slope for each unit),
+            "gelu", "silu", "tanh", "sigmoid" or "identity".
+        batch_norm: whether a BatchNorm comes before each activation. In training, a batch of fewer
+            than two rows uses the running statistics and does not update them.
+        dropout: the dropout rate after each activation.
+        sparse: whether the embedding tables get sparse gradients, as in `nn.Embedding`.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
 
     Example:
-        >>> from gatekern.models import Categorical, FiBiNET
-        >>> model = FiBiNET([Categorical(name, 100) for name in "abcde"], 8, hidden_dims=[32])
-        >>> model(torch.randint(100, (32, 5))).shape
-        torch.Size([32])
+        >>> from gatekern.models import Categorical, FiBiNET, Numeric
+        >>> fields = [Categorical("user", 100), Categorical("item", 50), Numeric("price")]
+        >>> model = FiBiNET(fields, 8, hidden_dims=[32])
+        >>> logits = model(model.encode({"user": [7, 9], "item": [3, 4], "price": [0.5, 1.2]}))
+        >>> logits.shape
+        torch.Size([2])
+        >>> clicks = torch.tensor([1.0, 0.0])
+        >>> torch.nn.functional.binary_cross_entropy_with_logits(logits, clicks).backward()
     """
 
     _ATTRIBUTES: ClassVar = {"senet_activation": "senet.activation"}
@@ -182,6 +200,23 @@ class FiBiNET(FieldModel):
         return self.bias.detach() + 0 * self.bias if self._normalised else self.bias
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Computes each sample's logit.
+
+        Args:
+            inputs: a mapping from field names to tensors, such as `encode` gives. A `Categorical`
+                or `Numeric` field is `[B]`, a `MultiValued` one `[B, L]` and a `Dense` one
+                `[B, dim]`. A field with one row is repeated for the whole batch, and other keys are
+                ignored. If every field is `Categorical`, a tensor of ids `[B, F]` works too. A
+                model built with a number of fields takes ready embeddings, as `[B, F, D]` or a list
+                of F tensors `[B, D]`.
+
+        Returns:
+            The logits, `[B]`. Their sigmoid is the probability of a click.
+
+        Raises:
+            ValueError: a field is missing or has the wrong shape.
+            IndexError: an id is out of range in a field with `unknown="raise"`.
+        """
         # Only a CPU gains from the ids. Under torch.fx, `is_cpu` is a proxy.
         x = embed(self.embedding, inputs, factored=self.bias.is_cpu is True)
         weights = self.bilinear, self.dense, self._first_bias()
@@ -190,14 +225,18 @@ class FiBiNET(FieldModel):
         return linear.flatten(1).sum(1) + self.head(first).squeeze(1)
 
     def ranker(self, request_fields: Iterable[str | int]) -> Ranker:
-        """A frozen copy that scores many items for one request. See `Ranker`.
+        """Makes a frozen copy of the model that quickly scores many items for one request.
 
         Args:
-            request_fields: the names of the fields that all of a call's items have in common, such
-                as the user's. For ready embeddings, their places in the list.
+            request_fields: the names of the fields that are the same for all items of a request,
+                such as the user's. For ready embeddings, give their indices in the list.
+
+        Returns:
+            A `Ranker`, which gives logits `[N]` for N items. Further training does not change it.
 
         Raises:
-            RuntimeError: a layer whose work the ranker rearranges has a hook or another `forward`.
+            RuntimeError: the model, or its `embedding`, `senet`, `bilinear` or `dense`, has a hook
+                or another `forward`. The ranker rearranges their work, and would lose that edit.
         """
         _edits.settle(model := frozen(self._whole()))
         rearranged: dict[str, list[type[nn.Module]]] = {

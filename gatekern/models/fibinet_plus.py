@@ -82,26 +82,39 @@ class _FieldNorm(nn.Module):
 @with_ranker
 @configured
 class FiBiNETPlus(FieldModel):
-    """Gives one logit per sample, `[B]`: an MLP on `[Linear(bilinear_dot(x)), SENetPlus(x)]`.
+    """FiBiNET++ (Zhang et al., CIKM 2023), a much smaller FiBiNET with one number for each pair.
 
-    x is the normalised embeddings. Fields of ids share one BatchNorm over D. `Numeric` and `Dense`
-    fields each have a LayerNorm. The defaults are the authors', except for `numeric_size`.
+    With x the normalised embeddings `[B, F, D]`:
+
+        dots = (x[i] @ W) . x[j] for each pair of fields i < j
+        logit = MLP([Linear(dots), flatten(SENetPlus(x))])
+
+    Fields of ids share one BatchNorm over D, so call `eval()` before you predict. Each `Numeric` or
+    `Dense` field has its own LayerNorm. There is no linear term.
 
     Args:
-        fields: the fields to embed, or the number of ready embeddings that the model will be given.
-            Those all go through the BatchNorm.
-        embedding_dim: D, to which fields of another `dim` are projected.
-        hidden_dims: the MLP's widths.
-        kind: "all", "each" or "interaction", as in `bilinear_dot`.
-        bilinear_dim: the width to which the pairs' dots are compressed.
-        groups: as in `SENetPlus`. It must divide D.
-        reduction_ratio: as in `SENetPlus`.
-        numeric_size: a LayerNorm cancels a number's size, so multiply its result by the square root
-            of that size. False is the paper's form.
-        activation: the MLP's, as in `FiBiNET`.
-        batch_norm: before each of its activations.
-        dropout: after each of them.
-        sparse: as in `FieldEmbedding`.
+        fields: at least two fields. To keep your own tables, give their number F instead, and call
+            the model with ready embeddings, which all go through the BatchNorm.
+        embedding_dim: D, the width of each field's vector. A field with another `dim` is projected
+            to D.
+        hidden_dims: the widths of the MLP's hidden layers, at least one.
+        kind: which pairs share a matrix W. "all" has one matrix, "each" one for each left field,
+            and "interaction" one for each pair.
+        bilinear_dim: the width to which the Linear compresses the dots.
+        groups: SENetPlus cuts each vector into this many groups, and reads the mean and the maximum
+            of each. It must divide D.
+        reduction_ratio: SENetPlus has `max(1, int(2 * groups * F / reduction_ratio))` hidden units.
+        numeric_size: whether a `Numeric` or `Dense` field's normalised vector is multiplied by the
+            square root of its input's magnitude, which the LayerNorm would otherwise cancel. False
+            is the paper's form.
+        activation: the hidden layers' activation: "relu", "prelu" (a learned slope for each unit),
+            "gelu", "silu", "tanh", "sigmoid" or "identity".
+        batch_norm: whether a BatchNorm comes before each activation. In training, a batch of fewer
+            than two rows uses the running statistics and does not update them.
+        dropout: the dropout rate after each activation.
+        sparse: whether the embedding tables get sparse gradients, as in `nn.Embedding`.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
 
     Example:
         >>> from gatekern.models import Categorical, FiBiNETPlus
@@ -174,6 +187,23 @@ class FiBiNETPlus(FieldModel):
         return {"embedding.": own}
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Computes each sample's logit.
+
+        Args:
+            inputs: a mapping from field names to tensors, such as `encode` gives. A `Categorical`
+                or `Numeric` field is `[B]`, a `MultiValued` one `[B, L]` and a `Dense` one
+                `[B, dim]`. A field with one row is repeated for the whole batch, and other keys are
+                ignored. If every field is `Categorical`, a tensor of ids `[B, F]` works too. A
+                model built with a number of fields takes ready embeddings, as `[B, F, D]` or a list
+                of F tensors `[B, D]`.
+
+        Returns:
+            The logits, `[B]`. Their sigmoid is the probability of a click.
+
+        Raises:
+            ValueError: a field is missing or has the wrong shape.
+            IndexError: an id is out of range in a field with `unknown="raise"`.
+        """
         x, sizes = self.embedding(inputs), None
         if self.numeric_size and self._numeric:
             layout = next(m for m in self.embedding.modules() if isinstance(m, FieldLayout))
@@ -184,11 +214,14 @@ class FiBiNETPlus(FieldModel):
         return self.head(torch.cat([pairs, self.senet(x).flatten(1).type_as(pairs)], 1)).squeeze(1)
 
     def ranker(self, request_fields: Iterable[str | int]) -> Ranker:
-        """A frozen copy that scores many items for one request. See `Ranker`.
+        """Makes a frozen copy of the model that quickly scores many items for one request.
 
         Args:
-            request_fields: the names of the fields that all of a call's items have in common, such
-                as the user's. For ready embeddings, their places in the list.
+            request_fields: the names of the fields that are the same for all items of a request,
+                such as the user's. For ready embeddings, give their indices in the list.
+
+        Returns:
+            A `Ranker`, which gives logits `[N]` for N items. Further training does not change it.
         """
         return FiBiNETPlusRanker(self, request_fields)
 

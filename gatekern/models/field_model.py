@@ -62,17 +62,39 @@ class FieldModel(Model):
         return p, holder, index.long() + p.start
 
     def rows(self, name: str, ids: Ids = None) -> Tensor:
-        """A copy of a field's rows, `[num_values, dim]`, or of those of `ids`.
+        """Reads a field's rows from its embedding table.
 
-        The id `num_values` stands for the unknown row, if the field has one. The rows of a field's
-        buckets follow those of its values.
+        Args:
+            name: the field's name.
+            ids: `[N]`, the ids whose rows to read. By default, all `num_values` are read. The id
+                `num_values` is the unknown row, if the field has one. The ids of a field's buckets
+                follow those of its values.
+
+        Returns:
+            A copy of the rows, `[N, dim]`, where dim is the width of the field's own rows.
+
+        Raises:
+            ValueError: there is no such field, or it is `Dense` and has no rows.
+            IndexError: an id is out of range.
         """
         p, holder, index = self._find(name, ids)
         return tensors.whole(_edits.current(holder, names_of(p.width)[0])).detach()[index]
 
     @torch.no_grad()
     def set_rows(self, name: str, values: Tensor, ids: Ids = None) -> None:
-        """Overwrites what `rows` reads, as with pretrained vectors."""
+        """Overwrites a field's rows in its embedding table, for example with pretrained vectors.
+
+        Args:
+            name: the field's name.
+            values: `[N, dim]`, the new rows.
+            ids: `[N]`, the ids whose rows to write. By default, all `num_values` are written. The
+                id `num_values` is the unknown row, if the field has one.
+
+        Raises:
+            ValueError: there is no such field, it is `Dense`, or `values` has the wrong shape.
+            IndexError: an id is out of range.
+            RuntimeError: the table is pruned or parametrised.
+        """
         p, holder, index = self._find(name, ids)
         table = getattr(holder, names_of(p.width)[0])
         if not isinstance(table, nn.Parameter):
@@ -90,19 +112,35 @@ class FieldModel(Model):
 
     @torch.no_grad()
     def warm_start(self, state_dict: Mapping[str, Any], forget: bool = False) -> WarmStart:
-        """Takes what fits from a checkpoint whose fields have since grown, moved, come or gone.
+        """Loads the weights of an earlier model whose fields were different, as in a daily retrain.
 
-        Fields are matched by name, and rows by their raw value, or else by id.
+        Fields may have been resized, reordered, added or removed. They are matched by name, and
+        their rows by raw value, or by id if neither model has `values`. Call it before sharding,
+        and train on with a new optimizer.
+
+        - New ids start from the field's unknown row, if it had one.
+        - A new field's weights in the first layer start at zero, so it changes no prediction at
+          first. The exceptions are FiBiNET's shallow form and "deepfm" towers, which sum all pairs.
+        - If two fields change places, the weights of their pair start again.
+        - A `Numeric` field takes the checkpoint's `center` and `scale`.
+        - A hashed field that grows to a multiple of its size keeps the vectors of the ids that it
+          still hashes. At any other size those ids read other rows, and a warning says so.
+        - MultiFS must be in its search. It takes the gates and the measured effects, and keeps its
+          own temperature and snapshot.
 
         Args:
-            state_dict: that of a model of this class.
-            forget: lets a field lose trained values, its buckets or its kind.
+            state_dict: the `state_dict` of a model of the same class.
+            forget: allows a field to lose trained raw values, its buckets or its kind. A new bucket
+                then starts from the old bucket that holds its lower edge.
 
         Returns:
-            A report of what was kept.
+            A `WarmStart`, which lists what was loaded and what was not.
 
         Raises:
-            ValueError: a field would lose one of those. The model is then unchanged.
+            ValueError: without `forget`, a field would lose trained raw values, its buckets or its
+                kind. Or only one of the two models knows a field's raw values, so that its rows
+                cannot be matched. The model is then unchanged.
+            RuntimeError: the model or the checkpoint is sharded, or MultiFS has already selected.
         """
         older.require_names(state := dict(state_dict))
         tensors.reshard(self)

@@ -83,26 +83,43 @@ def _code_and_fields(code: int, width: int, fields: Sequence[Any]) -> list[Any]:
 @with_ranker
 @configured
 class POSO(FieldModel):
-    """An MLP on all fields, whose every layer is gated by a code of a few: logits `[B]`.
+    """POSO (Dai et al., arXiv 2108.04690), a click model for rare groups, such as new users.
 
-    With several tasks it is a mixture of such experts, and gives `[B, num_tasks]`. The gates run
-    once for each distinct code.
+    A plain MLP learns to ignore a rare feature such as is-new-user. POSO embeds such fields as a
+    personalisation code, and multiplies each hidden layer by gates that it computes from that code:
+
+        h = activation(Linear(h)) * 2 * sigmoid(gate(code))
+
+    With several tasks it is a mixture of experts (MMoE), in which the code gates each expert's
+    result.
 
     Args:
-        fields: as in `FieldEmbedding`.
-        embedding_dim: D.
-        code_fields: the names of the fields that drive the gates, such as is-new-user. For that,
-            each has a second table, of width `code_dim`.
-        hidden_dims: the widths of the MLP, or of each expert.
-        num_experts: with several tasks.
-        gate_hidden_dim: as in `POSOMLP` and `POSOMMoE`.
-        context: the gates also read all fields, detached, as in PEPNet. They then run per sample.
-        activation: as in `FiBiNET`, and so are the next three.
+        fields: all of the model's fields, including the code's.
+        embedding_dim: D, the width of each field's vector. A field with another `dim` is projected
+            to D.
+        code_fields: the names of the fields that drive the gates. Choose few and coarse ones,
+            because the gates run once for each distinct code.
+        hidden_dims: the widths of the MLP's hidden layers, or with several tasks of each expert's.
+        num_tasks: the number of logits for each sample.
+        num_experts: the number of experts. It is used only with several tasks.
+        code_dim: the width of each code field's vector in the code, which has its own table.
+        gate_hidden_dim: the width of each gate's hidden layer.
+        context: whether the gates also read all fields' embeddings, detached, as in PEPNet. They
+            then run once for each sample.
+        activation: the hidden layers' activation: "relu", "prelu" (a learned slope for each unit),
+            "gelu", "silu", "tanh", "sigmoid" or "identity".
+        batch_norm: whether a BatchNorm comes before each activation. In training, a batch of fewer
+            than two rows uses the running statistics and does not update them.
+        dropout: the dropout rate after each activation.
+        sparse: whether the embedding tables get sparse gradients, as in `nn.Embedding`.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
 
     Example:
         >>> from gatekern.models import POSO, Categorical
-        >>> model = POSO([Categorical("item", 100), Categorical("new", 2)], 8, ["new"], [32])
-        >>> model({"item": torch.arange(50), "new": torch.tensor([1])}).shape
+        >>> fields = [Categorical("item", 100), Categorical("is_new", 2)]
+        >>> model = POSO(fields, 8, code_fields=["is_new"], hidden_dims=[32])
+        >>> model({"item": torch.randint(100, (50,)), "is_new": torch.randint(2, (50,))}).shape
         torch.Size([50])
     """
 
@@ -175,6 +192,21 @@ class POSO(FieldModel):
         return {"embedding.": of_fields, "codes.": of_code}
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Computes each sample's logit for each task.
+
+        Args:
+            inputs: a mapping from field names to tensors, such as `encode` gives. A `Categorical`
+                or `Numeric` field is `[B]`, a `MultiValued` one `[B, L]` and a `Dense` one
+                `[B, dim]`. A field with one row is repeated for the whole batch, and other keys are
+                ignored. If every field is `Categorical`, a tensor of ids `[B, F]` works too.
+
+        Returns:
+            The logits: `[B]` for one task, and `[B, num_tasks]` for several.
+
+        Raises:
+            ValueError: a field is missing or has the wrong shape.
+            IndexError: an id is out of range in a field with `unknown="raise"`.
+        """
         x = embed(self.embedding, inputs)
         code, group = _codes(self.codes, _columns(inputs, self._code_places), not self.context)
         rows = flat(x)  # what a hook on the body expects
@@ -187,11 +219,15 @@ class POSO(FieldModel):
         return torch.cat([through(head, h[:, t]) for t, head in enumerate(self.heads)], 1)
 
     def ranker(self, request_fields: Iterable[str]) -> Ranker:
-        """A frozen copy that scores many items for one request. See `Ranker`.
+        """Makes a frozen copy of the model that quickly scores many items for one request.
 
         Args:
-            request_fields: the names of the fields that all of a call's items have in common, such
-                as the user's.
+            request_fields: the names of the fields that are the same for all items of a request,
+                such as the user's.
+
+        Returns:
+            A `Ranker`, which gives logits `[N]` or `[N, num_tasks]` for N items. Further training
+            does not change it.
         """
         return POSORanker(self, request_fields)
 

@@ -38,34 +38,42 @@ def _borrows(fields: Sequence[Field]) -> bool:
 
 @configured
 class TwoTower(FieldModel):
-    """Scores each (user, item) row by the cosine of its towers' vectors over `temperature`: `[B]`.
+    """A retrieval model that scores a user and an item by the cosine of two vectors.
 
-    `user_tower` and `item_tower` are modules of their own, which give unit vectors
-    `[B, hidden_dims[-1]]` from their own fields alone. So items can be indexed ahead of time.
-    A field may share rows with one of the other tower.
+        tower(x) = normalise(MLP(flatten(SENet(embeddings of x))))
+        score = user_tower(user) . item_tower(item) / temperature
 
-    `model(user, item, item_ids, item_frequency)` gives the retrieval loss of B positive pairs: a
-    softmax over the batch's items, with the log of `item_frequency [B]` taken from their scores,
-    and without the other rows that have the same `item_ids [B]`. A frequency is the item's count
-    among the training pairs, or its share of them.
+    `user_tower` and `item_tower` are modules that give unit vectors `[B, hidden_dims[-1]]` from
+    their own fields alone, so the items can be indexed ahead of time.
 
     Args:
-        user_fields: as in `FiBiNET`: fields, or a number of ready embeddings.
-        item_fields: the same.
-        embedding_dim: D.
-        hidden_dims: each tower's MLP. Its last layer is linear.
-        temperature: divides the cosine.
-        reduction_ratio: as in `SENet`.
-        senet_activation: the gates' activation.
-        activation: as in `FiBiNET`, for each layer but the last. So are the next two.
-        batch_norm: before the activation.
-        dropout: after it.
-        sparse: as in `FieldEmbedding`.
+        user_fields: the user's fields, or their number if you will pass ready embeddings. A field
+            may share the rows of a field in the other tower.
+        item_fields: the item's fields, or their number if you will pass ready embeddings.
+        embedding_dim: D, the width of each field's vector. A field with another `dim` is projected
+            to D.
+        hidden_dims: the widths of each tower's layers. The last is a bare Linear, which gives the
+            tower's vector.
+        temperature: the number that divides the cosine.
+        reduction_ratio: the SENet of a tower with F fields has `max(1, int(F / reduction_ratio))`
+            hidden units.
+        senet_activation: the activation of the SENets' gates, such as "sigmoid" or "relu".
+        activation: the hidden layers' activation: "relu", "prelu" (a learned slope for each unit),
+            "gelu", "silu", "tanh", "sigmoid" or "identity".
+        batch_norm: whether a BatchNorm comes before each activation. In training, a batch of fewer
+            than two rows uses the running statistics and does not update them.
+        dropout: the dropout rate after each activation.
+        sparse: whether the embedding tables get sparse gradients, as in `nn.Embedding`.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
 
     Example:
         >>> from gatekern.models import Categorical, TwoTower
         >>> model = TwoTower([Categorical("user", 100)], [Categorical("item", 50)], 8, [16, 4])
-        >>> model.item_tower({"item": torch.arange(50)}).shape
+        >>> clicks = {"user": torch.randint(100, (32,)), "item": torch.randint(50, (32,))}
+        >>> counts = clicks["item"].bincount()  # in real use, over all training clicks
+        >>> model(clicks, clicks, clicks["item"], counts[clicks["item"]]).backward()
+        >>> model.item_tower({"item": torch.arange(50)}).shape  # the vectors to index
         torch.Size([50, 4])
     """
 
@@ -145,6 +153,33 @@ class TwoTower(FieldModel):
         item_ids: Tensor | None = None,
         item_frequency: Tensor | None = None,
     ) -> Tensor:
+        """Scores (user, item) pairs, or computes the retrieval loss of B positive pairs.
+
+        The loss is the mean cross-entropy of each user's own item among the batch's items:
+
+            logits[i, j] = score(user i, item j) - log(item_frequency[j])
+
+        Popular items are negatives more often, and the logarithm corrects for that. Retrieve by the
+        uncorrected score.
+
+        Args:
+            user: the user fields of B samples, or of one user for all items, as a mapping from
+                field names to tensors. Other keys are ignored. A tower built with a number of
+                fields takes ready embeddings, `[B, F, D]`.
+            item: the item fields of B samples, in the same form.
+            item_ids: `[B]` integers, for the loss. Other rows with a sample's own item id do not
+                count as its negatives.
+            item_frequency: `[B]`, for the loss: each item's count among all training pairs, or its
+                share of them.
+
+        Returns:
+            The scores, `[B]`. With `item_ids` and `item_frequency`, the loss instead, as a scalar
+            of at least float32.
+
+        Raises:
+            TypeError: only one of `item_ids` and `item_frequency` is given.
+            ValueError: a frequency is not positive and finite.
+        """
         vectors = self.user_tower(user), self.item_tower(item)
         return scores_or_loss(*vectors, self.temperature, item_ids, item_frequency)
 

@@ -53,20 +53,28 @@ def _taking_names(make_module: Any, *args: Any, **kwargs: Any) -> nn.Module:
 def export(
     model: nn.Module, example: Mapping[str, Tensor], **others: Tensor
 ) -> torch.export.ExportedProgram:
-    """`torch.export` in eval mode, to a program that takes each field as a keyword argument.
+    """Exports a model in eval mode as a program of plain PyTorch ops, which runs without gatekern.
 
-    AOTInductor matches those by name, where it takes a dictionary's values by position. A name that
-    Python does not allow there gets the `keyword` that `encoding_rules` gives. The program reads
-    NaN as a missing number, as `encode` does.
+    The program takes each field as a keyword argument, because AOTInductor would match a
+    dictionary's values by position. It reads NaN as a missing number. `encode` is not part of it:
+    `encoding_rules` describes that step for a server.
+
+    A name such as "user id" works in `program.module()`. A saved or compiled program takes such a
+    field under the `keyword` that `encoding_rules` gives.
 
     Args:
-        model: a model or a ranker. If some fields have one row, a model is exported as its ranker,
-            which does their share of the work once.
-        example: a batch. Its tensors with one row keep one row, and the others take any number.
-        others: the model's further arguments, such as `scenario`.
+        model: a model or a ranker. If some fields of `example` have one row, a model is exported as
+            its ranker, which does those fields' work once.
+        example: a batch, as a mapping from field names to tensors. A tensor with one row must
+            always have one row, and the others may later have any number.
+        **others: examples of the model's further arguments, such as MultiFS's `scenario`.
 
     Returns:
-        The program, which needs PyTorch alone.
+        The program. Run it with `program.module()(**inputs)`, or pass it to `torch.onnx.export` or
+        AOTInductor.
+
+    Raises:
+        ValueError: no tensor has two or more rows, or a name is in both `example` and `others`.
 
     Example:
         >>> from gatekern.models import Categorical, FiBiNET, export

@@ -134,19 +134,30 @@ def check_request(inputs: Any, names: Sequence[Any], by_name: bool) -> Any:
 
 
 class Ranker(Model):
-    """A frozen copy of a model, from its `ranker` method, that scores N items for one request.
+    """A frozen copy of a model that scores N candidate items for one request.
 
-    It takes the model's inputs, with one row for each of `request_fields` and N for the others. It
-    gives the logits of the model in eval mode, `[N]` or `[N, num_tasks]`, which have no gradient.
-    Any number of threads may call it at once.
+    Get one from a model's `ranker` method, or from `load`. It gives the model's logits in eval
+    mode, up to rounding, but does the work for the request's own fields only once. Any number of
+    threads may call it at once.
+
+    On a CPU in float32, a request is one native call on a packed copy of the weights. On a GPU, in
+    another dtype, under autocast or a tracer, or with hooks or layers of your own, it runs PyTorch
+    ops. It packs its weights again when you edit it, move it or load a `state_dict` into it. To
+    change only a part of a weight, write under `torch.no_grad()` and not through `.data` or NumPy,
+    because PyTorch keeps no record of those writes.
+
+    Args:
+        model: the model to copy, which its `ranker` method passes.
+        request_fields: the names of the fields that are the same for all items of a request, or for
+            ready embeddings their indices.
 
     Example:
         >>> from gatekern.models import Categorical, FiBiNET
         >>> model = FiBiNET([Categorical(name, 100) for name in ("user", "hour", "item")], 8, [32])
         >>> ranker = model.ranker(["user", "hour"])
-        >>> user, hour, items = torch.tensor([7]), torch.tensor([20]), torch.arange(50)
-        >>> ranker({"user": user, "hour": hour, "item": items}).shape
-        torch.Size([50])
+        >>> request = ranker.encode({"user": 7, "hour": 20, "item": [3, 14, 15]})
+        >>> ranker(request).shape
+        torch.Size([3])
     """
 
     _ATTRIBUTES: ClassVar[dict[str, str]] = {"request_fields": "request_fields"}
@@ -190,6 +201,21 @@ class Ranker(Model):
         return engine(backend, inputs)
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Scores one request's items. A ranker of MultiFS also takes a `scenario` of shape `[1]`.
+
+        Args:
+            inputs: a mapping from field names to tensors, such as `encode` gives, with one row for
+                each request field and N rows for the others. For ready embeddings, a list of
+                `[1, D]` and `[N, D]` tensors.
+
+        Returns:
+            The logits, `[N]` or `[N, num_tasks]`, without a gradient.
+
+        Raises:
+            ValueError: a field is missing or has the wrong shape, or a request field does not have
+                exactly one row.
+            IndexError: an id is out of range in a field with `unknown="raise"`.
+        """
         logits = self._natively(inputs)
         return self._in_plain_ops(inputs).detach() if logits is None else logits
 

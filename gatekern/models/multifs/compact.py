@@ -122,20 +122,39 @@ def _rows(ids: Tensor, scenario: Tensor, row_of: Tensor, kept: Tensor) -> Tensor
 @with_ranker
 @configured
 class CompactMultiFS(FieldModel):
-    """An inference model, from `MultiFS.compact` or `load`. It takes the original ids.
+    """A frozen MultiFS model with only the selected rows. It still takes the original ids.
 
-    `row_of [V]` leads from each id to its row of `weight`, whose row 0 is zeros and stands for all
-    that were dropped. `kept [rows, K]` says which scenarios use a row. A model of one scenario has
-    no `kept`, and needs no `scenario` argument. Rows stored as int8 stand for
-    `weight / 127 * scale`.
+    Get one from `MultiFS.compact` or `load`, which call the constructor and fill the tensors.
+
+    `row_of [V]` gives each original id's row of `weight`. Row 0 is zeros, and stands for all
+    dropped ids. `kept [num_rows, K]` says which scenarios use each row, and a model of one scenario
+    has none. Rows stored as int8 stand for `weight / 127 * scale`.
+
+    Args:
+        fields: the original model's fields.
+        embedding_dim: D, the width of the rows.
+        num_rows: the number of kept rows, plus one for the row of zeros.
+        num_towers: K, or 1 for a model of one scenario.
+        tower: "dnn", "deepfm", "dcn", or the function that built the original towers.
+        hidden_dims: the widths of a built-in tower's hidden layers.
+        activation: the name of those layers' activation.
+        batch_norm: whether a BatchNorm comes before each activation.
+        dropout: the dropout rate after each activation, which has no effect in eval mode.
+        scenario: the one scenario that the model holds, or None if it holds all.
+        row_dtype: "float16" or "int8", or None for rows in `dtype`.
+        device: the device of the tensors.
+        dtype: the dtype in which the model computes.
 
     Example:
         >>> from gatekern.models import Categorical, MultiFS
         >>> model = MultiFS([Categorical("user", 100)], 8, num_scenarios=2, hidden_dims=[16])
         >>> model.embedding.gates.data[10:] = -1  # as a search might leave them
         >>> _ = model.select()
-        >>> model.compact().weight.shape
+        >>> small = model.compact(dtype=torch.int8)
+        >>> small.weight.shape  # ten kept rows, and the row of zeros
         torch.Size([11, 8])
+        >>> small({"user": torch.tensor([3, 99])}, torch.tensor([0, 1])).shape
+        torch.Size([2])
     """
 
     _ATTRIBUTES: ClassVar = {"scenario": "scenario", "row_dtype": "row_dtype"}
@@ -184,6 +203,24 @@ class CompactMultiFS(FieldModel):
         return super().__getattr__(name)
 
     def forward(self, inputs: Inputs, scenario: Tensor | None = None) -> Tensor:
+        """Computes each sample's logit in its scenario.
+
+        Args:
+            inputs: a mapping from field names to tensors, such as `encode` gives. A `Categorical`
+                or `Numeric` field is `[B]`, and a `MultiValued` one `[B, L]`. A field with one row
+                is repeated for the whole batch, and other keys are ignored. If every field is
+                `Categorical`, a tensor of ids `[B, F]` works too.
+            scenario: `[B]` integers, or `[1]` for the whole batch. A model of one scenario does not
+                need it.
+
+        Returns:
+            The logits, `[B]`.
+
+        Raises:
+            TypeError: the model holds every scenario, and `scenario` is not given.
+            IndexError: the model does not hold a sample's scenario, or an id is out of range in a
+                field with `unknown="raise"`.
+        """
         if self.scenario is not None:
             return run_tower(self.towers[0], self._tower_inputs(inputs, scenario)[0])
         route, parts = self._routed(inputs, scenario, padded := pads(self.towers, scenario))
@@ -205,11 +242,15 @@ class CompactMultiFS(FieldModel):
         return [_embed_one(self.layout, inputs, scenario, self.scenario, *table)]
 
     def ranker(self, request_fields: Iterable[str]) -> Ranker:
-        """A frozen copy that scores many items for one request. See `Ranker`.
+        """Makes a frozen copy of the model that quickly scores many items for one request.
 
         Args:
-            request_fields: the names of the fields that all of a call's items have in common, such
-                as the user's. The ranker takes a `scenario` of one row, if this model needs one.
+            request_fields: the names of the fields that are the same for all items of a request,
+                such as the user's.
+
+        Returns:
+            A `Ranker`. Call it as `ranker(inputs, scenario)`, with a `scenario` of shape `[1]`, for
+            the logits `[N]` of N items. A model of one scenario needs no `scenario`.
         """
         return MultiFSRanker(self, request_fields)
 
@@ -233,11 +274,25 @@ class CompactMultiFS(FieldModel):
         yield self.layout, self
 
     def rows(self, name: str, ids: Ids = None) -> Tensor:
-        """As in the other models, with zeros for the ids that were dropped."""
+        """Reads a field's rows by their original ids.
+
+        Args:
+            name: the field's name.
+            ids: `[N]`, the ids whose rows to read. By default, all `num_values` are read.
+
+        Returns:
+            A copy of the rows, `[N, D]`, in the dtype in which the model computes. A dropped id
+            gives zeros.
+        """
         rows = self.row_of[self._find(name, ids)[2]]
         return look_up_packed(rows, self.weight, self.scale).detach()
 
     def set_rows(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """A compact model is frozen. Change the `MultiFS` model, and call `compact` again.
+
+        Raises:
+            RuntimeError: always.
+        """
         raise RuntimeError("a compact model is frozen: change the MultiFS model, and compact again")
 
     warm_start = set_rows

@@ -20,7 +20,18 @@ _NUMBERS = *checks.FLOATS, *checks.INTEGERS, torch.bool
 
 
 class MultiFSLoss(NamedTuple):
-    """The four terms with their weights applied, their sum `total`, and the batch's `logits`.
+    """What `MultiFS` returns when it is given labels. Call `total.backward()`.
+
+    Each term is a scalar that has already been multiplied by its weight.
+
+    Attributes:
+        total: the sum of the next four terms.
+        own: the mean loss of each sample in its own scenario's tower.
+        shared: the mean loss of every tower on the whole batch, masked by the shared gates alone.
+        l1: the penalty on the sum of all gates. It is 0 after `select`.
+        orthogonality: the penalty on the products of different scenarios' gates. It is 0 after
+            `select`.
+        logits: `[B]`, each sample's logit from its own scenario's tower.
 
     Example:
         >>> from gatekern.models import Categorical, MultiFS

@@ -42,39 +42,74 @@ _WEIGHTS = "shared_loss", "shared_l1", "own_l1", "orthogonality"
 @with_ranker
 @configured
 class MultiFS(FieldModel):
-    """Learns which feature values each scenario needs. Each scenario has its own tower.
+    """MultiFS (Liu et al., WSDM 2024), a click model that learns which ids each scenario needs.
 
-    `model(inputs, scenario)` gives logits, `[B]`, and `model(inputs, scenario, labels)` a
-    `MultiFSLoss`, in which `sample_weight [B]` multiplies each sample's loss. Train while calling
-    `anneal`, and take a `snapshot` early. Then `select`, `rewind`, train again with a new
-    optimizer, and `compact`. The `state_dict` holds the temperature, the phase and the snapshot.
+    A scenario is a part of the traffic, such as one tab of an app, and each has its own tower.
+    Every id has a shared gate and a gate for each scenario, which mask its row. In scenario k:
+
+        mask = shared gate if shared gate > threshold, else the gate of scenario k
+        logit = tower_k(mask * rows)
+
+    First search: train, and take a `snapshot` early. Then `select` the ids, `rewind`, train again
+    with a new optimizer, and `compact` the model. The `state_dict` holds the temperature, the phase
+    and the snapshot, so a run resumes at any point.
 
     Args:
-        fields: as in `FieldEmbedding`. Each value has its own gates, as has a numeric field.
-            Fields that share rows share their gates. None may be `Dense` or have another `dim`.
-        embedding_dim: D.
-        num_scenarios: K.
-        tower: "dnn", "deepfm", "dcn", or a function of F and D that returns a new module from
-            `[B, F, D]` to `[B]` or `[B, 1]`. It must accept B = 0.
-        hidden_dims: a built-in tower's MLP.
-        activation: in that MLP, as in `FiBiNET`, and so are `batch_norm` and `dropout`.
-        shared_loss: the weight of every tower's mean loss on the shared-masked batch.
-        shared_l1: the weight of the shared gates' L1 norm. This and the next two multiply sums of
-            unscaled sigmoids over the whole table, so their defaults follow its size.
-        own_l1: the same for the scenarios' gates.
-        orthogonality: the weight of the products of different scenarios' gates.
-        lazy_penalties: they leave an id alone until it has appeared in a batch, and a gate cannot
-            resist them with what all rows of its field have in common. The default is true unless
-            one of those three is given.
-        criterion: gives the mean loss of logits and labels, or each sample's. The default is
-            binary cross-entropy.
-        init_logit: as in `MaskedEmbedding`, and so are `init_threshold` and `sparse`.
+        fields: the F fields. They share one table, so none may be `Dense` or have another `dim`.
+            Each id has its own gates, as does a `Numeric` field. Fields that share rows share their
+            gates.
+        embedding_dim: D, the width of the rows.
+        num_scenarios: K, the number of scenarios.
+        tower: "dnn", "deepfm" or "dcn". Or a function of F and D that returns a new module from
+            `[B, F, D]` to `[B]` or `[B, 1]`, which must accept B = 0.
+        hidden_dims: the widths of a built-in tower's hidden layers. The next three options are for
+            those layers too.
+        activation: the hidden layers' activation: "relu", "prelu" (a learned slope for each unit),
+            "gelu", "silu", "tanh", "sigmoid" or "identity".
+        batch_norm: whether a BatchNorm comes before each activation. In training, a batch of fewer
+            than two rows uses the running statistics and does not update them.
+        dropout: the dropout rate after each activation.
+        shared_loss: the weight of the towers' mean loss on the whole batch, masked by the shared
+            gates alone.
+        shared_l1: the weight of the penalty on the sum of the shared gates. The default is
+            `0.003 * s`, where s is the number of fields divided by the number of rows.
+        own_l1: the weight of the penalty on the sum of the scenarios' gates. The default is
+            `0.0036 * s / K`.
+        orthogonality: the weight of the penalty on the products of different scenarios' gates. The
+            default is `0.0018 * s / (K * (K - 1))`.
+        lazy_penalties: if true, the penalties leave an id alone until it has appeared in a batch. A
+            gate's gradient also leaves out its field's mean row, which would hold even a useless
+            field's gates open. By default it is true unless you give one of the three penalty
+            weights.
+        criterion: a function of logits `[B]` and labels `[B]` that gives their mean loss, or each
+            sample's loss. The default is binary cross-entropy.
+        init_logit: the initial logit of every gate. Gates are scaled so that they start at 1.
+        init_threshold: the initial value of the learned threshold.
+        sparse: whether the table's rows get sparse gradients, as in `nn.Embedding`.
+        device: the device of the parameters.
+        dtype: the dtype of the parameters.
 
     Example:
         >>> from gatekern.models import Categorical, MultiFS
-        >>> model = MultiFS([Categorical(name, 100) for name in "abc"], 8, 2, hidden_dims=[16])
-        >>> model(torch.randint(100, (32, 3)), torch.randint(2, (32,))).shape
-        torch.Size([32])
+        >>> ids, scenario = torch.randint(20, (256, 2)), torch.randint(3, (256,))
+        >>> labels = ids[:, 0] % 2
+        >>> fields = [Categorical("signal", 20), Categorical("noise", 20)]
+        >>> model = MultiFS(fields, 8, num_scenarios=3, hidden_dims=[16])
+        >>> def train(steps):
+        ...     optimizer = torch.optim.Adam(model.parameter_groups(lr=0.01))
+        ...     for _ in range(steps):
+        ...         optimizer.zero_grad()
+        ...         model(ids, scenario, labels).total.backward()
+        ...         optimizer.step()
+        >>> train(2)
+        >>> model.snapshot()
+        >>> train(20)
+        >>> model.select(keep=0.5).share
+        0.5
+        >>> model.rewind()
+        >>> train(20)
+        >>> model.compact()(ids, scenario).shape
+        torch.Size([256])
     """
 
     _ATTRIBUTES: ClassVar = {name: name for name in (*_WEIGHTS, "criterion")} | {
@@ -151,6 +186,27 @@ class MultiFS(FieldModel):
         labels: Tensor | None = None,
         sample_weight: Tensor | None = None,
     ) -> Any:
+        """Computes each sample's logit in its scenario, and with labels the training loss.
+
+        Train on this loss, and not on one that you compute from the logits. It holds the penalties,
+        and its backward pass measures the effects by which `select(keep=...)` ranks the ids.
+
+        Args:
+            inputs: a mapping from field names to tensors, such as `encode` gives. A `Categorical`
+                or `Numeric` field is `[B]`, and a `MultiValued` one `[B, L]`. A field with one row
+                is repeated for the whole batch, and other keys are ignored. If every field is
+                `Categorical`, a tensor of ids `[B, F]` works too.
+            scenario: `[B]` integers from 0 to K - 1, or `[1]` for the whole batch.
+            labels: `[B]`, the targets for `criterion`.
+            sample_weight: `[B]`, a factor for each sample's loss. The sum is still divided by B.
+
+        Returns:
+            Without labels, the logits `[B]`. With labels, a `MultiFSLoss`.
+
+        Raises:
+            ValueError: a field is missing, or a tensor has the wrong shape.
+            IndexError: a scenario is out of range, or an id in a field with `unknown="raise"`.
+        """
         padded = pads(self.towers, scenario)
         plain = is_plain(self.embedding, MaskedEmbedding)
         route = route_batch(self.layout, inputs, scenario, len(self.towers), padded, plain)
@@ -176,11 +232,15 @@ class MultiFS(FieldModel):
         return loss.result(route, outputs, embedded, *given, zero)
 
     def ranker(self, request_fields: Iterable[str]) -> Ranker:
-        """A frozen copy that scores many items for one request. See `Ranker`.
+        """Makes a frozen copy of the model that quickly scores many items for one request.
 
         Args:
-            request_fields: the names of the fields that all of a call's items have in common, such
-                as the user's. The ranker also takes a `scenario` of one row.
+            request_fields: the names of the fields that are the same for all items of a request,
+                such as the user's.
+
+        Returns:
+            A `Ranker`. Call it as `ranker(inputs, scenario)`, with a `scenario` of shape `[1]`, for
+            the logits `[N]` of N items. Further training does not change it.
         """
         return MultiFSRanker(self, request_fields)
 
@@ -260,11 +320,18 @@ class MultiFS(FieldModel):
     def parameter_groups(
         self, lr: float, *, gate_lr: float | None = None, threshold_lr: float | None = None
     ) -> list[dict[str, Any]]:
-        """Optimizer groups, with the "name"s table, towers, gates and threshold.
+        """Groups the parameters for an optimizer, so that the gates have their own learning rate.
 
-        `gate_lr` defaults to 0.01, at which Adam can close a gate in 50 steps, and `threshold_lr`
-        to a hundredth of that, because one threshold decides for every id. Neither has weight
-        decay.
+        Args:
+            lr: the learning rate of the table and the towers.
+            gate_lr: the learning rate of the gates' logits. The default is 0.01, at which Adam can
+                close a gate in 50 steps.
+            threshold_lr: the learning rate of the threshold. The default is `gate_lr / 100`,
+                because one threshold decides for every id.
+
+        Returns:
+            Four groups for a `torch.optim` optimizer, whose "name"s are "table", "towers", "gates"
+            and "threshold". The last two have no weight decay.
         """
         reshard(self)
         gate_lr = 1e-2 if gate_lr is None else gate_lr
@@ -286,7 +353,18 @@ class MultiFS(FieldModel):
         ]
 
     def anneal(self, progress: float, final_temperature: float = 100.0) -> None:
-        """Sets the temperature to `final_temperature ** progress`, as progress goes from 0 to 1."""
+        """Sharpens the gates, by setting the temperature to `final_temperature ** progress`.
+
+        Call it at each step of a search that will select by sign. A search for `select(keep=...)`
+        does not need it.
+
+        Args:
+            progress: the share of the search that is done, from 0 to 1.
+            final_temperature: the temperature at the end. It multiplies the gates' logits.
+
+        Raises:
+            ValueError: `progress` is outside 0 to 1, or `final_temperature` is not positive.
+        """
         if not 0 <= progress <= 1:
             raise ValueError(f"progress must be from 0 to 1; got {progress}")
         check_positive(final_temperature=final_temperature)
@@ -301,7 +379,11 @@ class MultiFS(FieldModel):
         return {name: t for name, t in _edits.without_masks(tensors).items() if t not in gating}
 
     def snapshot(self) -> None:
-        """Keeps a copy of the table and the towers, for `rewind`."""
+        """Keeps a copy of the table and the towers, which `rewind` will restore.
+
+        Call it early in the search, after a few steps. Add any wrappers and parametrisations before
+        it. Pruning may come later.
+        """
         self._snapshot.take(self._weights())
 
     @property
@@ -309,26 +391,51 @@ class MultiFS(FieldModel):
         return {p.name: slice(p.start, p.start + p.rows) for p in self.layout.places}
 
     def selection(self) -> Selection:
-        """What is kept. During the search, what `select()` would keep."""
+        """Reports which rows each scenario uses, and changes nothing.
+
+        Returns:
+            The `Selection`. During the search, it is what `select()` without arguments would keep.
+        """
         reshard(self)
         return selection.current(self._table, self._field_rows)
 
     def select(self, protect: Mapping[str, Ids] = {}, *, keep: float | None = None) -> Selection:
-        """Ends the search: each gate becomes 0 or 1, and is frozen. It may be called again.
+        """Ends the search, by fixing each gate at 0 or 1. Until `rewind`, you can select again.
+
+        With `keep`, ids are ranked by their effect on the loss, as measured during the search, and
+        by how often they appeared. Ids that never appeared are dropped first. A search that
+        measured nothing, because it did not train on the model's own loss, ranks by the gates'
+        logits.
+
+        Without `keep`, a gate stays on if its logit is positive, as in the paper, so the penalties
+        decide the share. It then warns if that keeps over 95% of the ids that appeared, under 1%,
+        or nothing for some scenario.
 
         Args:
-            protect: ids, by field name, that every scenario keeps whatever the search found, such
-                as out-of-vocabulary rows. A numeric field's id is 0.
-            keep: a float share of the ids, or an int number of them, protected ones included.
-                Those stay whose measured effect on the loss is largest, and ids that never appeared
-                go first. Without `keep`, each logit's sign decides, so the penalties set the share.
+            protect: maps field names to ids that every scenario must keep, as in `{"user": [0]}`. A
+                field's unknown row is the id `num_values`, and a `Numeric` field's id is 0.
+            keep: how many ids to keep, including the protected ones. A float is a share, such as
+                0.3, and an int is a count, such as 5000.
+
+        Returns:
+            The `Selection`, which prints as a table.
+
+        Raises:
+            ValueError: `keep` is out of range, or is too small for the protected ids.
+            RuntimeError: the model has been rewound, or its gates hold NaN.
         """
         self._require("select", "search", "selected")
         self._snapshot.rewound = False
         return selection.select(self._table, self._field_rows, protect, keep)
 
     def rewind(self) -> None:
-        """Puts the snapshot's table and towers back, in place. Retrain with a new optimizer."""
+        """Restores the snapshot's table and towers in place, to retrain with the selected ids.
+
+        Retrain with a new optimizer, and with a new `AveragedModel` if you use one.
+
+        Raises:
+            RuntimeError: `select` or `snapshot` has not been called.
+        """
         self._require("rewind", "selected", "retrain")
         self._snapshot.restore(self._weights())
         self.zero_grad()
@@ -336,10 +443,23 @@ class MultiFS(FieldModel):
     def compact(
         self, scenario: int | None = None, *, dtype: torch.dtype | None = None
     ) -> CompactMultiFS:
-        """A copy for inference, with the rows that some scenario keeps, or one scenario's alone.
+        """Makes a frozen copy for inference, whose table holds only the kept rows.
 
-        With `dtype`, the rows are stored as `torch.float16`, or as `torch.int8` with a scale for
-        each. The copy still computes in the model's dtype.
+        Args:
+            scenario: if given, the copy holds only this scenario's rows and tower, and can be
+                called without a `scenario`.
+            dtype: how to store the rows. `torch.float16` takes 2D bytes a row, and `torch.int8` D
+                bytes and one scale. The default is the model's dtype, in which the copy computes in
+                any case.
+
+        Returns:
+            A `CompactMultiFS`. It takes the original ids, and gives this model's logits in eval
+            mode, apart from the rounding of `dtype`.
+
+        Raises:
+            RuntimeError: `select` has not been called, the model itself has a hook, or a hook on
+                the table makes a row depend on the scenario or the field.
+            ValueError: `dtype` is none of those above, or cannot hold the rows.
         """
         self._require("compact", "selected", "retrain")
         if edit := _edits.why_not_plain(self, MultiFS, copying=True):

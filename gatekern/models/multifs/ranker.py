@@ -45,6 +45,16 @@ class MultiFSRanker(ModelRanker):
     """
 
     def forward(self, inputs: Inputs, scenario: Tensor | None = None) -> Tensor:
+        """Scores one request's items with its scenario's tower.
+
+        Args:
+            inputs: a mapping from field names to tensors, with one row for each request field and N
+                rows for the others.
+            scenario: `[1]`. A compact model of one scenario does not need it.
+
+        Returns:
+            The logits, `[N]`, without a gradient.
+        """
         logits = None
         if scenario is None:
             logits = self._natively(inputs, getattr(self.model, "scenario", None))

@@ -26,18 +26,22 @@ Total = Callable[[Tensor], Tensor]  # from a sum over this rank's ids to the sum
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Selection:
-    """Which rows of the table each scenario uses. Printing it gives a table by field and scenario.
+    """Which of the V rows of a MultiFS table each of the K scenarios uses.
+
+    `MultiFS.select` returns one. Printing it gives a table of counts by field and scenario.
 
     Attributes:
-        shared: `[V]`, whether a row's shared gate is on.
-        own: `[V, K]`, whether its gate for each scenario is on.
-        fields: each field's rows. Its id i is row `fields[name].start + i`.
+        shared: `[V]` booleans, whether a row's shared gate is on, so that every scenario uses it.
+        own: `[V, K]` booleans, whether a row's gate for each scenario is on.
+        fields: each field's rows, as a slice. A field's id i is row `fields[name].start + i`.
 
     Example:
         >>> from gatekern.models import Categorical, MultiFS
-        >>> selection = MultiFS([Categorical("user", 100)], 8, num_scenarios=2).selection()
-        >>> selection.kept.shape, selection.share
-        (torch.Size([100, 2]), 1.0)
+        >>> model = MultiFS([Categorical("user", 100)], 8, num_scenarios=2, hidden_dims=[16])
+        >>> model.embedding.gates.data[10:] = -1  # as a search might leave them
+        >>> selection = model.select()
+        >>> selection.share, selection.per_scenario()
+        (0.1, [10, 10])
     """
 
     shared: Tensor
@@ -55,12 +59,21 @@ class Selection:
         return int(self.kept.any(1).sum()) / len(self.shared)
 
     def per_scenario(self) -> list[int]:
-        """How many rows each scenario uses."""
+        """Counts the kept rows by scenario.
+
+        Returns:
+            K numbers: how many rows each scenario uses.
+        """
         return self.kept.sum(0).tolist()
 
     def per_field(self) -> dict[str, dict[str, int]]:
-        """For each field, how many "values" it has, and how many are "kept" by some scenario,
-        "shared", and used by "scenario 0", "scenario 1" and so on."""
+        """Counts the kept rows by field.
+
+        Returns:
+            A dictionary of counts for each field's name. "values" counts all of its rows, "kept"
+            those that some scenario uses, and "shared" those whose shared gate is on. "scenario 0",
+            "scenario 1" and so on count those that each scenario uses.
+        """
         kept = self.kept
         names = ["values", "kept", "shared", *(f"scenario {k}" for k in range(kept.shape[1]))]
         flags = torch.column_stack([torch.ones_like(self.shared), kept.any(1), self.shared, kept])
