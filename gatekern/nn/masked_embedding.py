@@ -15,16 +15,17 @@ from ..runtime import checks, tracing
 from ..runtime.checks import Device, Factory, check_positive
 from ._edits import behind, current
 
-MEASURES = 4  # a flag in the gates' extra state, in which releases have stored `hard` as 1 or 2
-_SAMPLES_FOR_CREDIT = 256
+MEASURES = 4  # the bit for `_measures` in the extra state. Releases have stored `hard` as 1 or 2.
+_SAMPLES_FOR_CREDIT = 256  # how many of a batch's samples `_withhold_credit` reads
 _ON = torch.finfo(torch.float32).tiny  # in `selected`, a gate that is on and has no measured effect
 
 
 @tracing.leaf
 def _refuse_if_stale(hardness: Tensor) -> None:
     message = (
-        "these gates are soft, but their buffers came from a model with hard gates. An "
-        "averaged copy cannot follow select() or hard = True: make a new one after it."
+        "this module is still searching, but its buffers came from one whose gates are fixed. An "
+        "averaged copy cannot follow select() or hard = True, so make a new AveragedModel after "
+        "that call."
     )
     checks.require(hardness == 0, message, RuntimeError)
 
@@ -151,7 +152,7 @@ class Gated(nn.Module):
         return logits, seen + (self._total(seen.count_nonzero()) == 0)
 
     def _total(self, t: Tensor) -> Tensor:
-        """From a sum over the ids that `_searched` gives to the sum over all ids."""
+        """Turns a sum over the ids of `_searched` into one over all ids, by adding up the ranks."""
         return tensors.summed(t) if tensors.is_sharded(self.seen.value) else t
 
     def _open(self) -> Tensor:
@@ -165,6 +166,7 @@ class Gated(nn.Module):
         return sums * (sums > _ON) * self._measures
 
     def _keep(self, on: Tensor) -> None:
+        """Stores the selection `on` as the signs of `selected`, and keeps the measured effects."""
         values, on = tensors.local(self.selected.beside(on)), on.bool()
         sums = self._effects().to(on.device)
         values.copy_(torch.where(on, sums.clamp(min=_ON), 0 - sums) if self._measures else on)
@@ -333,9 +335,8 @@ class MaskedEmbedding(Gated):
 
     1. Search. Add the penalties of `forward` to the loss, and raise the temperature step by step
        with `set_temperature`. The gates that the loss does not need then close.
-    2. Retrain. Set `hard = True`, which fixes each gate at 1 if its logit is positive and otherwise
-    at
-       0. The mask is then `max(s, o)`. An open gate falls from about `scale` to 1, so the model
+    2. Retrain. Set `hard = True`, which fixes a gate at 1 if its logit is positive, and at 0 if
+       not. The mask is then `max(s, o)`. An open gate falls from about `scale` to 1, so the model
        needs more training.
 
     The `state_dict` records the temperature, the scale and `hard`. `gatekern.models.MultiFS` is a

@@ -124,7 +124,10 @@ _LONGEST_SUM = 8192  # rows, over which a running float32 sum stays within 1e-4
 
 
 def _drifts(x: Tensor) -> bool:
-    """Whether PyTorch's CPU kernel would run, where we may run ours. A trace keeps the stock op."""
+    """Whether to replace PyTorch's CPU BatchNorm, whose long float32 sums drift, by ours.
+
+    An export or a trace keeps PyTorch's op.
+    """
     on_cpu = x.is_cpu and forced_backend() not in ("triton", "cuda")
     return on_cpu and x.dim() == 2 and tracing.mode() in ("eager", "compile")
 

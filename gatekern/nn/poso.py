@@ -49,7 +49,9 @@ def _gate_input(
         code, group = _per_sample(1, code, group), None
     if (context is None) != (context_dim == 0):
         raise ValueError(
-            f"context must be given if and only if context_dim is; here that is {context_dim}"
+            f"context must be given, as the layer was built with context_dim={context_dim}"
+            if context is None
+            else "context must be given only to a layer that was built with a context_dim above 0"
         )
     if context is None:
         return code, group

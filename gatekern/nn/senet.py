@@ -144,7 +144,8 @@ class SENet(nn.Module):
             if _STORED[index] != self.activation and (named or self._named):
                 raise RuntimeError(
                     f"the checkpoint is for other options: {prefix}activation is "
-                    f"{self.activation!r} in the model, and {_STORED[index]!r} in the checkpoint"
+                    f"{self.activation!r} in the model, and {_STORED[index]!r} in the checkpoint. "
+                    "Build the model with the checkpoint's activation"
                 )
             self.activation = _STORED[index]
         elif any(name.startswith(prefix) for name in state):

@@ -25,7 +25,8 @@ class BatchNorm(NamedTuple):
 
 
 class _Op(Op[BatchNorm]):
-    outputs, detached = ("out", "moments", "state"), ("moments",)  # backward reads a copy of them
+    # The state is a second copy of the moments, for backward to read.
+    outputs, detached = ("out", "moments", "state"), ("moments",)
     forward_kernels = backward_kernels = ("cpu",)
 
     def check(self, c: BatchNorm) -> None:

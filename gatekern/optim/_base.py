@@ -170,7 +170,7 @@ class TableOptimizer(Stateful):
         torch.autograd.graph.increment_version(list(states))
 
     def _gradient_norm(self, work: list[_Work]) -> Tensor:
-        """Of the whole model, which under ZeRO is more than this optimizer's `work`."""
+        """The 2-norm of all the model's gradients. Under ZeRO, `work` holds only some of them."""
         if private.in_backward():
             raise RuntimeError(
                 "max_grad_norm needs every gradient, and this step runs inside backward, before "
@@ -218,9 +218,12 @@ class TableOptimizer(Stateful):
     def _check_capture(self, work: list[_Work], states: dict[Tensor, State]) -> None:
         """A CUDA graph repeats what the device did, and nothing that the host did."""
         if any(state is not self.state.get(p) for p, state in states.items()):
-            problem = "each replay would make the state anew. Take a step first"
+            problem = "each replay would reset the optimizer's state. Take a step first"
         elif any(state["step"].is_cpu for state in states.values()):
-            problem = "the host counts the steps of complex, sharded and CPU parameters"
+            problem = (
+                "the host counts the steps of complex, sharded and CPU parameters, and a replay "
+                "would not advance that count. Step outside the graph"
+            )
         elif any(isinstance(lr := w.group["lr"], Tensor) and lr.is_cpu for w in work):
             problem = "it would keep the present value of lr, a CPU tensor. Put that on the GPU"
         else:

@@ -53,7 +53,9 @@ def check_options(group: Group) -> None:
 def refuse_other_rules(group: Group) -> None:
     for name in _OTHER_RULES:
         if group.get(name):
-            raise ValueError(f"the table optimizers have no option {name}; got {group[name]}")
+            raise ValueError(
+                f"TableAdam and RowwiseAdagrad have no option {name}; got {name}={group[name]}"
+            )
 
 
 def loaded_groups(
@@ -68,13 +70,16 @@ def loaded_groups(
         held = {key for p in group["params"] for key in loaded["state"].get(p, ())}
         if lacking or not held <= set(keys):
             cause = f"has no {lacking[0]}" if lacking else f"holds {min(held - set(keys))}"
-            raise ValueError(f"{name} cannot go on from another rule's state: it {cause}")
+            raise ValueError(
+                f"{name} cannot load this state, which is from another kind of optimizer: it "
+                f"{cause}. Load only the model's weights, and start with a new optimizer"
+            )
         refuse_other_rules(group)
         if group.get("weight_decay") and not group.get("decoupled_weight_decay"):
             raise ValueError(
                 f"the saved weight_decay of {group['weight_decay']} is added to the gradient, and "
-                f"{name}'s is decoupled. To go on with that, set the saved group's "
-                "decoupled_weight_decay to True"
+                f"{name}'s is decoupled, as in AdamW. To accept that change, set "
+                "decoupled_weight_decay to True in the saved state's param_groups"
             )
         groups[i] = {key: own[key] for key in ("weight_decay", "max_grad_norm")} | group
         check_options(groups[i])

@@ -27,7 +27,7 @@ def _find(path: str, fallback: Any, cost: str) -> Any:
 
 
 def _maybe(*_: object) -> bool:
-    """Stands in for a missing test. Its yes is the safe answer: the call may be traced."""
+    """Stands in for a missing test of tracing or hooks. True selects the safe, slower route."""
     return True
 
 
@@ -55,7 +55,9 @@ def in_forward_mode() -> bool:
     return not _HAS_LEVELS or forward_ad._current_level >= 0
 
 
-_graph_task = _find("_C._current_graph_task_id", None, "a step inside backward goes unnoticed")
+_graph_task = _find(
+    "_C._current_graph_task_id", None, "max_grad_norm cannot refuse a step inside backward"
+)
 
 
 def in_backward() -> bool:
@@ -131,7 +133,7 @@ def sparse_entries(t: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def onednn_linear() -> Any:
     """oneDNN's `a @ b.T`, with a bias and an activation that we leave out, or None."""
-    return _find("ops.mkldnn._linear_pointwise", None, "bilinear_linear's products use MKL")
+    return _find("ops.mkldnn._linear_pointwise", None, "products on AMD's CPUs may be slower")
 
 
 def assert_async(holds: torch.Tensor, message: str) -> None:

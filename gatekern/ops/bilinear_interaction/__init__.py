@@ -1,7 +1,7 @@
 """FiBiNET's bilinear interaction of every pair of fields.
 
-In a pair (i, j), i is the "left" field: the one that is multiplied by a matrix. The kernels are
-fused, but for wide fields, which take the routes in bilinear_wide.py. bilinear_linear and
+In a pair (i, j), i is the "left" field: the one that is multiplied by a matrix. One fused kernel
+does each pass, except that wide fields take the routes in bilinear_wide.py. bilinear_linear and
 bilinear_dot reuse the records and helpers here.
 """
 

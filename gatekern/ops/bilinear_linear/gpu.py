@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 # Each is half of an H100's L2 cache: one for the tile, and one for its samples and their gradients.
 TILE_BYTES = _SAMPLE_BYTES = 24 << 20
-LARGEST_TILE = 1 << 27  # elements, for samples that outgrow theirs. Then fewer launches are better.
+# The elements of a tile if its samples exceed _SAMPLE_BYTES. The cache is then lost anyway, and a
+# large tile needs fewer launches.
+LARGEST_TILE = 1 << 27
 _ROWS = 2560  # A tile gives up fields before it has fewer samples, which would make products thin.
 _ROUNDINGS = 4  # A sum over up to so many tiles may be kept in half precision.
 

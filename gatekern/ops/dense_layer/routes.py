@@ -16,7 +16,8 @@ from . import census
 from .census import Numbering
 
 SMALLEST = 10**8  # multiply-adds. In a smaller product, looking for zeros costs more than it saves.
-_SMALLEST_OF_ONE_UNIT = 1 << 18  # That layer looks for nothing, and BLAS gives it only one thread.
+# A layer with one output gains sooner: it looks for no zeros, and BLAS would use only one thread.
+_SMALLEST_OF_ONE_UNIT = 1 << 18
 _FEWEST_ROWS, NARROWEST = 256, 96
 BLOCK = 16  # columns of x whose rows are compared together, as in dense_routes.h
 
