@@ -1,12 +1,13 @@
 """The private names of DDP, FSDP2 and TorchRec that gatekern uses."""
 
 import sys
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -17,20 +18,19 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, torch._compile._disable_dynamo(function))
 
 
-def run_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 def is_flat_shard(p: torch.Tensor) -> bool:
     """Whether FullyShardedDataParallel holds this parameter, of which a rank sees a piece."""
     return getattr(p, "_fsdp_flattened", False)
 
 
-def active_ddp() -> Any:
-    """The DDP whose forward is running, or None."""
-    return DistributedDataParallel._active_ddp_module
+def device_of(ddp: Any) -> torch.device:
+    """`ddp.device`, which a DDP under construction does not have yet."""
+    return ddp._module_parameters[0].device
+
+
+def has_python_reducer(ddp: Any) -> bool:
+    """Whether compiled hooks on the parameters reduce the gradients, in place of DDP's buckets."""
+    return ddp._use_python_reducer
 
 
 def is_joining(ddp: Any) -> bool:
@@ -38,53 +38,136 @@ def is_joining(ddp: Any) -> bool:
     return ddp._join_config.enable
 
 
-def reduces_other_parameters(ddp: Any) -> bool:
-    """Whether the number of parameters that learn has changed since DDP built its reducer."""
-    built_for = ddp._get_ddp_logging_data()["num_parameter_tensors"]
-    return built_for != len(ddp._build_params_for_reducer()[0])
+_OVERRIDDEN = (
+    "_ddp_init_helper",
+    "register_comm_hook",
+    "_pre_forward",
+    "_post_forward",
+    "join_hook",
+    "_match_all_reduce_for_bwd_pass",
+)
 
 
-@torch.inference_mode(False)  # an evaluation may come first, and training writes to the buckets
-def rebuild_reducer(ddp: Any, sparse: Collection[torch.Tensor], hook: Callable[..., Any]) -> None:
-    """Makes DDP reduce the parameters that learn now. It may be called inside DDP's forward.
+class Adapter(ABC):
+    """Overrides some methods of one DDP instance, from the time that it is being constructed.
 
-    Args:
-        sparse: the tables with sparse gradients. By itself DDP expects those of an nn.Embedding's
-            parameters alone, and it has no public way to be told of others.
-        hook: the communication hook to use if there are such tables. DDP takes only one, so its
-            state is the process group, the user's hook and that hook's state.
+    A subclass fills in the abstract methods. A copy of the DDP gets a copy of its adapter.
     """
-    from torch._C._distributed_c10d import _register_comm_hook
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    ddp._remove_autograd_hooks()
-    parameters, known = ddp._build_params_for_reducer()
-    expected = [yes or p in sparse for p, yes in zip(parameters, known, strict=True)]
-    names = ddp._build_debug_param_to_name_mapping(parameters)
-    ddp._ddp_init_helper(parameters, expected, names, static := ddp.static_graph)
-    ddp._has_rebuilt_buckets = ddp.static_graph = False
-    if static:
-        ddp._set_static_graph()
-    if active_ddp() is ddp and ddp.require_backward_grad_sync:  # as the old reducer was told
-        ddp.reducer.prepare_for_forward()
-    # Ours stays out of `_comm_hooks`, which deepcopy copies: a process group cannot be copied.
-    inner, state = ddp._comm_hooks[0] if ddp._comm_hooks else (allreduce_hook, ddp.process_group)
-    if sparse:
-        _register_comm_hook(ddp.reducer, (ddp.process_group, inner, state), hook)
-    elif ddp._comm_hooks:
-        _register_comm_hook(ddp.reducer, state, inner)
+    def __init__(self, ddp: Any) -> None:
+        self._ddp = weakref.ref(ddp)  # a cycle would delay freeing the DDP's memory
+        vars(ddp).update({name: getattr(self, name) for name in _OVERRIDDEN})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_ddp": self.ddp}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _ddp=weakref.ref(state["_ddp"]))
+
+    @property
+    def ddp(self) -> Any:
+        return self._ddp()
+
+    @abstractmethod
+    def settings(self) -> object:
+        """What the reducer depends on. When that changes, the reducer is built again."""
+
+    @abstractmethod
+    def sparse_tables(self) -> Collection[torch.Tensor]:
+        """The tables with sparse gradients. By itself DDP expects those of an nn.Embedding's
+        parameters alone, and it has no public way to be told of others."""
+
+    @abstractmethod
+    def reduce_sparse(self, grad: torch.Tensor) -> Any:
+        """A `Future` of the mean of the ranks' sparse gradients."""
+
+    @abstractmethod
+    def after_forward(self, output: Any) -> None:
+        """Runs each time that the DDP's module returns."""
+
+    @abstractmethod
+    def before_join(self, **options: Any) -> None:
+        """Runs on every rank, even one with no batch, when `join` is given these options."""
+
+    def _original(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self.ddp), name)(self.ddp, *args, **kwargs)
+
+    def _ddp_init_helper(self, parameters: list[Any], known: list[bool], *others: Any) -> None:
+        """Builds the reducer, which takes only one communication hook."""
+        sparse, self._built_for = self.sparse_tables(), self.settings()
+        expected = [yes or p in sparse for p, yes in zip(parameters, known, strict=True)]
+        self._original("_ddp_init_helper", parameters, expected, *others)
+        self._has_our_hook = bool(sparse)
+        if sparse:  # It stays out of `_comm_hooks`, which are the user's.
+            torch.distributed._register_comm_hook(self.ddp.reducer, None, self._reduce_bucket)
+        elif hooks := vars(self.ddp).get("_comm_hooks"):
+            torch.distributed._register_comm_hook(self.ddp.reducer, *reversed(hooks[0]))
+
+    def _reduce_bucket(self, _: None, bucket: Any) -> Any:
+        """Dense buckets go to the user's hook, or else to the default one."""
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        if bucket.buffer().is_sparse:
+            return self.reduce_sparse(bucket.buffer())
+        hook, state = [*self.ddp._comm_hooks, (allreduce_hook, self.ddp.process_group)][0]
+        return hook(state, bucket)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        if self._has_our_hook and not self.ddp._comm_hooks:
+            self.ddp._check_comm_hook(hook)
+            self.ddp._comm_hooks.append((hook, state))
+        else:  # which refuses a second hook
+            self._original("register_comm_hook", state, hook)
+
+    @torch.inference_mode(False)  # an evaluation may come first, and training writes to the buckets
+    def _rebuild_reducer(self) -> None:
+        """Makes DDP reduce the parameters that learn now."""
+        (ddp := self.ddp)._remove_autograd_hooks()
+        parameters, known = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        self._ddp_init_helper(parameters, known, names, static := ddp.static_graph)
+        ddp._has_rebuilt_buckets = ddp.static_graph = False
+        if static:
+            ddp._set_static_graph()
+
+    @never_compiled
+    def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        if self.settings() != self._built_for:
+            self._rebuild_reducer()
+        return self._original("_pre_forward", *inputs, **kwargs)
+
+    @never_compiled
+    def _post_forward(self, output: Any) -> Any:
+        self.after_forward(output)
+        return self._original("_post_forward", output)
+
+    def join_hook(self, **options: Any) -> Any:
+        if self.settings() != self._built_for:
+            self._rebuild_reducer()
+        self.before_join(**options)
+        return self._original("join_hook", **options)
+
+    def _match_all_reduce_for_bwd_pass(self) -> None:
+        """A rank that has joined sends zeros like its buckets. A sparse bucket has no tensor until
+        a backward pass, and again after DDP has reordered the buckets for the second one."""
+        try:
+            self._original("_match_all_reduce_for_bwd_pass")
+        except RuntimeError as error:
+            if "undefined Tensor" in str(error):
+                error.add_note("With a sparse table, DDP's join needs two batches on every rank")
+            raise
 
 
-def after_this_forward(ddp: Any, call: Callable[[Any], None]) -> None:
-    """Runs `call(ddp)` once, when DDP's module returns. A forward hook would miss a forward that
-    has already begun."""
+def after_backward(output: Any, call: Callable[[], None]) -> None:
+    """Runs `call` at the end of a backward pass through `output`, once for each tensor in it. By
+    then DDP has launched all its collectives, so every rank has the same order."""
 
-    def once(output: Any) -> Any:
-        del ddp._post_forward
-        call(ddp)
-        return ddp._post_forward(output)
+    def queue(_: torch.Tensor) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(call)
 
-    ddp._post_forward = never_compiled(once)
+    for t in torch.nn.parallel.distributed._find_tensors(output):
+        if t.grad_fn is not None:
+            t.register_hook(queue)
 
 
 def hide_from_ddp(module: Module, names: list[str]) -> None:

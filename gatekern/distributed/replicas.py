@@ -7,17 +7,16 @@ Neither wrapper can know that:
 - MultiFS's count and measured effects for each id must be the same on all ranks;
 - ranks whose fields differ would train different users in one row.
 
-Nothing in PyTorch is patched. A table finds its DDP during forward (`find_wrapper`) and adapts that
-one instance. It learns of FSDP2 when `fully_shard` sets its parameters (`table_holder`).
+No class of PyTorch's is patched. Once a table exists, a module registration hook sees each DDP
+being constructed, which every rank does, and adapts that one instance if it holds tables. A table
+learns of FSDP2 when `fully_shard` sets its parameters (`table_holder`).
 """
 
 import hashlib
-import itertools
 import json
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +24,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..runtime import tracing
@@ -35,10 +36,16 @@ Holder = TypeVar("Holder", bound=type[nn.Module])
 
 
 def table_holder(kind: Holder) -> Holder:
-    """Marks a class of modules that own tables. They must call `find_wrapper` in forward, and have
-    `_tables`, the names of the parameters whose gradients are sparse if their `sparse` is true."""
+    """Marks a class of modules that own tables. They must have `_tables`, the names of the
+    parameters whose gradients are sparse if their `sparse` is true."""
+
+    def set_state(self: Any, state: Any) -> None:  # a copy or a pickle sets no attribute by name
+        _watch(self)
+        super(kind, self).__setstate__(state)  # type: ignore[misc]
 
     def set_attribute(self: Any, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter) and not hasattr(self, name):
+            _watch(self)
         if is_sharded(value):
             if self.sparse and name in self._tables:
                 raise RuntimeError(
@@ -52,6 +59,7 @@ def table_holder(kind: Holder) -> Holder:
         nn.Module.__setattr__(self, name, value)
 
     kind.__setattr__, kind._mesh, kind._holds_tables = set_attribute, None, True  # type: ignore
+    kind.__setstate__ = set_state  # type: ignore
     return kind
 
 
@@ -82,7 +90,8 @@ def _summary(model: nn.Module) -> str:
 
     # The fields' package imports this one, so its class goes by name. MultiFS's table does not
     # contain its layout, and names it in `_outer_layouts`.
-    modules = dict.fromkeys([*model.modules(), *vars(model).get("_outer_layouts", ())])
+    outer = [layout for m in model.modules() for layout in vars(m).get("_outer_layouts", ())]
+    modules = dict.fromkeys([*model.modules(), *outer])
     layouts: list[Any] = [m for m in modules if type(m).__name__ == "FieldLayout"]
     entries = [entry for layout in layouts for entry in layout.description]
     fields = [[e["name"], {key: short(value) for key, value in e.items()}] for e in entries]
@@ -101,14 +110,6 @@ def _differences(summaries: str) -> Iterator[str]:
                     yield f"{name!r} has {key} = {a} on rank {first} and {b} on rank {rank}"
 
 
-def _compare(summaries: str) -> None:
-    for difference in _differences(summaries):
-        raise ValueError(
-            f"the ranks have different fields: {difference}. Define or infer the fields once, "
-            "and give every rank the same list"
-        )
-
-
 def require_same_fields(model: nn.Module, device: Any, groups: Sequence[Any] = (None,)) -> None:
     """Compares the ranks' fields. Every rank must call it. They exchange a few bytes per field.
 
@@ -123,20 +124,11 @@ def require_same_fields(model: nn.Module, device: Any, groups: Sequence[Any] = (
     text = torch.tensor(list(_summary(model).encode()), dtype=torch.uint8, device=device)[:, None]
     for group in groups:
         text = _from_all(text, group)
-    _compare(bytes(text.flatten().tolist()).decode())
-
-
-_comparisons = itertools.count()
-
-
-def _require_same_fields_under_ddp(ddp: Any) -> None:
-    if not (private.is_joining(ddp) or ddp.find_unused_parameters):
-        return require_same_fields(ddp.module, ddp.device, [ddp.process_group])
-    # Some rank may never get here, and a collective would hang. So the first rank to arrive leaves
-    # its summary in the group's store, and each rank that differs from it raises.
-    key = f"gatekern/{next(_comparisons)}/{sum(p.numel() for p in ddp.parameters())}"
-    own, store = _summary(ddp.module), ddp.process_group.get_group_store()
-    _compare(store.compare_set(key, "", own).decode() + own)
+    for difference in _differences(bytes(text.flatten().tolist()).decode()):
+        raise ValueError(
+            f"the ranks have different fields: {difference}. Define or infer the fields once, "
+            "and give every rank the same list"
+        )
 
 
 def averaged(groups: Sequence[Any], grad: Tensor) -> Tensor:
@@ -155,78 +147,95 @@ def averaged(groups: Sequence[Any], grad: Tensor) -> Tensor:
     return grad
 
 
-def reduce_bucket(state: Any, bucket: Any) -> Any:
-    """DDP's communication hook. Dense buckets go to the user's hook, or else to the default one."""
-    group, hook, hook_state = state
-    if not (grad := bucket.buffer()).is_sparse:
-        return hook(hook_state, bucket)
-    future = torch.futures.Future[Tensor](devices=[] if grad.is_cpu else [grad.device])
-    future.set_result(averaged([group], grad))
-    return future
-
-
-@dataclass
-class _Adaptation:
-    """What has been done to one DDP. A copy of that DDP has a new reducer, and so starts anew."""
-
-    holders: list[Any]
-    hard: list[bool] | None = None  # which holders' gates were frozen when the reducer was built
-    fields_compared: bool = False
-
-
-_adaptations = WeakIdKeyDictionary()  # by DDP instance
 _unshared = WeakIdKeyDictionary()  # by holder: the process group that has yet to share its `seen`
 _unaveraged = WeakIdKeyDictionary()  # by holder: the one that has yet to average its effects
-_after_backward = WeakIdKeyDictionary()  # by holder: the hook that will average them
 
 
-def find_wrapper() -> None:
-    """If a DDP is running this forward for the first time, adapts it to the tables that it holds.
+class _TablesAdapter(private.Adapter):
+    """What a DDP does differently because it has these holders."""
 
-    torch.compile runs `_hook_wrapper` while it traces, so the graph has no break. Reading the mark
-    afterwards makes a guard, by which a new DDP around a compiled model is traced again.
-    """
-    if (ddp := private.active_ddp()) is not None:
-        _hook_wrapper()
-        if not ddp._gatekern_hooked:
-            raise RuntimeError("gatekern could not adapt this DistributedDataParallel")
+    def __init__(self, ddp: Any, held: Sequence[Any]) -> None:
+        super().__init__(ddp)
+        self.holders = held
 
+    def settings(self) -> object:
+        return [(holder.sparse, getattr(holder, "hard", False)) for holder in self.holders]
 
-@private.run_while_tracing
-def _hook_wrapper() -> None:
-    if "_gatekern_hooked" not in vars(ddp := private.active_ddp()):
-        ddp._gatekern_hooked = True
-        ddp.register_forward_pre_hook(_before_forward)
-        _before_forward(ddp)
-
-
-@private.never_compiled
-def _before_forward(ddp: Any, *_: object) -> None:
-    if (done := _adaptations.get(ddp)) is None:
-        done = _adaptations[ddp] = _Adaptation([module for _path, module in holders(ddp)])
-    if (hard := [getattr(module, "hard", False) for module in done.holders]) != done.hard:
-        sparse = {
+    def sparse_tables(self) -> set[Tensor]:
+        return {
             table
-            for module in done.holders
-            for name, table in module.named_parameters(recurse=False)
-            if module.sparse and name in module._tables
+            for holder in self.holders
+            for name, table in holder.named_parameters(recurse=False)
+            if holder.sparse and name in holder._tables
         }
-        if sparse or done.hard is not None or private.reduces_other_parameters(ddp):
-            private.rebuild_reducer(ddp, sparse, reduce_bucket)
-        done.hard = hard
-    if not torch.is_grad_enabled():  # one rank may evaluate alone
+
+    def reduce_sparse(self, grad: Tensor) -> Any:
+        future = torch.futures.Future[Tensor](devices=[] if grad.is_cpu else [grad.device])
+        future.set_result(averaged([self.ddp.process_group], grad))
+        return future
+
+    def after_forward(self, output: Any) -> None:
+        """Shares at every step that allows it, as a checkpoint may come from one rank alone."""
+        if not torch.is_grad_enabled():  # one rank may evaluate alone
+            return
+        for holder in filter(_counts_ids_alone, self.holders):
+            _share_later(holder, self.ddp.process_group)
+            if self.ddp.require_backward_grad_sync and not private.is_joining(self.ddp):
+                _share_seen(holder, [_unshared.pop(holder)])
+                # Backward adds the effects, but on some ranks it may not reach the gates.
+                private.after_backward(output, partial(share_pending, holder))
+
+    def before_join(self, divide_by_initial_world_size: bool = True, **_: Any) -> None:
+        if self.sparse_tables() and not divide_by_initial_world_size:
+            raise ValueError(
+                "with a sparse table, DDP divides each gradient by the number of all ranks. Leave "
+                "divide_by_initial_world_size=False out of join, or use sparse=False"
+            )
+        for holder in filter(_searches_alone, self.holders):
+            _share_later(holder, self.ddp.process_group)  # even if this rank gets no batch
+
+
+_all_holders: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def _adapt_if_ddp(ddp: nn.Module, name: str, module: nn.Module) -> None:
+    """Runs whenever any module is given a submodule, as DDP is early in its constructor."""
+    if not isinstance(ddp, DistributedDataParallel) or name != "module" or hasattr(ddp, name):
         return
-    if done.holders and not done.fields_compared:
-        _require_same_fields_under_ddp(ddp)
-        done.fields_compared = True
-    if searching := [module for module in done.holders if _counts_ids_alone(module)]:
-        private.after_this_forward(ddp, partial(_share_seen_under_ddp, searching))
+    held = [holder for _path, holder in holders(module)]
+    if isinstance(module, nn.ParameterList):  # `replicate` gives its DDP only the parameters
+        owners = {p: holder for holder in _all_holders for p in holder.parameters(recurse=False)}
+        held = list(dict.fromkeys(owners[p] for p in module if p in owners))
+    if not held:
+        return
+    require_same_fields(nn.ModuleList([module, *held]), private.device_of(ddp), [ddp.process_group])
+    if not private.has_python_reducer(ddp):
+        _TablesAdapter(ddp, held)
+    elif any(holder.sparse or getattr(holder, "_selects", False) for holder in held):
+        raise RuntimeError(
+            "the compiler's python_reducer mode cannot reduce sparse tables, nor share which ids "
+            "MultiFS has seen on each rank. Leave the compiler's optimize_ddp at its default"
+        )
+
+
+_register_once = cache(lambda: register_module_module_registration_hook(_adapt_if_ddp))
+
+
+def _watch(holder: nn.Module) -> None:
+    """From now on, a DDP that is constructed around `holder` will be adapted to it."""
+    _all_holders.add(holder)
+    _register_once()
+
+
+def _searches_alone(holder: Any) -> bool:
+    """Whether the holder is in MultiFS's search, with a whole copy of `seen` on this rank."""
+    searching = getattr(holder, "_selects", False) and not holder.hard
+    return searching and not is_sharded(holder.seen.value)
 
 
 def _counts_ids_alone(holder: Any) -> bool:
     """Whether this rank is counting its own batches' ids, in a whole copy of `seen`."""
-    searching = getattr(holder, "_selects", False) and holder.training and not holder.hard
-    return searching and not is_sharded(holder.seen.value)
+    return holder.training and _searches_alone(holder)
 
 
 def _share_seen(holder: Any, groups: Sequence[Any]) -> None:
@@ -235,24 +244,11 @@ def _share_seen(holder: Any, groups: Sequence[Any]) -> None:
         dist.all_reduce(holder.seen.beside(holder.temperature), dist.ReduceOp.MAX, group)
 
 
-def _share_seen_under_ddp(searching: Sequence[Any], ddp: Any) -> None:
-    """At every step that allows it, because a checkpoint may come from one rank alone."""
-    for holder in searching:
-        _unshared[holder] = ddp.process_group
-        if holder._measures:
-            _unaveraged[holder] = ddp.process_group
-        if hook := _after_backward.pop(holder, None):
-            hook.remove()
-        if ddp.require_backward_grad_sync and not private.is_joining(ddp):
-            _share_seen(holder, [_unshared.pop(holder)])
-            # The threshold gets its gradient after backward has added this step's effects.
-            if holder._measures and (last := holder.threshold).is_leaf and last.requires_grad:
-                share = partial(_share_after_backward, weakref.ref(holder))
-                _after_backward[holder] = last.register_post_accumulate_grad_hook(share)
-
-
-def _share_after_backward(holder: Any, _: Tensor) -> None:
-    share_pending(holder())
+def _share_later(holder: Any, group: Any) -> None:
+    """Leaves the counts and the effects to the next `share_pending`."""
+    _unshared[holder] = group
+    if holder._measures:
+        _unaveraged[holder] = group
 
 
 def share_pending(holder: Any) -> None:

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..distributed.replicas import find_wrapper, for_sparse_lookup, table_holder
+from ..distributed.replicas import for_sparse_lookup, table_holder
 from ..distributed.tensors import assign, is_sharded, nearby, whole
-from ..fields.kinds import Field
-from ..fields.kinds import unshared as unshared
+from ..fields.kinds import Field, unshared
 from ..fields.layout import FieldLayout, Inputs, read
 from ..fields.lookup import Group, constants
 from ..fields.places import names_of
@@ -133,7 +132,6 @@ class FieldEmbedding(FieldModel):
         self, inputs: Inputs, only: Sequence[str] | None = None, factored: bool = False
     ) -> Embedded:
         """`forward`, with what the lookup learnt. `embed` explains `factored`."""
-        find_wrapper()
         if isinstance(inputs, Mapping):  # torch.fx could not record the values of other keys
             inputs = {p.name: inputs[p.name] for p in self.layout.places if p.name in inputs}
         names = *self._tables, *self._projections

@@ -217,7 +217,6 @@ class Gated(nn.Module):
 
     def _gate_arguments(self) -> dict[str, Any]:
         """The masking op's arguments. Every forward of a subclass calls it."""
-        replicas.find_wrapper()
         if not self._hard:
             _refuse_if_stale(self._hardness)
         return {

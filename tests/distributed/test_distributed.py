@@ -1,8 +1,10 @@
 """Two processes under DDP and FSDP2 against one process on the joined batch."""
 
 import copy
+import pickle
 import subprocess
 import sys
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -23,6 +25,7 @@ from model_cases import (
     scrambled,
 )
 from resuming import PHASES, Plain, resumed
+from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -159,11 +162,12 @@ def seen_ids(rank, folder):
     assert model.select(keep=6).kept.any(1).nonzero().flatten().tolist() == [1, 3, 4, 5, 6, 7]
 
 
-def one_ddp_through_the_life_cycle(rank, _):
-    def counted(calls, bucket):
-        calls.append(bucket.index())
-        return allreduce_hook(None, bucket)
+def counted(calls, bucket):
+    calls.append(bucket.index())
+    return allreduce_hook(None, bucket)
 
+
+def one_ddp_through_the_life_cycle(rank, _):
     for options in ({}, {"static_graph": True}, {"gradient_as_bucket_view": True}):
         model, calls = copy.deepcopy(single := multifs()), []
         parallel = DistributedDataParallel(model, **options)
@@ -276,8 +280,8 @@ def sparse_on_a_device(rank, _):
     grad = torch.sparse_coo_tensor(
         [[1, 1, 2 + rank]], torch.ones(3, 2), (4, 2), check_invariants=False
     )
-    bucket = SimpleNamespace(buffer=lambda: grad)
-    result = replicas.reduce_bucket((None, None, None), bucket).wait()
+    adapter = SimpleNamespace(ddp=SimpleNamespace(process_group=None))
+    result = replicas._TablesAdapter.reduce_sparse(adapter, grad).wait()
 
     def through_a_future(t):
         (future := torch.futures.Future(devices=["meta:0"])).set_result(t)
@@ -380,22 +384,98 @@ def different_fields(rank, _):
         replicas.require_same_fields(FiBiNET(fields, 2, [2]), "cpu")
     assert 0 < traffic.elements < 2000
 
-    # Where a rank may skip a forward, each rank compares itself with the first to arrive.
-    model = MultiFS([Categorical("ab"[rank], 3)], 2, 2, hidden_dims=[2]).eval()
-    parallel = DistributedDataParallel(model, find_unused_parameters=True)
-    with torch.no_grad():  # DDP then skips its next broadcast of buffers, so rank 1 can wait
-        parallel(*(batch := (torch.zeros(2, 1).long(), torch.arange(2))))
-    if rank:
-        torch.distributed.barrier()
-    with pytest.raises(ValueError, match="'a' is on only one") if rank else nullcontext():
-        parallel(*batch)
-    if not rank:
-        torch.distributed.barrier()
+    model = MultiFS([Categorical("ab"[rank], 3)], 2, 2, hidden_dims=[2])
+    with pytest.raises(ValueError, match="'a' is on only one"):
+        DistributedDataParallel(model, find_unused_parameters=True)
+
+
+class Skipping(torch.nn.Module):
+    """Reaches its table only if it is given a batch."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.bias = model, torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, *batch):
+        return self.bias * (self.model(*batch).total if batch else 1)
+
+
+def small_multifs(**options):
+    torch.manual_seed(0)
+    return MultiFS([Categorical("a", 9)], 2, 2, hidden_dims=[2], **options)
+
+
+def ranks_that_fall_behind(rank, _):
+    """A rank that has no batch, or that skips the table, ends with the other's selection."""
+    batch = torch.tensor([[5], [7]]), torch.arange(2), torch.ones(2)
+    for hard in (False, True):  # it changes between the wrapping and `join`
+        parallel = DistributedDataParallel(model := small_multifs())
+        model.embedding.hard = hard
+        with parallel.join():
+            for _ in range(rank):
+                parallel(*batch).total.backward()
+        assert hard or model.select(keep=2).kept.any(1).nonzero().flatten().tolist() == [5, 7]
+
+    parallel = DistributedDataParallel(Skipping(small_multifs()), find_unused_parameters=True)
+    for _ in range(2):
+        parallel(*batch * rank).backward()
+    model = parallel.module.model
+    assert_close(model.embedding._effects()[[5, 7], 0], torch.full((2,), 0.5))
+    assert model.select(keep=2).kept.any(1).nonzero().flatten().tolist() == [5, 7]
+
+    parallel = DistributedDataParallel(small_multifs(sparse=True))
+    with pytest.raises(ValueError, match="divide_by_initial_world_size"):
+        parallel.join(divide_by_initial_world_size=False)
+    with pytest.raises(RuntimeError, match="needs two batches on every rank"):
+        parallel._match_all_reduce_for_bwd_pass()  # as a rank does that joins with no batch
+
+
+def other_ways_to_wrap(rank, _):
+    batch = torch.arange(8)[:, None], torch.arange(8) % 2, torch.ones(8)
+
+    def sparse_later(model):
+        model.embedding.sparse = False
+        (parallel := DistributedDataParallel(model))(*batch).total.backward()
+        model.embedding.sparse = True
+        model.load_state_dict(small_multifs().state_dict())
+        return parallel
+
+    def pickled(model):
+        return pickle.loads(pickle.dumps(DistributedDataParallel(model)))
+
+    for wrap in (replicate, sparse_later, pickled, DistributedDataParallel):
+        single, calls = small_multifs(sparse=True), []
+        parallel = wrap(copy.deepcopy(single))
+        for step in range(3):
+            if step == 2 and wrap is not replicate:
+                parallel.register_comm_hook(calls, counted)
+            own = parallel.forward if wrap is DistributedDataParallel else parallel
+            for call, part in ((single, batch), (own, own_half(batch, rank))):
+                getattr(call, "__self__", call).zero_grad()
+                call(*part).total.backward()
+            assert_close(*([p.grad.to_dense() for p in m.parameters()] for m in (parallel, single)))
+        assert bool(calls) == (wrap is not replicate)
+        ours, theirs = (getattr(m, "module", m).embedding for m in (parallel, single))
+        assert_close(*([t.seen.value, t.selected.value] for t in (ours, theirs)))
+    with pytest.raises(RuntimeError, match="can only be called once"):
+        parallel.register_comm_hook(None, allreduce_hook)
+    gone, parallel, own, call = weakref.ref(parallel), None, None, None
+    assert gone() is None  # without waiting for the cycle collector
+
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        for model in (small_multifs(), FiBiNET(FIELDS, 2, [2], sparse=True)):
+            with pytest.raises(RuntimeError, match="python_reducer mode cannot"):
+                DistributedDataParallel(model)
 
 
 def adapting(rank, folder):
-    # The ranks number their comparisons of fields, and a rank with no batch in `join` skips one.
-    for check in (different_fields, sparse_on_a_device, wrappers_are_found):
+    for check in (
+        wrappers_are_found,
+        ranks_that_fall_behind,
+        different_fields,  # after a `join` in which a rank had no batch
+        other_ways_to_wrap,
+        sparse_on_a_device,
+    ):
         torch.manual_seed(0)  # ranks that built different models have drawn different numbers
         check(rank, folder)
 
