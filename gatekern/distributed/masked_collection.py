@@ -105,16 +105,55 @@ def _unpacked(results: Proxy, names: list[str], dictionaries: int, penalties: in
 
 
 class MaskedEmbeddingCollection(Gated):
-    """Masks each row that an `EmbeddingCollection` looks up, by its sample's scenario.
+    """Puts MultiFS's masks on your own TorchRec tables, to learn which ids each scenario needs.
 
-    Wrap the collection before `DistributedModelParallel`, which shards its tables and replicates
-    the gates. The gates have a row for each row of each table, one table after another.
+    Each row that the collection looks up is multiplied by a learnt mask, which depends on the id
+    and on its sample's scenario. You write the towers, the loss and the rewinding. During the
+    search, add the penalties that `forward` returns to the loss, and raise the temperature with
+    `set_temperature`. Then call `select`, which makes each gate 0 or 1, and retrain.
+
+    Wrap the collection before `DistributedModelParallel`, which shards the tables and replicates
+    the gates. `gates` is `[V, 1 + K]`, where V counts the rows of all tables, one table after
+    another. Under Adam the gates take `16 * (1 + K)` bytes for each id on every rank, and a quarter
+    of that is all-reduced at each step. Past a few hundred million rows, use `shard`, which divides
+    the gates too.
+
+    TorchRec updates a sharded table inside backward, by the rule that you give to
+    `apply_optimizer_in_backward` or to the sharder. gatekern's `RowwiseAdagrad` there becomes
+    FBGEMM's row-wise Adagrad, which has only `lr` and `eps`, so sharding refuses its other options,
+    and `TableAdam`. Give your ordinary optimizer only the gates and the other dense parameters:
+    gatekern's optimizers refuse a table that TorchRec updates.
 
     Args:
-        collection: an `EmbeddingCollection` that is not sharded yet.
-        num_scenarios: K. It, `init_logit`, `init_threshold`, `hard` and `set_temperature` are as
-            in `gatekern.nn.MaskedEmbedding`.
+        collection: an `EmbeddingCollection` that is not sharded yet. It may be on the meta device.
+        num_scenarios: K, the number of scenarios. Each id has one shared gate and K of its own.
+        init_logit: the first value of every gate's logit. Soft gates are scaled by
+            `1 / sigmoid(init_logit)`, so each starts at exactly 1.
+        init_threshold: the first value of the learnt threshold. Where an id's shared gate is above
+            it, all scenarios use that gate in place of their own, as in
+            `gatekern.nn.MaskedEmbedding`.
         device: where the gates are. From "meta", `DistributedModelParallel` initialises them.
+
+    Raises:
+        TypeError: if `collection` is not an `EmbeddingCollection`, or is already sharded.
+        ValueError: if `num_scenarios` is not positive.
+
+    Example:
+        >>> from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+        >>> from gatekern.integrations.torchrec import MaskedEmbeddingCollection
+        >>> videos = EmbeddingConfig(100, 8, name="videos", feature_names=["watched"])
+        >>> masked = MaskedEmbeddingCollection(EmbeddingCollection([videos]), num_scenarios=3)
+        >>> optimizer = torch.optim.Adam(masked.parameters(), lr=0.01)
+        >>> ids, lengths = torch.tensor([7, 7, 42]), torch.tensor([1, 2])  # two samples
+        >>> features = KeyedJaggedTensor.from_lengths_sync(["watched"], ids, lengths)
+        >>> rows, l1, products = masked(features, torch.tensor([0, 2]), return_penalties=True)
+        >>> rows["watched"].values().shape
+        torch.Size([3, 8])
+        >>> loss = rows["watched"].values().square().mean()  # in place of your towers' loss
+        >>> (loss + 1e-4 * (l1.sum() + products)).backward()
+        >>> optimizer.step()
+        >>> masked.select(keep=2).kept.any(1).nonzero().flatten().tolist()
+        [7, 42]
     """
 
     def __init__(
@@ -162,9 +201,31 @@ class MaskedEmbeddingCollection(Gated):
         *,
         return_penalties: bool = False,
     ) -> Any:
-        """The collection's dictionary of `JaggedTensor`s, masked. `scenario` is this rank's `[B]`.
+        """Looks up a batch in the collection, and masks each row for its sample's scenario.
 
-        `return_shared` adds a second dictionary, and `return_penalties` the two penalties.
+        TorchRec's `TrainPipelineSparseDist` overlaps the exchange of ids with other work if
+        `features` comes straight from the batch.
+
+        Args:
+            features: the ids of this rank's B samples, with a key for every feature that the
+                collection reads.
+            scenario: `[B]` integers from 0 to K - 1, one for each of those samples.
+            return_shared: whether to return the rows masked by the shared gate alone as well.
+            return_penalties: whether to return the two penalties on the gates as well.
+
+        Returns:
+            A dictionary with the collection's keys, of `JaggedTensor`s whose values are `[N, D]`
+            for a feature with N ids in the batch. With either option, the result is a tuple that
+            starts with this dictionary. `return_shared` adds a second dictionary of the same form.
+            `return_penalties` then adds the two results of `gatekern.gate_penalties`: `l1 [1 + K]`,
+            the sum of the shared gates and of each scenario's, and the scalar `products`, which
+            grows when two scenarios' own gates are open for the same id.
+
+        Raises:
+            ValueError: if `features` lacks a feature, or `scenario` is not `[B]`.
+            IndexError: if an id or a scenario is out of range. On a GPU it is a device assertion.
+            RuntimeError: in training, if a sharded table was given no rule, because TorchRec would
+                update it by its own default, SGD at 0.01.
         """
         if self.training and torch.is_grad_enabled():
             _require_optimizers(self.collection)
@@ -180,12 +241,35 @@ class MaskedEmbeddingCollection(Gated):
         return results
 
     def selection(self) -> Selection:
-        """The ids that hard gates keep. The `Selection` has one field for each table."""
+        """Reports which ids are kept, and changes nothing. Call it on every rank.
+
+        Returns:
+            A `Selection` with one field for each table. Its `kept [V, K]` says whether each
+            scenario uses each row. During the search, it is what `select()` would keep now.
+        """
         return selection.current(self, self._rows)
 
     def select(self, protect: Mapping[str, Ids] = {}, *, keep: float | None = None) -> Selection:
-        """Makes the gates hard, as `MultiFS.select` does. `protect` names tables.
+        """Ends the search: each gate becomes 0 or 1, and is frozen.
 
-        Call it on every rank.
+        Call it on every rank, between steps. It may be called again with another budget.
+
+        Args:
+            protect: ids, by the name of their table, that every scenario keeps whatever the search
+                found, such as out-of-vocabulary rows.
+            keep: a float share of all the tables' ids, or an int number of them, protected ones
+                included. Ids are ranked by their gates' logits and by how many steps they appeared
+                in, and those that never appeared are dropped first. Without `keep`, a gate stays on
+                if its logit is positive, so the penalties set the share.
+
+        Returns:
+            A `Selection` with one field for each table. Its `kept [V, K]` says whether each
+            scenario uses each row.
+
+        Raises:
+            ValueError: if `protect` names an unknown table or more ids than `keep` allows, or if
+                `keep` is out of range.
+            IndexError: if a protected id is outside its table.
+            RuntimeError: if the gates hold NaN, because the search has diverged.
         """
         return selection.select(self, self._rows, protect, keep)

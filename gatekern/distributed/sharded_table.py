@@ -5,9 +5,10 @@ the gradient of those rows. The optimizer's step sends the recorded gradients to
 each owner updates its shard with an ordinary sparse optimizer.
 """
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -59,17 +60,48 @@ class ShardedTable:
     def start(self, rule: type, group: Mapping[str, Any]) -> None:
         """Begins a new run of the optimizer class `rule`, with the table's parameter group."""
         self.recorded.clear()
-        self.gain, self.row_sum, self.optimizer = 1.0, None, rule([self.shard])
+        self.row_sum, self.optimizer = None, rule([self.shard])
         if rule is RowwiseAdagrad:
-            # Checkpoints hold each row's mean square over a width padded to a multiple of 4, as
-            # FBGEMM does: sum(g²) / 8 for D = 6. Multiplying both g and eps by sqrt(6 / 8) keeps
-            # the sums in that unit, and leaves the update g / (sqrt(s) + eps) as it is.
-            width = self.shard.shape[1]
-            self.gain = (width / (width + -width % 4)) ** 0.5
             self._update(self.shard.new_empty(0).long(), self.shard.detach()[:0])  # makes the state
             sums = self.optimizer.state[self.shard]["row_sum"]
-            sums.fill_(group["initial_accumulator_value"] * self.gain**2)
+            sums.fill_(group["initial_accumulator_value"])
             self.row_sum = tensors.of_shard(sums, len(self.weight), self.weight.device_mesh)
+
+    def load(self, state: Mapping[str, Any], initial: float) -> None:
+        """Takes `row_sum` from the table's state in a sharded or an unsharded optimizer.
+
+        Args:
+            initial: the sum of each row, if the saved table had not stepped.
+        """
+        sums = state.get("row_sum")
+        if "step" in state and not state["step"]:
+            sums = None
+        elif isinstance(state.get("sum"), Tensor):  # the table had dense gradients
+            sums = state["sum"].mean(1)
+        elif not isinstance(sums, Tensor) and self.weight.requires_grad:
+            raise ValueError(
+                "the checkpoint has no sum for each row of a table, which was frozen or trained "
+                "with sparse=False. Load it into an unsharded optimizer, and give that one's "
+                "state_dict() to load_state_dict"
+            )
+        own = tensors.local(cast(Tensor, self.row_sum))
+        if isinstance(sums, Tensor):
+            tensors.assign(self.row_sum, sums)
+            own.masked_fill_(own < 0, initial)  # as an optimizer marks what has not stepped
+        else:
+            own.fill_(initial)
+
+    def unpad_sums(self) -> None:
+        """Converts sums that release 0.2.0 saved. It ran on FBGEMM, which pads a row to a multiple
+        of 4, so for D = 6 it held sum(g²) / 8 where `RowwiseAdagrad` holds sum(g²) / 6."""
+        if self.row_sum is not None and (padding := -(width := self.shard.shape[1]) % 4):
+            warnings.warn(
+                "gatekern: this optimizer state is from release 0.2.0, and is read as a sharded "
+                "optimizer's. If it is an unsharded one's, load it into an unsharded optimizer, "
+                "and give that one's state_dict() to load_state_dict",
+                stacklevel=2,
+            )
+            tensors.local(self.row_sum).mul_((width + padding) / width)
 
     def fetch(self, ids: Tensor) -> Tensor:
         """The rows `[N, D]` of `ids [N]`, which are distinct and ascending."""
@@ -99,8 +131,8 @@ class ShardedTable:
         ids = torch.cat([own for own, *_ in self.recorded])
         grads = [tensors._exchanged(grad, *counts) for _, *counts, grad in self.recorded]
         self.recorded.clear()
-        self.optimizer.param_groups[0].update(lr=group["lr"], eps=self.gain * group.get("eps", 0))
-        self._update(ids, torch.cat(grads).mul_(self.gain / dist.get_world_size()))
+        self.optimizer.param_groups[0].update(lr=group["lr"], eps=group.get("eps", 0))
+        self._update(ids, torch.cat(grads).div_(dist.get_world_size()))
 
     def _update(self, ids: Tensor, grads: Tensor) -> None:
         shape = self.shard.shape

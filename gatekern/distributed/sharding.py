@@ -163,6 +163,16 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise ValueError(f"shard cannot run {name} on a sharded table. Leave it out")
 
 
+def _from_older_release(states: Mapping[Any, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those of the parameters' states which show that release 0.2.0 saved them.
+
+    A dense parameter has no "row_sum": that release wrote the int 0 there, and this one writes 0.0.
+    The mark cannot have a key of its own, as `torch.distributed.checkpoint` would then refuse
+    every older folder.
+    """
+    return [state for state in states.values() if type(state.get("row_sum")) is int]
+
+
 def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
     """An ordinary optimizer of all parameters, whose hooks hand the tables to `ShardedTable`."""
     optimizer: Optimizer = model.rule(model.parameters(), **options)
@@ -176,7 +186,18 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
             (t, key, group) for key, (p, group) in listed for t in model.tables if t.weight is p
         ]
 
+    lent: list[dict[str, Any]] = []  # the last `state_dict`, which holds the live sums
+
+    def convert_if_filled() -> None:
+        """`dcp.load` may have filled the live sums, whether or not `load_state_dict` follows."""
+        if lent and (marked := _from_older_release(lent.pop().get("state", {}))):
+            for table in model.tables:
+                table.unpad_sums()
+            for state in marked:
+                state["row_sum"] = 0.0
+
     def before_step(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        convert_if_filled()
         with torch.enable_grad():  # the closure's gradients must exist before they are hidden
             loss = closure() if (closure := [*args[1:], *kwargs.values(), None][0]) else None
         for table, _, group in tables():
@@ -193,17 +214,22 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
             table.step(group)
 
     def save(_: object, saved: dict[str, Any]) -> None:
+        convert_if_filled()
         for table, key, _ in tables():
             optimizer.state.pop(table.weight, None)  # a placeholder as large as the shard
             saved["state"][key] = {} if table.row_sum is None else {"row_sum": table.row_sum}
+        lent.append(saved)
 
     def load(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-        state = dict(saved["state"])
-        for table, key, _ in tables():
-            if (own := state.pop(key, {})) and table.row_sum is not None:
-                # An unsharded optimizer's state, which counts steps, is not in `gain`'s unit.
-                unit = table.gain**2 if "step" in own else 1
-                tensors.assign(table.row_sum, own["row_sum"] * unit)
+        convert_if_filled()
+        state, is_older = dict(saved["state"]), _from_older_release(saved["state"])
+        for table, key, group in tables():
+            # dcp.load copies a saved tensor into state[0], but puts a saved number in state["0"].
+            own = state.pop(key, {}) | state.pop(str(key), {})
+            if own and table.row_sum is not None:
+                table.load(own, group["initial_accumulator_value"])
+                if is_older and "step" not in own:  # only an unsharded optimizer counts its steps
+                    table.unpad_sums()
         return saved | {"state": state}
 
     for table, _, group in tables():
@@ -218,19 +244,75 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
 
 
 def shard(model: nn.Module, optimizer_class: type, **options: Any) -> tuple[Any, Optimizer]:
-    """Divides a model's tables among the ranks by rows. Call it on every rank.
+    """Divides the rows of a model's embedding tables among the ranks, for tables that are too
+    large for one device. The other weights are replicated, as under DDP.
+
+    A lookup fetches the batch's distinct rows from the ranks that own them, and the optimizer's
+    step sends their gradients back. The result takes the same inputs as the model, and trains as
+    one process would with `sparse=True` on all the ranks' batches together, BatchNorm included.
+    Gradient accumulation and learning rate schedulers work as usual.
+
+    Call `shard` on every rank. After that, every rank must make each call of the model, in
+    evaluation too, if need be with a batch of no samples. The same holds for `unshard` and for
+    the model's `compact`, `ranker`, `rows` and `selection`, which all return copies.
+
+    No rank ever holds a table's whole gradient. So `GradScaler` and `clip_grad_norm_` raise, and so
+    does a loss that reads a whole table: use bfloat16 autocast, and penalise the rows that a lookup
+    returns. TorchRec's `TrainPipelineSparseDist` works, but cannot exchange ids ahead of a step,
+    because the model derives them inside `forward`.
+
+    Save checkpoints with `torch.distributed.checkpoint` and its `get_state_dict`. They resume on
+    any number of ranks, and the checkpoint of an unsharded run with `sparse=True` resumes here too.
+    To go on without sharding, take `get_state_dict` with `full_state_dict=True`. An ordinary
+    `state_dict` holds only this rank's rows, so `torch.save` refuses it, and `load_state_dict`
+    refuses another rank's.
+
+    MultiFS's gates are divided as its rows are, and its optimizer has the model's
+    `parameter_groups`. A `Selection` is whole on each rank, at 1 + K bytes for each id.
 
     Args:
-        model: a module that holds gatekern's float32 tables. It changes in place, and may be on
-            the meta device. Given an earlier result of `shard`, only a new optimizer is made.
-        optimizer_class: `RowwiseAdagrad` or `torch.optim.SGD`, which `options` go to.
+        model: one of gatekern's models, or your own module that holds such a model, a
+            `FieldEmbedding` or a `MaskedEmbedding`. Its tables must be float32, and it is changed
+            in place, starting from rank 0's values. Build it with `device="meta"` so that no rank
+            ever holds a whole table. It is then initialised on the rank's current GPU if the
+            process group has NCCL, and otherwise on the CPU. Any other model stays where it is, and
+            cannot be moved or cast afterwards. Each rank's rows must fit in its device's memory.
+            Given an earlier result of `shard`, only a new optimizer is made, as MultiFS needs for
+            its retraining.
+        optimizer_class: `gatekern.optim.RowwiseAdagrad` or `torch.optim.SGD`.
+        **options: the optimizer's arguments, such as `lr`. `weight_decay`, `momentum`, `maximize`
+            and `max_grad_norm` are not supported.
 
     Returns:
-        The model, wrapped as by DDP, and the one optimizer of all its parameters.
+        The model in a `DistributedDataParallel` wrapper, and the one optimizer of all its
+        parameters. The wrapper also has the model's attributes, such as `encode` and `select`. Each
+        table is now a `[V, D]` DTensor, of which a rank holds about `V / ranks` rows.
 
     Raises:
-        ValueError: for another optimizer, an option such as `weight_decay`, or ranks whose fields
+        ValueError: for another optimizer or an unsupported option; if a table is not float32, or is
+            pruned or parametrised; if the model has no table of gatekern's, or no other parameter;
+            if the process group has no backend for the model's device; or if the ranks' fields
             differ.
+        RuntimeError: if `init_process_group` has not been called.
+
+    Example:
+        This runs in one process. Under `torchrun`, `init_process_group()` needs no arguments.
+
+        >>> import torch.distributed as dist
+        >>> import torch.nn.functional as F
+        >>> from gatekern.integrations.torchrec import shard
+        >>> from gatekern.models import Categorical, FiBiNET
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> fields = [Categorical("user", 1000), Categorical("item", 1000)]
+        >>> model = FiBiNET(fields, 16, [32], device="meta")
+        >>> model, optimizer = shard(model, gatekern.optim.RowwiseAdagrad, lr=0.01)
+        >>> ids, clicks = torch.randint(1000, (32, 2)), torch.rand(32).round()  # this rank's batch
+        >>> F.binary_cross_entropy_with_logits(model(ids), clicks).backward()
+        >>> _ = optimizer.step()
+        >>> optimizer.zero_grad()
+        >>> model(ids).shape
+        torch.Size([32])
+        >>> dist.destroy_process_group()
     """
     if optimizer_class not in (RowwiseAdagrad, SGD):
         name = getattr(optimizer_class, "__name__", type(optimizer_class).__name__)
@@ -262,13 +344,40 @@ def shard(model: nn.Module, optimizer_class: type, **options: Any) -> tuple[Any,
 
 
 def unshard(model: nn.Module) -> Any:
-    """Gathers a sharded model. Call it on every rank.
+    """Gathers a sharded model into a plain one, which can be saved, exported or served.
+
+    Call it on every rank. Each rank gets the whole model, so the tables must fit in its device's
+    memory. The sharded model stays as it is, and can go on training.
 
     Args:
         model: what `shard` returned for one of gatekern's models.
 
     Returns:
-        A plain model with whole tables, which shares no memory with `model`.
+        A model of the original class with whole `[V, D]` tables, in the same training or evaluation
+        mode. It shares no memory with `model`, so further training leaves it alone.
+
+    Raises:
+        TypeError: if `model` is not a result of `shard`, or if it wraps a module of your own. Save
+            such a module with `torch.distributed.checkpoint`.
+        ValueError: if the model has a hook or a replaced layer, which the copy would lose.
+
+    Example:
+        This runs in one process. Under `torchrun`, `init_process_group()` needs no arguments.
+
+        >>> import tempfile
+        >>> import torch.distributed as dist
+        >>> from gatekern.integrations.torchrec import shard, unshard
+        >>> from gatekern.models import Categorical, FiBiNET
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> fields = [Categorical("user", 1000), Categorical("item", 1000)]
+        >>> model, optimizer = shard(FiBiNET(fields, 16, [32], device="meta"), torch.optim.SGD)
+        >>> plain, folder = unshard(model), tempfile.TemporaryDirectory()
+        >>> if dist.get_rank() == 0:
+        ...     plain.save(f"{folder.name}/model.safetensors")
+        >>> dist.destroy_process_group()
+        >>> gatekern.models.load(f"{folder.name}/model.safetensors").rows("user").shape
+        torch.Size([1000, 16])
+        >>> folder.cleanup()
     """
     if not (isinstance(model, Sharded) and isinstance(model.module, Model)):
         raise TypeError("unshard takes what shard gave for one of gatekern's models")

@@ -132,7 +132,8 @@ class Stateful(torch.optim.Optimizer, ABC):
         self.state.update({p: self._blank() for p in self.param_groups[-1]["params"]})
 
     def _blank(self) -> State:
-        return dict.fromkeys(["step", *self._DENSE_KEYS, self._TABLE_KEY], 0)
+        # Release 0.2.0 wrote an int for the last key, by which `shard` knows its checkpoints.
+        return {"step": 0, **dict.fromkeys(self._DENSE_KEYS, 0), self._TABLE_KEY: 0.0}
 
     def _is_placeholder(self, state: State) -> bool:
         return all(torch.is_tensor(state.get(k)) for k in (self._TABLE_KEY, self._DENSE_KEYS[0]))

@@ -12,7 +12,13 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import two_processes
 from model_cases import GATED, LOSS_WEIGHTS, RICH, rich_columns, scrambled
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
@@ -85,14 +91,7 @@ def every_model(folder):
             train(name, *each, range(3))
         assert_alike(sharded[0], single[0])
         weights, moments = get_state_dict(*sharded)
-        if name == "FiBiNET":  # checkpoints have always held a mean over 8 columns where D is 6
-            saved = moments["state"]["embedding.weight"]["row_sum"].full_tensor()
-            assert_close(saved, single[1].state[single[0].embedding.weight]["row_sum"] * 6 / 8)
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / name)
-        if name == "FiBiNET":  # an unsharded optimizer's sums are brought into that unit
-            sharded[1].load_state_dict(single[1].state_dict())
-            again = get_state_dict(*sharded)[1]["state"]["embedding.weight"]["row_sum"]
-            assert_close(again.full_tensor(), saved)
     single = alone("POSO", torch.optim.SGD, {"lr": 0.1})
     sharded = shard(copy.deepcopy(single[0]), torch.optim.SGD, lr=0.1)
     for each in (single, sharded):
@@ -104,6 +103,61 @@ def every_model(folder):
     for _, optimizer in (single, sharded):
         optimizer.step()
     assert_alike(sharded[0], single[0])
+
+
+def row_sums(folder):
+    """D is 6, for which release 0.2.0 saved a sharded table's mean over 8 columns."""
+
+    def new():
+        return shard(BUILD["FiBiNET"](), RowwiseAdagrad, **OPTIONS)
+
+    def sums(model, optimizer):
+        if hasattr(model, "module"):
+            return model.tables[0].row_sum.full_tensor()
+        return optimizer.state[model.embedding.weight]["row_sum"]
+
+    def resumed(state, name):
+        dcp.save(state, checkpoint_id=folder / name)
+        dcp.load(state := get_optimizer_state_dict(*(run := new())), checkpoint_id=folder / name)
+        set_optimizer_state_dict(*run, state)
+        return sums(*run)
+
+    def as_older(state):
+        for each in (state := copy.deepcopy(state))["state"].values():
+            each["row_sum"] = 0 if "step" in each else each["row_sum"] * 6 / 8
+        return state
+
+    single = alone("FiBiNET")
+    sharded = shard(copy.deepcopy(single[0]), RowwiseAdagrad, **OPTIONS)
+    assert (resumed(get_optimizer_state_dict(*single), "new") == 0.01).all()
+    for each in (single, sharded):
+        train("FiBiNET", *each, range(2))
+    assert_close(sums(*sharded), expected := sums(*single))
+
+    whole = StateDictOptions(full_state_dict=True)
+    state = get_optimizer_state_dict(*sharded, options=whole)
+    set_optimizer_state_dict(*(plain := alone("FiBiNET")), state)
+    assert_close(sums(*plain), expected)
+    (run := new())[1].load_state_dict(single[1].state_dict())
+    assert_close(sums(*run), expected)
+    assert_close(resumed(get_optimizer_state_dict(*sharded), "sharded"), expected)
+
+    with pytest.warns(UserWarning, match="from release 0.2.0"):
+        assert_close(resumed(as_older(get_optimizer_state_dict(*sharded)), "older"), expected)
+    with pytest.warns(UserWarning, match="from release 0.2.0"):
+        (run := new())[1].load_state_dict(as_older(sharded[1].state_dict()))
+    assert_close(sums(*run), expected)
+    dcp.save(as_older(sharded[1].state_dict()), checkpoint_id=folder / "in place")
+    dcp.load((run := new())[1].state_dict(), checkpoint_id=folder / "in place")
+    with pytest.warns(UserWarning, match="from release 0.2.0"):
+        run[1].step()
+    assert_close(sums(*run), expected)
+
+    train("FiBiNET", *(dense := alone("FiBiNET", model=BUILD["FiBiNET"]())), range(1))
+    run[1].load_state_dict(dense[1].state_dict())
+    assert_close(sums(*run), dense[1].state[dense[0].embedding.weight]["sum"].mean(1))
+    with pytest.raises(ValueError, match="trained with sparse=False"):
+        resumed(get_optimizer_state_dict(*dense), "dense")
 
 
 def life_cycle():
@@ -328,6 +382,7 @@ def in_two(_, folder):
     a_frozen_table()
     a_masked_layer()
     every_model(folder)
+    row_sums(folder)
     life_cycle()
     refusals()
     pipeline()
