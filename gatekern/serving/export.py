@@ -88,7 +88,10 @@ def export(
     # Export would take one tensor given twice for one input.
     named = {name: t.clone() for name, t in {**example, **others}.items()}
     if all(len(t) < 2 for t in named.values()):
-        raise ValueError("example must have two rows or more, as export takes 1 for a constant")
+        raise ValueError(
+            "example must have two rows or more in some tensor, because torch.export would fix a "
+            "batch size of 1 for good"
+        )
     shapes = torch.export.ShapesCollection()
     for t in named.values():
         rows = torch.export.Dim.DYNAMIC if len(t) > 1 else torch.export.Dim.STATIC

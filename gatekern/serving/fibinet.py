@@ -47,12 +47,26 @@ def _numbers(pairs: Pairs, fields: int) -> list[int]:
     return [i * (2 * fields - i - 1) // 2 + j - i - 1 for i, j in map(sorted, pairs)]
 
 
+# `load` and `save` build a ranker on the meta device, where stacking or indexing makes PyTorch
+# import its compiler. That takes seconds, so there the next two functions only work out the shape.
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    first = tensors[0]
+    return first.new_empty(len(tensors), *first.shape) if first.is_meta else torch.stack(tensors)
+
+
+def _pick(t: Tensor, indices: list[int]) -> Tensor:
+    """`t[:, indices]`."""
+    return t.new_empty(len(t), len(indices), *t.shape[2:]) if t.is_meta else t[:, indices]
+
+
 def _of_pairs(bilinear: Tensor, kind: str, fields: int, pairs: Pairs | None = None) -> Tensor:
     """Both branches' matrix for each of `pairs`, or else for every pair: `[2, pairs, D, D]`."""
     pairs = list(combinations(range(fields), 2)) if pairs is None else pairs
     if kind == "all":
-        return bilinear.unsqueeze(1).repeat(1, len(pairs), 1, 1)
-    return bilinear[:, _numbers(pairs, fields) if kind == "interaction" else list(map(min, pairs))]
+        return _pick(bilinear.unsqueeze(1), [0] * len(pairs))
+    return _pick(bilinear, list(map(min, pairs)) if kind == "each" else _numbers(pairs, fields))
 
 
 class Weights(NamedTuple):
@@ -70,12 +84,12 @@ class Weights(NamedTuple):
         """Both branches' `weight` for `bilinear_interaction` on these fields alone."""
         if self.kind == "interaction":
             return self.matrices(list(combinations(fields, 2)))
-        return self.bilinear.clone() if self.kind == "all" else self.bilinear[:, list(fields[:-1])]
+        return self.bilinear.clone() if self.kind == "all" else _pick(self.bilinear, [*fields[:-1]])
 
     def rows(self, pairs: Pairs, branch: int) -> Tensor:
         """What each element of each pair adds to the layer: `[pairs, D, H]`."""
         every = self.dense[branch].unflatten(1, (-1, self.bilinear.shape[-1]))
-        return every[:, _numbers(pairs, self.fields)].permute(1, 2, 0).contiguous()
+        return _pick(every, _numbers(pairs, self.fields)).permute(1, 2, 0).contiguous()
 
 
 def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
@@ -175,7 +189,7 @@ class ItemPairs(nn.Module):
         self.kind, pairs = weights.kind, list(combinations(items, 2))
         halves = [weights.rows(pairs, branch).flatten(0, 1).t() for branch in (0, 1)]
         self.register_buffer("bilinear", weights.among(items))
-        self.register_buffer("dense", torch.stack(halves).contiguous())
+        self.register_buffer("dense", _stack(halves).contiguous())
 
     def forward(self, request: Tensor, items: Tensor, gates: Tensor, item_gates: Tensor) -> Tensor:
         raw, reweighted = (
@@ -273,7 +287,7 @@ class FiBiNETRanker(Ranker):
         self.embedding, self.senet = model.embedding, model.senet
         self.head, self.linear = model.head, model.linear
         request, items = self._places
-        bilinear = torch.stack([model.bilinear[0], model.bilinear[-1]])
+        bilinear = _stack([model.bilinear[0], model.bilinear[-1]])
         weights = Weights(bilinear, dense, model.kind, len(request) + len(items))
         self.pairs = nn.ModuleDict()
         if len(request) > 1:

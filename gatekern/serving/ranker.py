@@ -5,6 +5,7 @@ program that `_write` wrote. Anywhere else, under a tracer, or after an edit tha
 not know, `_in_plain_ops` runs. The program is derived from the ranker's tensors, and is not stored.
 """
 
+import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +35,9 @@ class _Packed:
     """A ranker's engines, by scenario, and a record of the ranker that they were derived from.
 
     `fits` runs before each request. It notices another layer, tensor, hook or setting, a tensor
-    that has moved, and one that was changed in place, unless that was done through `.data`.
+    that has moved, and one that was changed in place. PyTorch does not count writes through `.data`
+    or NumPy, and comparing all the weights would take longer than the request. So `fits` compares
+    a few values of each tensor, which shows such a write if it covers the tensor, as `copy_` does.
     """
 
     def __init__(self, ranker: "Ranker") -> None:
@@ -43,6 +46,7 @@ class _Packed:
         self.owner = id(ranker)
         self.dicts = [d for module in (ranker, *inner) for d in private.contents(module)]
         self.dicts += [vars(module) for module in inner if _may_be_stock(module)]
+        _replace_inference_tensors(self.dicts)
         self.copies = [dict(d) for d in self.dicts]
         weights = [*ranker.parameters(), *ranker.buffers()]
         every = weights + [module.value for module in inner if isinstance(module, Held)]
@@ -50,6 +54,8 @@ class _Packed:
         self.storages = [t.detach() for t in self.tensors]  # so that no new one takes an address
         self.versioned = [t for t in self.tensors if not t.is_inference()]
         self.stamp = self._stamp()
+        self.windows = [_window(t) for t in self.tensors if t.is_cpu and t.numel()]
+        self.sample = b"".join(self.windows)
         self.engines: dict[int | None, Engine] = {}
         on_cpu = sum(t.is_cpu for t in self.tensors) == len(every)
         if not (on_cpu and all(map(_is_finite_float32, weights))):
@@ -68,7 +74,29 @@ class _Packed:
             same = self.owner == id(ranker) and self.copies == self.dicts
         except (RuntimeError, ValueError):  # an array was replaced, so == compared its values
             return False
-        return same and self.stamp == self._stamp()
+        # The stamp comes first, as it shows that the windows' addresses are still the tensors'.
+        return same and self.stamp == self._stamp() and self.sample == b"".join(self.windows)
+
+
+def _window(t: Tensor) -> memoryview:
+    """A live view of up to four values from the middle of a CPU tensor."""
+    first, count = (t.numel() // 2, min(4, (t.numel() + 1) // 2)) if t.is_contiguous() else (0, 1)
+    kind = ctypes.c_char * (count * t.itemsize)
+    return memoryview(kind.from_address(t.data_ptr() + first * t.itemsize))
+
+
+def _replace_inference_tensors(dicts: Iterable[dict[Any, Any]]) -> None:
+    """A tensor made under `torch.inference_mode` does not count its writes. This puts an ordinary
+    tensor on the same memory in its place."""
+    slots = [(d, name, t) for d in dicts for name, t in list(d.items()) if isinstance(t, Tensor)]
+    ordinary: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+    with torch.inference_mode(False):
+        for d, name, t in slots:
+            if in_memory([t]) and t.is_cpu and t.is_inference():
+                new = torch.empty(0, dtype=t.dtype, device="cpu")
+                new.set_(t.untyped_storage(), t.storage_offset(), t.shape, t.stride())
+                new = nn.Parameter(new, t.requires_grad) if isinstance(t, nn.Parameter) else new
+                d[name] = ordinary.setdefault(t, new)
 
 
 def _may_be_stock(module: nn.Module) -> bool:

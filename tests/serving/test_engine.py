@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 import torch
 from model_cases import GATED, RICH, own_tower, rich_columns, scrambled
-from support import CPU_BACKENDS, on, on_gpu_backends
+from support import CPU_BACKENDS, on, on_gpu_backends, output_of, python
 from torch import nn
 from torch.testing import assert_close
 
@@ -278,6 +278,7 @@ def test_a_tower_of_ones_own_runs_in_plain_ops_and_is_saved():
 
 EDITS = {
     "in place": lambda m: m.body.layers[1].weight.detach().mul_(2),
+    "through .data": lambda m: m.body.layers[1].weight.data.mul_(2),
     "new data": lambda m: setattr(m.heads[0].weight, "data", -m.heads[0].weight.detach()),
     "new parameter": lambda m: setattr(m.heads[0], "weight", nn.Parameter(-m.heads[0].weight)),
     "new layer": lambda m: m.body.unfused.extend([nn.Softplus(), nn.Tanh()]),
@@ -314,6 +315,46 @@ def test_loading_and_moving_pack_again(inference):
         first, second = (MODELS["POSO"]().ranker(REQUEST) for _ in range(2))
         first.load_state_dict(second.state_dict())
         assert torch.equal(natively(first, arguments[0]), second(arguments[0]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_whole_weight_that_is_written_through_data_takes_effect(name):
+    model = MODELS[name]()
+    ranker, arguments = model.ranker(REQUEST), (draw(9), *others(model))
+    for weight in ranker.parameters():
+        weight.data.add_(0.01)
+        assert torch.equal(natively(ranker, *arguments), copy.deepcopy(ranker)(*arguments))
+
+
+@pytest.mark.parametrize("way", ["made", "loaded", "copied", "cast"])
+def test_a_write_to_one_weight_takes_effect_under_inference_mode(way):
+    model, inputs = MODELS["POSO"](), draw(9)
+    (outside := model.ranker(REQUEST)).save(file := io.BytesIO())
+    with torch.inference_mode():
+        ranker = {
+            "made": lambda: model.ranker(REQUEST),
+            "loaded": lambda: load(io.BytesIO(file.getvalue())),
+            "copied": lambda: copy.deepcopy(outside),
+            "cast": lambda: outside.double().float(),
+        }[way]()
+        before = natively(ranker, inputs)
+        for each in (model, ranker.model):
+            each.body.layers[1].bias[0] += 100
+        assert_exact(after := natively(ranker, inputs), expected(model, inputs))
+    assert not torch.allclose(after, before)
+
+
+def test_saving_and_loading_do_not_import_the_compiler(tmp_path):
+    """That import takes seconds, which a server would spend before its first request."""
+    kinds = [FiBiNET(RICH, 4, [5], kind=kind) for kind in ("all", "each")]
+    for i, model in enumerate([*kinds, FiBiNET(RICH, 4, []), *(m() for m in MODELS.values())]):
+        model.ranker(REQUEST).save(tmp_path / str(i))
+    script = (
+        "import io, sys; from gatekern.models import load\n"
+        "for path in sys.argv[1:]: load(path).save(io.BytesIO())\n"
+        "print('torch._dynamo' in sys.modules)"
+    )
+    assert output_of(python("-c", script, *tmp_path.iterdir())).strip() == "False"
 
 
 def test_a_global_hook_sees_the_layers():
