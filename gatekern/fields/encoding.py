@@ -123,7 +123,10 @@ class _Ids:
 
     def _no_row_for(self, cell: object) -> ValueError:
         got = "a missing value" if tidy(cell) is None else repr(cell)
-        return ValueError(f"it holds {got}, and the field has no unknown row")
+        return ValueError(
+            f"it holds {got}, and the field has no unknown row. To accept such cells, build the "
+            'field with unknown="row"'
+        )
 
     def _warn_if_all_unknown(self, ids: np.ndarray, cells: Cells) -> None:
         """`infer_fields` leaves `unknown_rate` above 0 only if nearly all of its cells were known.

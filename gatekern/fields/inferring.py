@@ -227,7 +227,7 @@ def _kind_of_cells(name: str, tally: _Tally, min_count: int, notes: Notes) -> ty
     numbers = [number for number in amounts.values() if number is not None and number == number]
     words = len(values) - len(odd) - len(numbers)
     fractions = any(number % 1 > 0 for number in numbers)
-    advice = "Clean the column, or say in kinds that it is Categorical or MultiValued"
+    advice = f"Clean the column, or pass kinds={{{name!r}: Categorical}} or MultiValued"
     if odd and (all(map(_FORMATTED.fullmatch, odd)) or (fractions and len(numbers) > 9 * len(odd))):
         # "39,68" may be two tags, and "5%" one of a few categories.
         if len(values) > FEW and (fractions or not all(map(_COMMA_LIST.fullmatch, odd))):
@@ -280,14 +280,17 @@ def _with_values(field: Any, new: bool, tally: _Tally, min_count: int, notes: No
         if fraction is not None and set(map(type, known)) == {int}:
             notes.append(
                 f"it now holds {fraction!r}, and its known field has no buckets. If it is an "
-                "amount, say float in kinds"
+                f"amount, pass kinds={{{field.name!r}: float}}"
             )
         padding = getattr(field, "padding_idx", None) or 0
         at = padding if padding < 0 else len(known)  # a negative one counts from the end
         values = Vocabulary((*known[:at], *counts, *known[at:]))
         return replace(field, num_values=len(values), values=values)
     if not counts:
-        notes.append(f"no value comes {min_count} times, so the model cannot learn from it")
+        notes.append(
+            f"no value comes {min_count} times, so the model cannot learn from it. Leave the "
+            "column out, or lower min_count"
+        )
     padded = isinstance(field, MultiValued) or not counts
     values = Vocabulary((None, *counts) if padded else counts)
     total = cells.total() if tally.items else tally.rows

@@ -49,7 +49,10 @@ def _settle_values(field: "Categorical | MultiValued") -> None:
     if field.values is None and edges is None:
         return
     if field.unknown == "hash" or field.shares is not None:
-        raise ValueError(f"field {field.name!r} cannot have values, as it hashes or shares")
+        raise ValueError(
+            f'field {field.name!r} cannot have values or edges together with unknown="hash" or '
+            "shares. A hashed field needs none, and a sharing field uses those of the other field"
+        )
     values = Vocabulary.checked(() if field.values is None else field.values)
     object.__setattr__(field, "values", values)
     buckets = 0
@@ -260,3 +263,8 @@ def unshared(field: Field, fields: Sequence[Field]) -> Field:
     if edges is not None:  # it reads the values' own rows, and never a bucket
         values = Vocabulary((*values, *[None] * (len(edges) + 1)))
     return replace(field, shares=None, values=values)
+
+
+def for_second_table(field: Field, fields: Sequence[Field]) -> Field:
+    """The field for another table, such as a linear term's, with its own rows of that width."""
+    return field if isinstance(field, Dense) else replace(unshared(field, fields), dim=None)

@@ -165,10 +165,10 @@ def _differences(library: Library, model: nn.Module) -> Iterator[str]:
     if options := library.regulariser(model):
         yield f"add the penalty of {options} to your own loss"
     if any(type(m) is nn.PReLU and m.num_parameters == 1 for m in model.modules()):
-        yield "a PReLU's one slope becomes one for each unit"
+        yield "a PReLU's one slope becomes a separately learned slope for each unit"
     linear = [column.linear for column in library.columns(model)]
     if any(linear) and None in linear:
-        yield "every field joins the linear term"
+        yield "every field joins the linear term, with weights that start at zero"
 
 
 @torch.no_grad()

@@ -113,7 +113,7 @@ class Snapshot(nn.ModuleDict):
             keys = [key for key in state if key.startswith(prefix) and key != prefix + KEY]
             found = {key[len(prefix) : -len(KEY) - 1]: state[key] for key in keys}
             if (size := round(float(state[prefix + KEY][0]))) not in (0, len(found)):
-                message = f"the snapshot was saved with {size} tensors, and {len(found)} came"
+                message = f"the snapshot was saved with {size} tensors, and has {len(found)}"
                 return others[-1].append(message)
             self.take(found) if size else self.reserve(found)
             state.update({f"{prefix}{name}.{KEY}": each.value for name, each in self.items()})

@@ -1,14 +1,13 @@
 """FiBiNET (Huang et al., RecSys 2019)."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..fields.kinds import Dense, Field
+from ..fields.kinds import Field, for_second_table
 from ..fields.layout import Inputs
 from ..io import warm_start
 from ..io.config import configured, frozen
@@ -22,7 +21,7 @@ from ..runtime.checks import Device, Factory, check_widths
 from ..runtime.tracing import leaf
 from ..serving.fibinet import FiBiNETRanker
 from ..serving.ranker import Ranker, with_ranker
-from .embedding import FieldEmbedding, ReadyEmbeddings, embed, embedding_for, unshared
+from .embedding import FieldEmbedding, ReadyEmbeddings, embed, embedding_for
 from .field_model import FieldModel
 
 
@@ -146,10 +145,7 @@ class FiBiNET(FieldModel):
                 nn.Flatten(), nn.Linear(count * embedding_dim, 1, bias=False, **factory)
             )
         else:
-            own = [
-                unshared(f if isinstance(f, Dense) else replace(f, dim=None), fields)
-                for f in fields
-            ]
+            own = [for_second_table(field, fields) for field in fields]
             self.linear = FieldEmbedding(own, 1, init_std=0.0, sparse=sparse, **factory)
             self.linear._auxiliary = True
 

@@ -45,7 +45,10 @@ class FieldModel(Model):
             names = ", ".join(p.name for p, _ in every)
             raise ValueError(f"{name!r} is not one of the fields: {names}")
         if len(found) > 1:
-            raise ValueError(f"field {name!r} is in both towers: ask one tower's embedding")
+            raise ValueError(
+                f"field {name!r} is in both towers: call this method on user_tower.embedding or "
+                "on item_tower.embedding"
+            )
         p, holder = found[0]
         if not p.rows:
             raise ValueError(f"field {name!r} is Dense, and has no rows")
@@ -119,6 +122,8 @@ class FieldModel(Model):
         and train on with a new optimizer.
 
         - New ids start from the field's unknown row, if it had one.
+        - A field that is left out loses its rows, and a smaller field without `values` loses those
+          of its last ids. Neither needs `forget`.
         - A new field's weights in the first layer start at zero, so it changes no prediction at
           first. The exceptions are FiBiNET's shallow form and "deepfm" towers, which sum all pairs.
         - If two fields change places, the weights of their pair start again.
@@ -167,8 +172,9 @@ class FieldModel(Model):
                 layout.take([entry for owner in owners for entry in theirs.get(owner, ())])
         if report.rehashed:
             message = (
-                f"gatekern: the hashed ids of {', '.join(report.rehashed)} now read other rows. "
-                "They keep their vectors if num_values becomes a multiple of what it was."
+                f"gatekern: the hashed ids of {', '.join(report.rehashed)} now read other rows, so "
+                "they have lost their trained vectors. To keep those, make num_values a multiple "
+                "of the checkpoint's."
             )
             warnings.warn(message, stacklevel=3)  # past no_grad's frame
         if saved:

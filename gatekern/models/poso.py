@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..fields.kinds import Dense, Field
+from ..fields.kinds import Field, for_second_table
 from ..fields.layout import Inputs
 from ..fields.places import Place
 from ..io import warm_start
@@ -27,7 +26,7 @@ from ..runtime.tracing import leaf
 from ..serving.engine import Slot
 from ..serving.ranker import ModelRanker, Ranker, check_request, with_ranker
 from ..serving.writer import Unsupported, Writer, stock
-from .embedding import FieldEmbedding, embed, reordered, unshared
+from .embedding import FieldEmbedding, embed, reordered
 from .field_model import FieldModel
 
 FEWEST_SAMPLES = 64  # In a smaller batch, finding the distinct codes costs more than it saves.
@@ -152,8 +151,7 @@ class POSO(FieldModel):
         self._code_places = tuple(
             names.index(p.name) for p in self.embedding.layout.chosen(code_fields)
         )
-        own = [unshared(fields[i], fields) for i in self._code_places]
-        own = [f if isinstance(f, Dense) else replace(f, dim=None) for f in own]
+        own = [for_second_table(fields[i], fields) for i in self._code_places]
         self.codes = FieldEmbedding(own, code_dim, init_std=1.0, sparse=sparse, **factory)
         self.codes._auxiliary, self.context = True, context
         width, code_width = len(fields) * embedding_dim, len(own) * code_dim

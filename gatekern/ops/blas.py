@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ..runtime import private
+from ..runtime.layout import copy_back
 from ..runtime.records import Backend
+from .sums import ceil_div
 
 _CPU = torch.cpu.get_capabilities()
 _HAS_BFLOAT16 = any(_CPU.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
@@ -66,7 +68,7 @@ def keeps_code_by_shape(a: Tensor, *sizes: int) -> bool:
 
 def standard_parts(rows: int, most: int) -> list[slice]:
     """Cuts `rows`, rounded up to a multiple of 64, into powers of two no larger than `most`."""
-    parts, start, end = [], 0, -(-rows // _SMALLEST_SIDE) * _SMALLEST_SIDE
+    parts, start, end = [], 0, ceil_div(rows, _SMALLEST_SIDE) * _SMALLEST_SIDE
     while start < end:
         size = min(most, 1 << (end - start).bit_length() - 1)
         parts.append(slice(start, start + size))
@@ -77,7 +79,7 @@ def standard_parts(rows: int, most: int) -> list[slice]:
 def standard_size(rows: int) -> int:
     """Rounds `rows` up to a multiple of 64, and to one of eight sizes per power of two."""
     step = max(_SMALLEST_SIDE, 1 << rows.bit_length() >> 4)
-    return -(-rows // step) * step
+    return ceil_div(rows, step) * step
 
 
 def left_factor(a: Tensor) -> Tensor:
@@ -199,8 +201,7 @@ def sum_over_batch(backend: Backend, out: Tensor, a: Tensor, b: Tensor, adds: bo
     at_once = out.dtype == torch.float32 or a.shape[-2] <= SAMPLES_PER_PRODUCT
     total = out if at_once else backend.empty(out, dtype=torch.float32)
     _step(backend, total, a.mT, b, out if adds else None, SAMPLES_PER_PRODUCT)
-    if not at_once:
-        backend.call(Tensor.copy_, out, total)
+    copy_back(backend, (out, total))
 
 
 def sum_samples(total: Tensor, grad: Tensor) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.layout import cast
+from ..runtime.layout import cast, copy_back
 from ..runtime.op import Op
 from ..runtime.records import Allocator, Backend, Pass, Record, empty, kernel
 from . import blas
@@ -231,9 +231,7 @@ class _Op(Op[ByIds]):
             backend.launch(record)
         if dweight is not None and by_pair is not None and by_pair is not dweight:
             dweight.view(-1, width, width).index_add_(0, _matrix_of_each_pair(c), by_pair)
-        for gradient, total in zip(gradients, totals, strict=True):
-            if gradient is not None and total is not None:
-                gradient.copy_(total)  # this does nothing if they are one tensor
+        copy_back(backend, *zip(gradients, totals, strict=True))
         if p.dbias is not None:
             blas.sum_samples(p.dbias, p.grad)
 

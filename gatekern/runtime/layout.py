@@ -25,6 +25,13 @@ def cast(backend: Backend, t: Tensor, dtype: torch.dtype) -> Tensor:
     return t if t.dtype == dtype else copy(backend, t, dtype)
 
 
+def copy_back(backend: Backend, *pairs: tuple[Tensor | None, Tensor | None]) -> None:
+    """For each (result, computed), fills the result, unless it was computed in place or is None."""
+    for result, computed in pairs:
+        if computed is not result:
+            backend.call(Tensor.copy_, result, computed)
+
+
 def packed(backend: Backend, t: Tensor) -> Tensor:
     """t itself if it is packed, and otherwise a packed copy."""
     if t.is_contiguous() or t[0].is_contiguous():

@@ -178,7 +178,7 @@ def test_a_partial_checkpoint_leaves_the_snapshot_and_a_cut_one_is_refused():
     model.load_state_dict({"embedding.weight": whole["embedding.weight"]}, strict=False)
     assert model.state_dict().keys() == whole.keys()
     del whole["_snapshot.embedding/weight._extra_state"]
-    with pytest.raises(RuntimeError, match="saved with 13 tensors, and 12 came"):
+    with pytest.raises(RuntimeError, match="saved with 13 tensors, and has 12"):
         model.load_state_dict(whole)
 
 

@@ -51,8 +51,8 @@ def kept_rows(table: nn.Module, kept: Tensor, scenarios: Sequence[int], fields: 
             if not torch.allclose(t, vectors * on.unsqueeze(1), equal_nan=True):
                 raise RuntimeError(
                     "compact() needs a table that gives each kept id one row, in every scenario "
-                    "and field, and each dropped id zeros. A hook or a wrapper on this one does "
-                    "otherwise."
+                    "and field, and each dropped id zeros. A hook or a wrapper on model.embedding "
+                    "does otherwise: remove it first."
                 )
         rows.append(vectors[kept[ids].any(1)])
     return torch.cat([rows[0].new_zeros(1, rows[0].shape[1]), *rows])

@@ -128,7 +128,7 @@ def select(
     (logits, steps), total, problem = table._searched(), table._total, None
     rows, size = tensors.own_rows(table.seen.value), len(table.seen.value)
     if total(logits.isnan().sum()):
-        raise RuntimeError("the gates hold NaN: the search has diverged")
+        raise RuntimeError("the gates hold NaN: the search has diverged. Lower the learning rates")
     protected = _protected_rows(protect, fields, rows)
     if keep is None:
         on, problem = table._open(), _sign_problem(logits[steps > 0], table.init_logit, total)
@@ -161,7 +161,10 @@ def select(
 def _protected_rows(protect: Mapping[str, Ids], fields: dict[str, slice], rows: Tensor) -> Tensor:
     """For each of the table's `rows`, whether `protect` names it."""
     if not isinstance(protect, Mapping):
-        raise TypeError(f"protect must map field names to ids; got {protect!r}. A budget is keep=")
+        raise TypeError(
+            f"protect must map field names to ids; got {protect!r}. To keep a share of the ids, "
+            "call select(keep=0.3)"
+        )
     named = [rows[:0]]
     for name, values in protect.items():
         checks.option("a protected field", name, list(fields))

@@ -89,7 +89,10 @@ def build_towers(
             f"and returns a new module; got {type(tower).__name__}"
         )
     if stack.batch_norm or stack.activation != "relu":
-        raise ValueError("activation and batch_norm are for built-in towers; yours is a function")
+        raise ValueError(
+            "activation and batch_norm are for built-in towers: leave them out, and put those "
+            "layers in the module that your tower function returns"
+        )
     return nn.ModuleList(tower(*sizes) for _ in range(count)).to(**factory)
 
 

@@ -20,6 +20,7 @@ from ..bilinear_interaction import (
     used_matrices,
 )
 from ..dense_layer import census
+from ..sums import ceil_div
 
 if TYPE_CHECKING:
     from . import BilinearLinear
@@ -151,7 +152,7 @@ def _live_units(backend: Backend, p: Pass["BilinearLinear"]) -> Tensor | None:
     if len(c.x) < _FEWEST_TO_SKIP or width <= 16:
         return None
     counts = census.count(backend, p.grad.float())
-    kept = max(16, -(-int(counts.count_nonzero()) // 16) * 16)
+    kept = max(16, ceil_div(int(counts.count_nonzero()), 16) * 16)
     if kept > 0.9 * width or not census.all_finite(backend, c.x, c.weight, c.dense):
         return None
     return counts.argsort(stable=True)[-kept:].sort().values

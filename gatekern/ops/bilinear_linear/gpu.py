@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.layout import cast
+from ...runtime.layout import cast, copy_back
 from ...runtime.records import Backend, Pass
 from .. import blas
 from ..bilinear_interaction import (
@@ -131,8 +131,7 @@ def forward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
             if whole.left:
                 backend.launch(BilinearForward(call=group.of(whole, rows), out=tile))
             start = blas.multiply(backend, out[rows], tile, dense[:, group.columns].t(), start)
-    if out is not p.out:
-        backend.call(Tensor.copy_, p.out, out)
+    copy_back(backend, (p.out, out))
 
 
 def backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
@@ -161,6 +160,4 @@ def backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
                 own = None if dx is None else dx[rows, group.fields.start :]
                 gradients.add(pairs, tile, own, group.matrices, rows.start > 0)
     gradients.finish()
-    for gradient, result in ((p.dx, dx), (p.ddense, ddense)):
-        if result is not gradient:
-            backend.call(Tensor.copy_, gradient, result)
+    copy_back(backend, (p.dx, dx), (p.ddense, ddense))

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime import checks, tracing
-from ...runtime.layout import cast
+from ...runtime.layout import cast, copy_back
 from ...runtime.op import Op
 from ...runtime.records import Allocator, Backend, Pass, Record
 from .. import blas
 from ..common import ACTIVATION_FORMULAS, autocast, compute_type, without_autocast
 from ..gate_multiply import ACTIVATIONS, GateMultiply, gate_formula
 from ..gate_multiply import op as gate_op
+from ..sums import ceil_div
 from . import census, routes
 
 
@@ -65,12 +66,6 @@ def _as(backend: Backend, result: Tensor | None, dtype: torch.dtype) -> Tensor |
     return result if result is None or result.dtype == dtype else backend.empty(result, dtype=dtype)
 
 
-def _finish(backend: Backend, *pairs: tuple[Tensor | None, Tensor | None]) -> None:
-    for result, computed in pairs:
-        if computed is not result:
-            backend.call(Tensor.copy_, result, computed)
-
-
 class _Op(Op[DenseLayer]):
     outputs = "out", "state"  # the values before the activation, or a bit for each slope of a ReLU
     constants = "group", "codes", "counts"
@@ -88,7 +83,7 @@ class _Op(Op[DenseLayer]):
             checks.tensor("bias", c.bias, checks.FLOATS, c.x)
             checks.shape("bias", c.bias, "[H]", width)
         if c.codes is not None:
-            census.check_numbering(c.codes, c.counts, c.x, -(-c.x.shape[1] // routes.BLOCK))
+            census.check_numbering(c.codes, c.counts, c.x, ceil_div(c.x.shape[1], routes.BLOCK))
         if c.group is not None:
             if c.z is None:
                 raise ValueError("group must choose rows of z, so z must be given too")
@@ -136,7 +131,7 @@ class _Op(Op[DenseLayer]):
             backend.call(blas.linear, h, x, weight, bias)
         if gated:
             gate_op.forward(backend, gate_op.Forward(call=_gate(backend, c, h), out=out))
-        _finish(backend, (p.out, out))
+        copy_back(backend, (p.out, out))
 
     def backward(self, backend: Backend, p: Pass[DenseLayer]) -> None:
         c, dtype, fired = p.call, _product_type(p.call), p.state
@@ -169,7 +164,7 @@ class _Op(Op[DenseLayer]):
                 blas.sum_over_batch(backend, dweight, grad, x)
             if dbias is not None:
                 backend.call(blas.sum_samples, dbias, grad)
-        _finish(backend, (p.dx, dx), (p.dweight, dweight), (p.dbias, dbias))
+        copy_back(backend, (p.dx, dx), (p.dweight, dweight), (p.dbias, dbias))
 
 
 op = _Op("dense_layer", DenseLayer)

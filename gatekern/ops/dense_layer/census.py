@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...runtime import checks
 from ...runtime.records import Allocator, Backend, kernel
+from ..sums import ceil_div
 
 
 class Operand(NamedTuple):
@@ -79,7 +80,7 @@ def empty_numbering(empty: Allocator, batch: Tensor, keys: int) -> Numbering:
 
 def parts_of(batch: Numbering) -> Iterator[tuple[slice, Numbering]]:
     """Each part's samples, and its own numbering, which is what a kernel takes."""
-    size = -(-batch.codes.shape[1] // len(batch.counts))
+    size = ceil_div(batch.codes.shape[1], len(batch.counts))
     for i, counts in enumerate(batch.counts):
         rows = slice(i * size, (i + 1) * size)
         yield rows, Numbering(codes=batch.codes[:, rows], counts=counts)
