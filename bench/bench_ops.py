@@ -21,6 +21,7 @@ from gatekern._diagnostics.accuracy import Case
 from gatekern.ops.blas import product_type
 from gatekern.runtime.selection import forced_backend
 
+DEFAULT_BACKEND = {"cpu": "cpu", "cuda": "triton"}
 CHECKED_ELEMENTS = 2**22  # of a result, against float64
 EMULATED_OPERATIONS = 10**8  # more take many seconds in half precision, without the instructions
 
@@ -124,7 +125,7 @@ class Contest:
 @contextmanager
 def as_users_run(backend: str, device: str) -> Iterator[None]:
     """Nothing is forced where the default is the backend to time. Autograd keeps its threads."""
-    is_default = backend == {"cpu": "cpu", "cuda": "triton"}[device] and not forced_backend()
+    is_default = backend == DEFAULT_BACKEND[device] and not forced_backend()
     with (
         nullcontext() if is_default else gatekern.use_backend(backend),
         torch.autograd.set_multithreading_enabled(True),

@@ -1,4 +1,4 @@
-"""The bench suite's options, and the table that ends a run."""
+"""The bench suite's options, the line after each contest, and the tables that end a run."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +13,14 @@ from measuring import keep_heap_warm, takes_onednn
 from workloads import SUITES, Workload
 
 from gatekern.runtime import selection
+
+QUICK_START = """\
+An op's time is forward plus backward. FiBiNET's is a whole training step, Adam included.
+A request scores one user's items. The step and the request first train a model, for a minute.
+"""
+QUICK_END = """
+./run bench --all    times every op and training step, and adds torch.compile (15 minutes or more).
+docs/benchmarks.md has the commands for more requests, threads, autocast and other libraries."""
 
 _rows: list[dict[str, Any]] = []
 
@@ -47,7 +55,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--seed", type=int, default=0, help="of sweep.py's draw")
     add("--cases", type=int, default=40, help="that sweep.py draws for each op")
     add("--targets", action="store_true", help="also show the speed-ups that workloads.py aims for")
-    add("--short", action="store_true", help="only forward plus backward, and only fused backends")
+    add(
+        "--quick", action="store_true", help="for quick.py: eager is the only rival of a step or op"
+    )
+    add(
+        "--all",
+        "--short",
+        dest="short",
+        action="store_true",
+        help="every step and op, but only forward plus backward, and only fused backends",
+    )
     add("--default-allocator", action="store_true", help="leave glibc's allocator as it is")
     add("--cuda-graphs", action="store_true", help="time every contestant as a graph's replay")
     add("--gpu-counts", action="store_true", help="print what can be counted with no GPU")
@@ -80,6 +97,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--cuda-graphs needs a GPU, and --device cuda")
     if config.option.threads and (config.option.device != "cpu" or config.option.autocast):
         raise pytest.UsageError("--threads is for float32 steps with --device cpu")
+    if config.option.quick:
+        config.option.compile = "never"
     if config.option.report:
         config.option.report.mkdir(parents=True, exist_ok=True)
         config.option.suite = config.option.suite or ["main", "shapes", "batches"]
@@ -134,18 +153,33 @@ def device(pytestconfig: pytest.Config) -> str:
     return pytestconfig.getoption("device")
 
 
+def pytest_report_collectionfinish(config: pytest.Config) -> str:
+    return f"{report.heading(config.option)}\n{QUICK_START * config.option.quick}"
+
+
+def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
+    """A contest that ends well prints its line, and so needs no dot."""
+    return ("passed", "", "PASSED") if report.when == "call" and report.passed else None
+
+
 @pytest.fixture(autouse=True)
-def _collect(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[None]:
+def _collect(
+    benchmark: Any, request: pytest.FixtureRequest, capsys: pytest.CaptureFixture[str]
+) -> Iterator[None]:
     yield
-    if benchmark.extra_info:
-        _rows.append(benchmark.extra_info)
+    if row := benchmark.extra_info:
+        _rows.append(row)
+        with capsys.disabled():
+            print((serving_tables if "ranker" in row else report).line(row), flush=True)
         if path := request.config.option.figures:  # each time, as a run may be stopped
             figures.save(path, report.heading(request.config.option), _rows)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if not _rows:
+    if config.option.quick:
+        terminalreporter.line(QUICK_END)
+    if config.option.quick or not _rows:
         return
     every = report.everything, serving_tables.times, serving_tables.other_cases
     tables = "\n\n".join(filter(None, (table(_rows) for table in every)))

@@ -41,10 +41,13 @@ def _with_setup(table: str, rows: Rows) -> str:
 
 
 TABLES: dict[str, Callable[[Rows], str]] = {
-    "headlines": lambda rows: report.headlines(_of(rows, "steps.json", "steps_avx2.json")),
+    "headlines": lambda rows: report.headlines(_of(rows, "steps.json", "steps_autocast.json")),
+    "three_ops": lambda rows: report.speed_ups(
+        [row for row in _ops(rows, "main") if row["op"] in report.THREE_OPS]
+    ),
+    "avx2": lambda rows: _with_setup(report.headlines(own := _of(rows, "steps_avx2.json")), own),
     "leads": lambda rows: report.leads(_of(rows, "threads.json")),
     "threads": lambda rows: _with_setup(report.leads_in_full(rows), _of(rows, "threads.json")),
-    "autocast": lambda rows: report.under_autocast(_of(rows, "steps_autocast.json")),
     "fields": lambda rows: _with_setup(
         report.by_fields(rows), [{"setup": row["setup"]} for row in _of(rows, "by_fields.json")]
     ),

@@ -12,6 +12,7 @@ import gatekern
 
 Cells = dict[str, str]
 PRODUCTS_ALONE = "its dense layers' products alone"
+THREE_OPS = "squeeze_excite", "gate_multiply", "masked_embedding"  # one for each method
 CONTESTANTS = {"eager": "eager", "compiled": "compiled", "ours": "gatekern"}
 PASSES = {"forward": "forward", "consumer": "training, with a consumer"}
 
@@ -162,15 +163,29 @@ def over_the_best(row: Row) -> float:
 
 
 def headlines(rows: Rows) -> str:
-    """A column for each processor, and the first one's memory."""
+    """Each step's speed-up over its best rival, in a column for each dtype, and its memory."""
     table: dict[str, Cells] = {}
     for row in rows:
         cells = table.setdefault(row["model"], {"step": row["model"]})
-        cells[", ".join(row["setup"].split(", ")[:2])] = f"{over_the_best(row):.1f}"
-    for row in reversed(rows):
+        cells[f"speed-up in {row['setup'].rpartition('; ')[2]}"] = f"{over_the_best(row):.1f}"
+    for row in reversed(rows):  # so that the first dtype's memory is the one that stays
         peak = row["peak_bytes"]["ours"] / row["peak_bytes"]["compiled"]
-        table[row["model"]]["peak memory over compiled"] = _ratio(peak)
+        table[row["model"]]["our peak memory / compiled's"] = _ratio(peak)
     return markdown(list(table.values()))
+
+
+def speed_ups(rows: Rows) -> str:
+    """Each op's speed-ups, without its times."""
+    return markdown(
+        [
+            {"op": f"`{row['op']}`"}
+            | {
+                f"speed-up over {who}": f"{row['speed_up'][who]:.1f}"
+                for who in ("eager", "compiled")
+            }
+            for row in rows
+        ]
+    )
 
 
 def _threads(at: Row) -> str:
@@ -207,22 +222,6 @@ def leads_in_full(rows: Rows) -> str:
             }
             for row in rows
             for at in row.get("by_threads", [])
-        ]
-    )
-
-
-def under_autocast(rows: Rows) -> str:
-    """Our speed-up over the better rival under autocast, with autocast ourselves and without."""
-    return markdown(
-        [
-            {
-                "step": row["model"],
-                "gatekern under autocast": f"{over_the_best(row):.1f}",
-                "gatekern in float32": (
-                    f"{over_the_best(row) / row['speed_up']['gatekern in float32']:.1f}"
-                ),
-            }
-            for row in rows
         ]
     )
 
@@ -268,6 +267,23 @@ def losses(rows: Rows) -> str:
             if _is_rival(who) and round(ratio, 2) < 1
         ]
     )
+
+
+def result(name: str, seconds: float, ratios: dict[str, float]) -> str:
+    over = ", ".join(f"{ratio:.2f}x as fast as {who}" for who, ratio in ratios.items())
+    return f"{name:<52} {_ms(seconds):>6} ms   {over}"
+
+
+def line(row: Row) -> str:
+    """One contest of ops or steps, as it is printed while the benchmark runs."""
+    if "by_threads" in row:
+        return "\n".join(
+            result(f"{row['step']}, {_threads(at)}", at["seconds"]["ours"], {"eager": at["lead"]})
+            for at in row["by_threads"]
+        )
+    name = _case(row) + f" ({row['data']})" if "data" in row else _case(row)
+    rivals = {who: ratio for who, ratio in row["speed_up"].items() if _is_rival(who)}
+    return result(name, row["seconds"]["ours"], rivals)
 
 
 def everything(rows: Rows) -> str:

@@ -7,14 +7,13 @@ request. The rivals run our exported graph in float32, so they too do the reques
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
-import openvino
 import pytest
 import serving_cases as cases
 import torch
@@ -39,6 +38,9 @@ class Request(NamedTuple):
 
 
 Contestant = Callable[[Request], Any]
+Served = tuple[
+    str, cases.Log, Any, dict[str, Contestant]
+]  # a name, its log, the model, who runs it
 
 
 def draw(log: cases.Log, model: Any, items: int, count: int) -> list[Request]:
@@ -50,21 +52,37 @@ def draw(log: cases.Log, model: Any, items: int, count: int) -> list[Request]:
     return drawn
 
 
-def contestants(ranker: Any, example: Request, path: Path) -> dict[str, Contestant]:
-    program = export(ranker, example.ids, **example.others)
-    torch.onnx.export(program, f=path, input_names=list(example.arrays), verbose=False)
+def onnx_runtime(path: Path) -> Contestant:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda r: session.run(None, r.arrays)[0]
+
+
+def open_vino(path: Path) -> Contestant:
+    import openvino  # `./run extras` installs it, and quick.py does without
+
     # OpenVINO's default precision is bfloat16, where the processor has it.
     settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
     inference = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return {
+    return lambda r: inference.infer(r.arrays, share_inputs=True)[0]
+
+
+ENGINES = dict(zip(RIVALS, (onnx_runtime, open_vino), strict=True))
+
+
+def serve(name: str, case: str, steps: int, folder: Path, rivals: Iterable[str] = RIVALS) -> Served:
+    """Trains a model for `steps`, and gives its ranker to us and its ONNX graph to the rivals."""
+    log = cases.LOGS[case]()
+    model = cases.trained(name, log, steps)
+    ranker, path, (example,) = model.ranker(log.request), folder / "r.onnx", draw(log, model, 50, 1)
+    program = export(ranker, example.ids, **example.others)
+    torch.onnx.export(program, f=path, input_names=list(example.arrays), verbose=False)
+    ours: dict[str, Contestant] = {
         OURS: lambda r: ranker(r.ids, **r.others),
         FROM_RAW: lambda r: ranker(ranker.encode(r.raw), **r.others),
-        RIVALS[0]: lambda r: session.run(None, r.arrays)[0],
-        RIVALS[1]: lambda r: inference.infer(r.arrays, share_inputs=True)[0],
     }
+    return name, log, model, ours | {rival: ENGINES[rival](path) for rival in rivals}
 
 
 @contextmanager
@@ -94,17 +112,14 @@ def case(request: pytest.FixtureRequest) -> str:
 @pytest.fixture(scope="module", params=cases.MODELS)
 def served(
     request: pytest.FixtureRequest, case: str, tmp_path_factory: pytest.TempPathFactory
-) -> tuple[str, cases.Log, Any, dict[str, Contestant]]:
-    log = cases.LOGS[case]()
-    model = cases.trained(request.param, log, request.config.option.trained)
-    path = tmp_path_factory.mktemp("exported") / "ranker.onnx"
-    runs = contestants(model.ranker(log.request), draw(log, model, 50, 1)[0], path)
-    return request.param, log, model, runs
+) -> Served:
+    folder = tmp_path_factory.mktemp("exported")
+    return serve(request.param, case, request.config.option.trained, folder)
 
 
 @pytest.mark.parametrize("items", ITEMS)
 def bench_request(
-    benchmark: Any, case: str, served: Any, items: int, pytestconfig: pytest.Config
+    benchmark: Any, case: str, served: Served, items: int, pytestconfig: pytest.Config
 ) -> None:
     name, log, model, runs = served
     times: dict[str, list[list[float]]] = {who: [] for who in runs}

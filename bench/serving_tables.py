@@ -3,19 +3,32 @@
 from statistics import median
 
 from figures import Row, Rows
-from report import _ms, _ratio, markdown
+from report import _ms, _ratio, markdown, result
 
 MAIN = "headline"
 OURS, FROM_RAW, RIVALS = "gatekern", "gatekern, from strings", ("ONNX Runtime", "OpenVINO")
 
 
+def speed_ups(row: Row) -> dict[str, float]:
+    """Each rival's time over ours: the median of that ratio in each round."""
+    ours = row["rounds"][OURS]
+    return {
+        who: median(a / b for a, b in zip(theirs, ours, strict=True))
+        for who, theirs in row["rounds"].items()
+        if who in RIVALS
+    }
+
+
 def lead(row: Row) -> float:
-    """The faster rival's time over ours: the median of that ratio in each round."""
-    rounds = row["rounds"]
-    return min(
-        median(theirs / ours for theirs, ours in zip(rounds[rival], rounds[OURS], strict=True))
-        for rival in RIVALS
-    )
+    """Our speed-up over the faster rival."""
+    return min(speed_ups(row).values())
+
+
+def line(row: Row) -> str:
+    """One contest, as it is printed while the benchmark runs."""
+    case = f", {row['case']}" * (row["case"] != MAIN)
+    name = f"{row['ranker']} request, {row['items']} items, 1 thread{case}"
+    return result(name, row["seconds"][OURS], speed_ups(row))
 
 
 def _of(rows: Rows, main: bool) -> Rows:

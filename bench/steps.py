@@ -118,9 +118,10 @@ class Contest:
             )
             return race(self.benchmark, name, steps, self.config, data=self.clicks.about)
         steps = on_new_batches(against_plain(model, ours, plain, option, optimizer), self.clicks)
-        if takes_onednn(self.device):
-            steps["gatekern without oneDNN"] = without_onednn(steps["gatekern"])
-        steps[PRODUCTS_ALONE] = products_alone(dense, self.device)
+        if not option.quick:
+            if takes_onednn(self.device):
+                steps["gatekern without oneDNN"] = without_onednn(steps["gatekern"])
+            steps[PRODUCTS_ALONE] = products_alone(dense, self.device)
         race(self.benchmark, name, steps, self.config, data=self.clicks.about)
 
 

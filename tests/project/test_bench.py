@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from itertools import combinations
@@ -14,6 +15,7 @@ import floor
 import plain_models
 import publish
 import pytest
+import report
 import scale
 import steps
 import threads
@@ -23,7 +25,7 @@ from bench_ops import Contest
 from measuring import count_rounds
 from optimizing import check_gradients
 from routes import launched
-from support import ROOT
+from support import ROOT, output_of, python
 
 import gatekern
 from gatekern import __version__
@@ -50,9 +52,11 @@ def test_every_figure_is_of_this_release():
 def test_a_headline_is_the_ratio_to_the_better_rival():
     ratios = {"ours": 1, "eager": 3, "compiled": 2, "gatekern without oneDNN": 1.1}
     row = {"model": "M", "speed_up": ratios, "peak_bytes": {"ours": 1, "compiled": 4}}
-    row |= {"setup": "A, AVX2, 2 cores", "source": "steps.json"}
-    page = publish.filled("<!-- figures: headlines -->\n<!-- end -->", [row])
-    assert "|M|2.0|0.25|" in page.replace(" ", "")
+    rows = [row | {"setup": "A; float32", "source": "steps.json"}]
+    cast = {"speed_up": ratios | {"eager": 1.5}, "peak_bytes": {"ours": 1, "compiled": 1}}
+    rows += [row | cast | {"setup": "A; bfloat16 autocast", "source": "steps_autocast.json"}]
+    page = publish.filled("<!-- figures: headlines -->\n<!-- end -->", rows)
+    assert "|M|2.0|1.5|0.25|" in page.replace(" ", "")
 
 
 def test_no_published_time_is_under_its_floor():
@@ -81,6 +85,19 @@ def test_the_suite_writes_figures_a_report_and_a_chart(tmp_path, monkeypatch):
     assert str(ROOT) not in json.dumps(rows)
     assert "target" not in (tmp_path / "report.md").read_text()
     assert (tmp_path / "chart.png").exists()
+
+
+@pytest.mark.needs("no GPU")
+def test_the_quick_run_prints_a_line_for_each_contest_and_names_the_long_one(monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    options = "-c bench/pytest.ini bench/quick.py --quick --batch 64 --trained 1 --rounds 1"
+    lines = output_of(python("-m", "pytest", *options.split(), cwd=ROOT)).splitlines()
+    results = [re.fullmatch(r"(\S+?),? .* ms +[\d.]+x as fast as (.*)", line) for line in lines]
+    assert [found.groups() for found in results if found] == [
+        *((name, "eager") for name in (*report.THREE_OPS, "FiBiNET")),
+        ("POSO-MLP", "ONNX Runtime"),
+    ]
+    assert any(line.startswith("./run bench --all") for line in lines)
 
 
 @pytest.mark.parametrize(("seconds", "rounds"), [(0.01, 25), (0.1, 10), (3, 5)])
@@ -134,7 +151,7 @@ def test_a_plain_model_has_our_gradients_and_none_of_our_kernels(monkeypatch, be
         raced.append(name)
 
     raced, option = [], SimpleNamespace(device="cpu", batch=256, trained=2, compile="never")
-    option.weights = option.threads = option.autocast = None
+    option.weights = option.threads = option.autocast = option.quick = None
     monkeypatch.setattr(routes, "SMALLEST", 1 << 16)
     monkeypatch.setattr(routes, "NARROWEST", 8)
     monkeypatch.setattr(steps, "HIDDEN", (32, 32))
@@ -168,13 +185,6 @@ def test_threads_past_the_cores_are_simulated_and_say_so(monkeypatch, cores):
 def test_a_simulated_step_takes_as_long_as_its_busiest_thread():
     readings = iter([{1: 1.0, 2: 5.0, 3: 2.0, 4: 9.0}, {1: 1.5, 2: 5.25, 3: 4.0, 5: 1.0}])
     assert threads.busiest(lambda: None, lambda: next(readings), 0) == 2
-
-
-def test_under_autocast_both_our_steps_meet_the_better_rival():
-    ratios = {"ours": 1, "eager": 3, "compiled": 2, "gatekern in float32": 0.5}
-    row = {"model": "M", "speed_up": ratios, "source": "steps_autocast.json"}
-    page = publish.filled("<!-- figures: autocast -->\n<!-- end -->", [row])
-    assert "|M|2.0|4.0|" in page.replace(" ", "")
 
 
 def test_each_step_gets_a_new_batch_with_kuairands_repeats():
