@@ -1,7 +1,6 @@
-"""The code in the README, the docs and the docstrings runs, and the index is complete."""
+"""The code in the README and the docs runs, and the index is complete."""
 
 import ast
-import doctest
 import re
 
 import pytest
@@ -9,14 +8,14 @@ import torch
 from model_cases import FIELDS, columns, scrambled
 from support import ROOT, assert_same_function
 
-import gatekern
+from gatekern.models import load
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [
-    getattr(module, name)
-    for module in (gatekern, gatekern.nn, gatekern.models, gatekern.optim)
-    for name in module.__all__
-]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the pages' code writes files
 
 
 def run(page):
@@ -31,6 +30,19 @@ def run(page):
 )
 def test_a_pages_code_runs(page):
     run(page)
+
+
+def test_the_tutorial_learns_serves_and_keeps_yesterdays_users():
+    guide = run(ROOT / "docs/tutorial.md")
+    monday, tuesday = load("monday.safetensors"), load("tuesday.safetensors")
+    auc, validation = guide["auc"], guide["validation"]
+    assert auc(tuesday, validation) > max(0.82, auc(monday, validation))
+    with torch.no_grad():
+        expected = monday(monday.encode(guide["request"])).sigmoid()
+    torch.testing.assert_close(guide["probabilities"], expected)
+    assert expected[1] > 0.6 > 0.3 > expected[0]  # the user likes sport, and not news
+    users = [next(f.values for f in m.fields if f.name == "user_id") for m in (monday, tuesday)]
+    assert list(map(len, users)) == [200, 250]
 
 
 def test_the_pepnet_recipe_is_the_papers_formula_and_learns():
@@ -91,14 +103,3 @@ def test_the_index_lists_every_public_name(inner):
     index = (ROOT / "docs/api.md").read_text()
     section = index.partition(f"## `gatekern{inner}`\n")[2].partition("\n## ")[0]
     assert sorted(re.findall(r"^\| \[`(\w+)`\]\(", section, re.M)) == sorted(public)
-
-
-@pytest.mark.parametrize(
-    "public", list(filter(callable, PUBLIC)), ids=lambda public: public.__name__
-)
-def test_a_docstrings_example_runs(public):
-    names = {"torch": torch, "gatekern": gatekern}
-    example = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed

@@ -155,6 +155,6 @@ def test_the_same_wheel_with_the_oldest_torch_and_no_triton(wheel, environment):
     assert " 2.11." in info
     assert str(environment.packages) in info
     assert run("-m", "gatekern", "selfcheck").endswith("all passed\n")
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    example = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
     no_triton = "import importlib.util\nassert not importlib.util.find_spec('triton')\n"
     run("-c", no_triton + example, GATEKERN_BACKEND="cpu")
