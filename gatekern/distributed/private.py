@@ -98,10 +98,11 @@ class Adapter(ABC):
         expected = [yes or p in sparse for p, yes in zip(parameters, known, strict=True)]
         self._original("_ddp_init_helper", parameters, expected, *others)
         self._has_our_hook = bool(sparse)
+        register = torch.distributed._register_comm_hook  # type: ignore[attr-defined]
         if sparse:  # It stays out of `_comm_hooks`, which are the user's.
-            torch.distributed._register_comm_hook(self.ddp.reducer, None, self._reduce_bucket)
+            register(self.ddp.reducer, None, self._reduce_bucket)
         elif hooks := vars(self.ddp).get("_comm_hooks"):
-            torch.distributed._register_comm_hook(self.ddp.reducer, *reversed(hooks[0]))
+            register(self.ddp.reducer, *reversed(hooks[0]))
 
     def _reduce_bucket(self, _: None, bucket: Any) -> Any:
         """Dense buckets go to the user's hook, or else to the default one."""

@@ -41,7 +41,7 @@ def table_holder(kind: Holder) -> Holder:
 
     def set_state(self: Any, state: Any) -> None:  # a copy or a pickle sets no attribute by name
         _watch(self)
-        super(kind, self).__setstate__(state)  # type: ignore[misc]
+        super(kind, self).__setstate__(state)  # type: ignore[arg-type]
 
     def set_attribute(self: Any, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter) and not hasattr(self, name):

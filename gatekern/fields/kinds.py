@@ -267,4 +267,5 @@ def unshared(field: Field, fields: Sequence[Field]) -> Field:
 
 def for_second_table(field: Field, fields: Sequence[Field]) -> Field:
     """The field for another table, such as a linear term's, with its own rows of that width."""
-    return field if isinstance(field, Dense) else replace(unshared(field, fields), dim=None)
+    own = unshared(field, fields)
+    return own if isinstance(own, Dense) else replace(own, dim=None)
