@@ -405,7 +405,8 @@ def infer_fields(
         known: earlier fields to extend, such as yesterday's `model.fields`. Each keeps its kind,
             settings, buckets and values, and gains the new values, so `warm_start` loses nothing.
         kinds: overrules the choice for the columns that it names. Give a field's class, `float` for
-            buckets alone, or a whole field, as in `{"shop": Categorical, "cents": float}`.
+            buckets alone, or a whole field, as in `{"shop": Categorical, "cents": float}`. A known
+            field that is given another kind is inferred afresh.
         shares: maps a column to the column whose rows it reads, as in `{"history": "item"}`. The
             values of both are counted together.
 
@@ -414,7 +415,8 @@ def infer_fields(
 
     Raises:
         ValueError: a cell is ambiguous, such as "1,200.50" among numbers or a float that is too
-            large to be one id. The message names the column and the cell.
+            large to be one id. The message names the column and the cell. A column with at most
+            32 distinct texts becomes categories instead, with a warning.
 
     Example:
         >>> from gatekern.models import infer_fields

@@ -257,7 +257,7 @@ def patch(model: nn.Module) -> PatchReport:
 
     - An `nn.Sequential` of Linears and ReLUs, or a DeepCTR-Torch `DNN`, skips the ReLUs' zeros and
       multiplies repeated embeddings once. This applies on a CPU, to Linears with at least 96 inputs
-      and outputs, in batches of at least 256 rows.
+      and outputs, in batches of at least 256 rows and 10^8 multiply-adds.
     - The SENet and bilinear layers of FuxiCTR, DeepCTR-Torch and Torch-RecHub become one op each,
       on a CPU or a GPU. In those libraries' whole FiBiNETs, the pairs are also fused with the first
       Linear, and are never stored.

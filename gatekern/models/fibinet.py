@@ -73,9 +73,11 @@ class FiBiNET(FieldModel):
         pairs(x) = (x[i] @ W) * x[j] for each pair of fields i < j
         logit = linear term + MLP([pairs(x), pairs(SENet(x))])
 
+    The linear term is one learned weight for each id, summed over the fields.
+
     The pairs go straight into the MLP's first layer, and are never stored. `dense` holds that
     layer's weight as two `[hidden_dims[0], P * D]` halves for P pairs, raw and then reweighted, and
-    `bias` holds its bias.
+    `bias` holds its bias. The attribute `columns` is P * D.
 
     Args:
         fields: at least two fields. To keep your own tables, give their number F instead, and call

@@ -143,8 +143,8 @@ class FieldModel(Model):
 
         Raises:
             ValueError: without `forget`, a field would lose trained raw values, its buckets or its
-                kind. Or only one of the two models knows a field's raw values, so that its rows
-                cannot be matched. The model is then unchanged.
+                kind. Or a field's rows cannot be matched: only this model knows its raw values,
+                or only the checkpoint does and the sizes differ. The model is then unchanged.
             RuntimeError: the model or the checkpoint is sharded, or MultiFS has already selected.
         """
         older.require_names(state := dict(state_dict))

@@ -63,7 +63,8 @@ class SENet(nn.Module):
         activation: "sigmoid", "relu" or "identity". None means "sigmoid", because the paper's ReLU
             gates can get stuck at 0 and shut a field off for good. With None, `load_state_dict`
             also adopts the default of the release that wrote the checkpoint, which in 0.1.0 was
-            "relu". It raises if the two activations differ and either one was chosen by name.
+            "relu". Loading raises if the checkpoint's activation differs from this layer's, unless
+            both came from a default.
         bias: Whether the two Linears have biases.
         device: Where to create the parameters.
         dtype: The parameters' dtype.

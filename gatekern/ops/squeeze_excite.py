@@ -229,7 +229,7 @@ def squeeze_excite(
     `gatekern.nn.SENet` is the layer that holds the weights.
 
     Args:
-        x: The field embeddings, `[B, F, D]`.
+        x: The field embeddings, `[B, F, D]`: B samples, each with F fields of width D.
         w1: The first layer's weight, `[R, F]` as in `nn.Linear`. The hidden width R may exceed F.
         w2: The second layer's weight, `[F, R]`.
         b1: The first layer's bias, `[R]`, or None.

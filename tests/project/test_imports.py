@@ -5,7 +5,7 @@ import re
 from importlib.util import resolve_name
 
 import pytest
-from support import ROOT
+from support import ROOT, output_of, python
 
 # From the top down. A part imports from later lines alone, and so not from one beside it. A module
 # belongs to the longest of these names that its own starts with.
@@ -97,3 +97,12 @@ def test_no_two_cpu_headers_declare_one_class():
     names = re.findall(r"^(?:struct|class) (\w+)(?: :[^{]*)? \{", headers, re.M)
     assert "Fields" in names
     assert sorted(names) == sorted(set(names))
+
+
+def test_shard_is_imported_without_torchrec():
+    script = """
+import sys
+from gatekern.integrations.torchrec import shard, unshard
+print("torchrec" in sys.modules)
+"""
+    assert output_of(python("-c", script)).split() == ["False"]
