@@ -8,7 +8,7 @@ each owner updates its shard with an ordinary sparse optimizer.
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -84,12 +84,17 @@ class ShardedTable:
                 "with sparse=False. Load it into an unsharded optimizer, and give that one's "
                 "state_dict() to load_state_dict"
             )
-        own = tensors.local(cast(Tensor, self.row_sum))
         if isinstance(sums, Tensor):
             tensors.assign(self.row_sum, sums)
-            own.masked_fill_(own < 0, initial)  # as an optimizer marks what has not stepped
+            self.start_unstepped_sums(initial)
         else:
-            own.fill_(initial)
+            tensors.local(self.row_sum).fill_(initial)
+
+    def start_unstepped_sums(self, initial: float) -> None:
+        """Replaces the negative sums that an unsharded optimizer saves before its first step."""
+        if self.row_sum is not None:
+            own = tensors.local(self.row_sum)
+            own.masked_fill_(own < 0, initial)
 
     def unpad_sums(self) -> None:
         """Converts sums that release 0.2.0 saved. It ran on FBGEMM, which pads a row to a multiple

@@ -190,11 +190,15 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
 
     def convert_if_filled() -> None:
         """`dcp.load` may have filled the live sums, whether or not `load_state_dict` follows."""
-        if lent and (marked := _from_older_release(lent.pop().get("state", {}))):
-            for table in model.tables:
+        if not lent:
+            return
+        marked = _from_older_release(lent.pop().get("state", {}))
+        for table, _, group in tables():
+            table.start_unstepped_sums(group["initial_accumulator_value"])
+            if marked:
                 table.unpad_sums()
-            for state in marked:
-                state["row_sum"] = 0.0
+        for state in marked:
+            state["row_sum"] = 0.0
 
     def before_step(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         convert_if_filled()
@@ -223,7 +227,10 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
     def load(_: object, saved: dict[str, Any]) -> dict[str, Any]:
         convert_if_filled()
         state, is_older = dict(saved["state"]), _from_older_release(saved["state"])
-        for table, key, group in tables():
+        # The saved keys are positions, or the parameters' names after `set_optimizer_state_dict`.
+        keys = dict(enumerate(key for group in saved["param_groups"] for key in group["params"]))
+        for table, position, group in tables():
+            key = keys.get(position)
             # dcp.load copies a saved tensor into state[0], but puts a saved number in state["0"].
             own = state.pop(key, {}) | state.pop(str(key), {})
             if own and table.row_sum is not None:

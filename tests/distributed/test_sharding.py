@@ -130,6 +130,8 @@ def row_sums(folder):
     single = alone("FiBiNET")
     sharded = shard(copy.deepcopy(single[0]), RowwiseAdagrad, **OPTIONS)
     assert (resumed(get_optimizer_state_dict(*single), "new") == 0.01).all()
+    dcp.save(single[1].state_dict(), checkpoint_id=folder / "new, in place")
+    dcp.load(sharded[1].state_dict(), checkpoint_id=folder / "new, in place")
     for each in (single, sharded):
         train("FiBiNET", *each, range(2))
     assert_close(sums(*sharded), expected := sums(*single))
@@ -138,6 +140,8 @@ def row_sums(folder):
     state = get_optimizer_state_dict(*sharded, options=whole)
     set_optimizer_state_dict(*(plain := alone("FiBiNET")), state)
     assert_close(sums(*plain), expected)
+    set_optimizer_state_dict(*(run := new()), state, options=whole)
+    assert_close(sums(*run), expected)
     (run := new())[1].load_state_dict(single[1].state_dict())
     assert_close(sums(*run), expected)
     assert_close(resumed(get_optimizer_state_dict(*sharded), "sharded"), expected)

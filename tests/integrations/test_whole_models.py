@@ -13,11 +13,14 @@ from deepctr_torch.models import FiBiNET as DeepCTR
 from peer_models import libraries, small
 from routes import launched
 from stacks import fused_linears
+from stored import write
+from support import ROOT
 from torch.testing import assert_close
 from torch_rechub.basic.features import DenseFeature, SparseFeature
 from torch_rechub.models.ranking import FiBiNet as RecHub
 
 import gatekern
+from gatekern.models.multifs import towers
 from gatekern.ops.dense_layer import routes
 
 pytestmark = pytest.mark.filterwarnings("ignore:gatekern. the converted model")
@@ -287,3 +290,10 @@ def test_the_example_in_converts_docstring_runs():
     text, names = gatekern.convert.__doc__.replace("+SKIP", "-SKIP"), globals().copy()
     example = doctest.DocTestParser().get_doctest(text, names, "convert", None, 0)
     assert tuple(doctest.DocTestRunner().run(example)) == (0, 7)
+
+
+def test_a_pickled_tower_is_not_mistaken_for_a_patched_class_of_its_name():
+    assert gatekern.patch(DNN(400, [400, 400], init_std=0.05)).changed
+    with torch.serialization.safe_globals([write.doubled, (write.doubled, "write.doubled")]):
+        model = gatekern.models.load(ROOT / "tests/stored/0765a3e/CompactMultiFS-edited.bin")
+    assert {type(tower) for tower in model.towers} == {towers.DNN}
