@@ -153,7 +153,9 @@ def device(pytestconfig: pytest.Config) -> str:
     return pytestconfig.getoption("device")
 
 
-def pytest_report_collectionfinish(config: pytest.Config) -> str:
+def pytest_report_collectionfinish(config: pytest.Config) -> str | None:
+    if config.option.collectonly:  # the heading would measure a GPU, which may not be there
+        return None
     return f"{report.heading(config.option)}\n{QUICK_START * config.option.quick}"
 
 

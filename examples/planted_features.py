@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +27,9 @@ def generate(setting: str) -> tuple[Tensor, Tensor, Tensor]:
     return ids, scenario, (effects.gather(0, ids) * used).sum(1).sigmoid().bernoulli()
 
 
-def search(ids: Tensor, scenario: Tensor, labels: Tensor) -> Selection:
+def search(ids: Tensor, scenario: Tensor, labels: Tensor, **penalties: Any) -> Selection:
     fields = [Categorical(f"field {i}", VALUES) for i in range(len(OWNERS))]
-    model = MultiFS(fields, 8, SCENARIOS, hidden_dims=[32])
+    model = MultiFS(fields, 8, SCENARIOS, hidden_dims=[32], **penalties)
     optimizer = torch.optim.Adam(model.parameter_groups(3e-3), fused=True)
     for epoch in range(EPOCHS):
         model.anneal(epoch / (EPOCHS - 1))
@@ -43,11 +44,14 @@ def score(selection: Selection) -> dict[str, float]:
     owner = OWNERS.repeat_interleave(VALUES)
     planted_own = owner.unsqueeze(1) == torch.arange(SCENARIOS)
     found_own = selection.own & ~selection.shared.unsqueeze(1)
+    needed = planted_own | (owner == SHARED).unsqueeze(1)
 
     def share(flags: Tensor) -> float:
         return int(flags.sum()) / max(len(flags), 1)
 
     return {
+        "recall": share(selection.kept[needed]),
+        "precision": share(needed[selection.kept]),
         "shared recall": share(selection.shared[owner == SHARED]),
         "shared precision": share((owner == SHARED)[selection.shared]),
         "scenario-only recall": share(found_own[planted_own]),
@@ -56,11 +60,11 @@ def score(selection: Selection) -> dict[str, float]:
     }
 
 
-def evaluate(setting: str, seeds: list[int]) -> dict[str, list[float]]:
+def evaluate(setting: str, seeds: list[int], **penalties: Any) -> dict[str, list[float]]:
     runs = []
     for seed in seeds:
         torch.manual_seed(seed)
-        runs.append(score(search(*generate(setting))))
+        runs.append(score(search(*generate(setting), **penalties)))
     return {name: [run[name] for run in runs] for name in runs[0]}
 
 

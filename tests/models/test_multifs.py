@@ -303,5 +303,13 @@ def test_bad_input(call, error, message):
 
 @pytest.mark.slow
 def test_planted_features_are_recovered():
-    for name, values in planted_features.evaluate("balanced", [1, 2, 3]).items():
+    tuned = {"shared_l1": 1.2e-4, "own_l1": 3e-5, "orthogonality": 1e-4}  # on seed 0
+    for name, values in planted_features.evaluate("balanced", [1, 2, 3], **tuned).items():
         assert statistics.mean(values) >= (0.75 if "precision" in name else 0.85), name
+
+
+@pytest.mark.slow
+def test_at_the_defaults_each_scenario_keeps_the_ids_planted_for_it():
+    found = planted_features.evaluate("balanced", [1, 2, 3])
+    for name in ("recall", "precision", "scenario-only recall", "noise dropped"):
+        assert min(found[name]) >= 0.95, name

@@ -23,6 +23,8 @@ from ...runtime import tracing
 from ...runtime.layout import in_memory
 
 _SAMPLED_ROWS = 64
+# A mask under this has no effect that counts, and its products could be subnormal, which is slow.
+_CLOSED = 2.0**-40
 
 
 class _Measure(torch.autograd.Function):
@@ -49,7 +51,8 @@ class _Measure(torch.autograd.Function):
 def _add(sums: Tensor, grad: Tensor, loss_scale: Tensor, *batch: Any) -> None:
     """Both sums are means over a batch, so the mean of the ranks' sums is one process's."""
     masked, masks, means, rows, scenario, present = batch
-    products = masked.detach().float().addcmul(masks, means, value=-1).mul_(grad)
+    is_open = (masks > _CLOSED).float()
+    products = (masked.detach() * is_open).addcmul_(masks * is_open, means, value=-1).mul_(grad)
     effect = products.sum(2).div_(loss_scale)
     use = (loss_scale != 0) / max(rows.shape[0], 1) * (1 if present is None else present)
     # A scaled loss may overflow, and a backward from the logits alone has a loss scale of 0.
