@@ -36,7 +36,8 @@ def test_the_tutorial_learns_serves_and_keeps_yesterdays_users():
     guide = run(ROOT / "docs/tutorial.md")
     monday, tuesday = load("monday.safetensors"), load("tuesday.safetensors")
     auc, validation = guide["auc"], guide["validation"]
-    assert auc(tuesday, validation) > max(0.82, auc(monday, validation))
+    best = guide["roc_auc_score"](validation.click, guide["odds"][-len(validation) :])  # the truth
+    assert auc(tuesday, validation) > best - 0.02 > auc(monday, validation)
     with torch.no_grad():
         expected = monday(monday.encode(guide["request"])).sigmoid()
     torch.testing.assert_close(guide["probabilities"], expected)
