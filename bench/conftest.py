@@ -19,7 +19,7 @@ An op's time is forward plus backward. FiBiNET's is a whole training step, Adam 
 A request scores one user's items. The step and the request first train a model, for a minute.
 """
 QUICK_END = """
-./run bench --all    times every op and training step, and adds torch.compile (15 minutes or more).
+./run bench --all    times every op and training step, and adds torch.compile (ten minutes or more).
 docs/benchmarks.md has the commands for more requests, threads, autocast and other libraries."""
 
 _rows: list[dict[str, Any]] = []

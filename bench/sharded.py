@@ -1,6 +1,6 @@
 """Each rank's memory, and the bytes that it sends in a step, with sharded tables.
 
-./run extras && .venv/bin/torchrun --nproc-per-node 2 bench/sharded.py multifs 1e7
+.venv/bin/torchrun --nproc-per-node 2 bench/sharded.py multifs 1e7
 """
 
 import sys
@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo  # an optimizer imports it later, and its code is no part of the model's memory
 import torch.distributed as dist
+import torch.distributed.tensor
 from op_cases import zipf_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
