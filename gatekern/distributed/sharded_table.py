@@ -67,11 +67,11 @@ class ShardedTable:
             sums.fill_(group["initial_accumulator_value"])
             self.row_sum = tensors.of_shard(sums, len(self.weight), self.weight.device_mesh)
 
-    def load(self, state: Mapping[str, Any], initial: float) -> None:
+    def load(self, state: Mapping[str, Any], group: Mapping[str, Any]) -> None:
         """Takes `row_sum` from the table's state in a sharded or an unsharded optimizer.
 
         Args:
-            initial: the sum of each row, if the saved table had not stepped.
+            group: the table's parameter group, which gives the sums if it had not stepped.
         """
         sums = state.get("row_sum")
         if "step" in state and not state["step"]:
@@ -86,15 +86,15 @@ class ShardedTable:
             )
         if isinstance(sums, Tensor):
             tensors.assign(self.row_sum, sums)
-            self.start_unstepped_sums(initial)
+            self.start_unstepped_sums(group)
         else:
-            tensors.local(self.row_sum).fill_(initial)
+            tensors.local(self.row_sum).fill_(group["initial_accumulator_value"])
 
-    def start_unstepped_sums(self, initial: float) -> None:
+    def start_unstepped_sums(self, group: Mapping[str, Any]) -> None:
         """Replaces the negative sums that an unsharded optimizer saves before its first step."""
         if self.row_sum is not None:
             own = tensors.local(self.row_sum)
-            own.masked_fill_(own < 0, initial)
+            own.masked_fill_(own < 0, group["initial_accumulator_value"])
 
     def unpad_sums(self) -> None:
         """Converts sums that release 0.2.0 saved. It ran on FBGEMM, which pads a row to a multiple

@@ -194,7 +194,7 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
             return
         marked = _from_older_release(lent.pop().get("state", {}))
         for table, _, group in tables():
-            table.start_unstepped_sums(group["initial_accumulator_value"])
+            table.start_unstepped_sums(group)
             if marked:
                 table.unpad_sums()
         for state in marked:
@@ -234,7 +234,7 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
             # dcp.load copies a saved tensor into state[0], but puts a saved number in state["0"].
             own = state.pop(key, {}) | state.pop(str(key), {})
             if own and table.row_sum is not None:
-                table.load(own, group["initial_accumulator_value"])
+                table.load(own, group)
                 if is_older and "step" not in own:  # only an unsharded optimizer counts its steps
                     table.unpad_sums()
         return saved | {"state": state}

@@ -96,6 +96,7 @@ def every_model(folder):
     sharded = shard(copy.deepcopy(single[0]), torch.optim.SGD, lr=0.1)
     for each in (single, sharded):
         train("POSO", *each, range(2))
+        each[1].load_state_dict(each[1].state_dict())  # SGD has no sums to restore
     assert_alike(sharded[0], single[0])
     inputs = tree_map(lambda t: t[: 6 * dist.get_rank()], draw(0)[0])  # rank 0 has no samples
     sharded[0](inputs).sum().backward()
