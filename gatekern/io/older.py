@@ -214,7 +214,9 @@ def _allowed(paths: list[str]) -> list[Any]:
     current = f"{Config.__module__}.Config" in paths
     bases = nn.Module, prune.BasePruningMethod
     kinds = [*FIELDS.values(), Vocabulary, *(kind for base in bases for kind in _family(base))]
-    kinds = [k for k in kinds if not hasattr(k, "_unpatched")]  # `patch` may have made a DNN too
+    # The classes that `patch` makes are in our package too, and keep their originals' names. So a
+    # patched DeepCTR-Torch `DNN` would be taken for MultiFS's tower of that name.
+    kinds = [k for k in kinds if not hasattr(k, "_unpatched")]
     ours = {k.__name__: k for k in kinds if k.__module__.startswith("gatekern.")}
     theirs = [k for k in kinds if f"{k.__module__}.".startswith(("torch.nn.", "torch.ao.nn."))]
     allowed: list[Any] = [*theirs, torch.ScriptObject]

@@ -303,7 +303,8 @@ def test_bad_input(call, error, message):
 
 @pytest.mark.slow
 def test_planted_features_are_recovered():
-    tuned = {"shared_l1": 1.2e-4, "own_l1": 3e-5, "orthogonality": 1e-4}  # on seed 0
+    """With penalties that were tuned on seed 0, the right kind of gate keeps each planted id."""
+    tuned = {"shared_l1": 1.2e-4, "own_l1": 3e-5, "orthogonality": 1e-4}
     for name, values in planted_features.evaluate("balanced", [1, 2, 3], **tuned).items():
         assert statistics.mean(values) >= (0.75 if "precision" in name else 0.85), name
 

@@ -36,7 +36,8 @@ def test_the_tutorial_learns_serves_and_keeps_yesterdays_users():
     guide = run(ROOT / "docs/tutorial.md")
     monday, tuesday = load("monday.safetensors"), load("tuesday.safetensors")
     auc, validation = guide["auc"], guide["validation"]
-    best = guide["roc_auc_score"](validation.click, guide["odds"][-len(validation) :])  # the truth
+    true_odds = guide["odds"][-len(validation) :]  # from which the page drew these clicks
+    best = guide["roc_auc_score"](validation.click, true_odds)
     assert auc(tuesday, validation) > best - 0.02 > auc(monday, validation)
     with torch.no_grad():
         expected = monday(monday.encode(guide["request"])).sigmoid()
