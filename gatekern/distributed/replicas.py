@@ -23,7 +23,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
@@ -314,8 +313,8 @@ def for_sparse_lookup(table: Tensor) -> Tensor:
     Autograd and DDP add sparse gradients in the dtype that they come in, and a CPU cannot do that
     in half precision. A copy of a table loses both settings, so every lookup calls this.
     """
-    if table.requires_grad and torch.is_grad_enabled() and tracing.mode() != "export":
-        if not is_dynamo_compiling():
+    if table.requires_grad and torch.is_grad_enabled() and (mode := tracing.mode()) != "export":
+        if mode not in tracing.COMPILED:
             _prepare(table)
         elif table.dtype != torch.float32 or is_distributed():
             torch.compiler.disable(_prepare)(table)

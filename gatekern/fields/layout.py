@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..runtime import checks, tracing
@@ -156,7 +155,7 @@ class FieldLayout(nn.Module):
             return self._whole[int(self.training)]
         places = self.chosen(only)
         single = single or (False,) * len(places)
-        if torch.compiler.is_compiling():
+        if tracing.mode() in tracing.SYMBOLIC:
             return Grouping(places, single, self.table_rows, self.training)
         if (key := (only and tuple(only), single, self.training)) not in self._groupings:
             self._groupings[key] = Grouping(places, single, self.table_rows, self.training)

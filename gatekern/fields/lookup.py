@@ -24,7 +24,7 @@ _MOST_CONSTANTS = 256
 
 def symbolic(lengths: Sequence[int]) -> bool:
     """Whether a tracer may leave the lengths of the multi-valued fields open."""
-    return torch.compiler.is_compiling() or any(type(n) is not int for n in lengths)
+    return tracing.mode() in tracing.SYMBOLIC or any(type(n) is not int for n in lengths)
 
 
 def _repeated(t: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
@@ -52,8 +52,8 @@ def constants(
         if lengths:  # made on the device, from what was uploaded once
             found = _repeated(torch.stack(list(constants(table, device))), lengths)
             # While a CUDA graph is captured nothing is computed, so there is nothing to keep.
-            captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            eager = eager and len(_CONSTANTS) < _MOST_CONSTANTS and not captured
+            has_room = len(_CONSTANTS) < _MOST_CONSTANTS
+            eager = eager and has_room and not tracing.is_captured(found[0])
         else:
             found = torch.tensor(table, dtype=torch.int64, device=device).unbind()
     return _CONSTANTS.setdefault(key, found) if eager else found

@@ -3,12 +3,12 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from ..nn._edits import why_not_plain
 from ..nn.linear import may_skip
 from ..nn.mlp import leaves_rectified, run_layers
 from ..ops.dense_layer import routes
+from ..runtime import tracing
 from ._libraries import DEEPCTR_DNN, Unfit, deepctr_layers, path_of
 
 
@@ -29,7 +29,7 @@ def run_stack(stack: nn.Module, x: Any) -> Any:
 def is_too_small(x: Any) -> bool:
     """A quick test for an input on which no layer can gain: a few rows, or any on a GPU."""
     # Under torch.compile, a branch on the number of rows would recompile.
-    if type(x) is not Tensor or is_compiling() or x.is_nested or x.dim() == 0:
+    if type(x) is not Tensor or tracing.mode() != "eager" or x.is_nested or x.dim() == 0:
         return False
     values_per_row = x.shape[-1] if x.is_floating_point() else 1  # an id may become a row
     return not x.is_cpu or x.numel() < routes._FEWEST_ROWS * values_per_row

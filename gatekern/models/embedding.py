@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from ..distributed.replicas import for_sparse_lookup, table_holder
 from ..distributed.tensors import assign, is_sharded, nearby, whole
@@ -138,14 +137,13 @@ class FieldEmbedding(FieldModel):
         # Each is read once, as a parametrisation may compute it.
         weights = [getattr(self, name) for name in names]
         run, sparse = _embed, self.sparse and tracing.mode() != "export"
-        if sparse and is_dynamo_compiling():
+        if sparse and tracing.mode() in tracing.COMPILED:
             sparse = torch.is_grad_enabled() and any(t.requires_grad for t in weights)
             if sparse:
                 run = torch.compiler.disable(run)  # a graph cannot return a sparse gradient
         found = run(self.layout, inputs, only, sparse, factored, names, *weights)
-        return (
-            found if isinstance(found, Embedded) else Embedded(found.scaled())
-        )  # torch.fx's proxy
+        # Under torch.fx, `found` is a proxy.
+        return found if isinstance(found, Embedded) else Embedded(found.scaled())
 
 
 def embed(embedding: Any, inputs: Inputs, factored: bool = False) -> Embedded:

@@ -15,6 +15,10 @@ from torch.nn.utils import prune
 from ..distributed.tensors import is_sharded
 from ..runtime import private
 
+# Any other class of weight, such as a quantised one, may support only F.linear or compute it in its
+# own way. The last two are what a tracer puts in place of a plain weight.
+_PLAIN_WEIGHTS = "Parameter", "Tensor", "FakeTensor", "FunctionalTensor"
+
 
 def why_not_plain(module: nn.Module, *kinds: type[nn.Module], copying: bool = False) -> str | None:
     """Why a call of `module` might do more than the stock `forward` of one of `kinds`, or None.
@@ -40,7 +44,7 @@ def why_not_plain(module: nn.Module, *kinds: type[nn.Module], copying: bool = Fa
         return "has a hook"
     if not copying and private.has_global_hooks():
         return "is watched by a global hook"
-    if isinstance(module, nn.Linear) and not has_plain_weight(module):
+    if isinstance(module, nn.Linear) and type(module.weight).__name__ not in _PLAIN_WEIGHTS:
         gathered = copying and is_sharded(module.weight)
         return None if gathered else f"has a {type(module.weight).__name__} for a weight"
     return None
@@ -49,14 +53,6 @@ def why_not_plain(module: nn.Module, *kinds: type[nn.Module], copying: bool = Fa
 def is_plain(module: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether `why_not_plain` finds nothing."""
     return (not kinds or type(module) in kinds) and why_not_plain(module, *kinds) is None
-
-
-def has_plain_weight(linear: nn.Module) -> bool:
-    """False for a tensor subclass, such as a quantised weight, which may support only F.linear.
-
-    The fake weights of torch.export are a subclass too, but stand for plain ones.
-    """
-    return type(linear.weight) in (nn.Parameter, Tensor) or torch.compiler.is_compiling()
 
 
 def in_features(linear: nn.Module, t: Tensor) -> int:

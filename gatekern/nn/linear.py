@@ -52,10 +52,8 @@ def may_skip(rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
     That takes a CPU, a large product, and a dtype for which the CPU has no matrix units.
     """
     if (mode := tracing.mode()) == "compile":
-        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
         # A branch on the number of rows would recompile, so an unknown number counts as 8192.
-        small = statically_known_true(rows * weight.numel() < routes.SMALLEST)
+        small = tracing.is_certain(rows * weight.numel() < routes.SMALLEST)
         if small or weight.numel() < routes.SMALLEST >> 13:
             return False
     elif mode != "eager" or not routes.is_large(rows, weight):

@@ -148,11 +148,8 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
     if norm.joins_ranks:
         return _normalise_any_rows(norm, x)
     enough = x.shape[0] > 1
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-        if not statically_known_true(enough):
-            return _normalise_any_rows(norm, x)
+    if tracing.mode() in tracing.SYMBOLIC and not tracing.is_certain(enough):
+        return _normalise_any_rows(norm, x)
     if enough and _drifts(x):
         if norm.training:
             out, (mean, variance) = batch_norm(x, norm.weight, norm.bias, norm.eps)

@@ -93,7 +93,7 @@ def split_temperature(
     They are (a tensor on the device of `beside`, 0.0) or (None, a number). Under torch.compile,
     with or without torch.func, a number becomes a tensor, so that a new value recompiles nothing.
     """
-    if not isinstance(value, Tensor) and mode not in ("compile", "trace"):
+    if not isinstance(value, Tensor) and mode not in tracing.COMPILED:
         return None, checks.number("temperature", value)
     checks.tensor(name, beside, checks.FLOATS)
     dtype = torch.float64 if beside.dtype == torch.float64 else torch.float32
@@ -111,7 +111,7 @@ def split_temperature(
         return value.detach().to(dtype), 0.0
     if mode != "eager" or not beside.is_cuda:  # a product takes a CPU scalar by value: no copy
         return torch.ones((), dtype=dtype, device=beside.device) * value.detach().reshape(()), 0.0
-    if torch.cuda.is_current_stream_capturing():
+    if tracing.is_captured(beside):
         raise ValueError(
             f"temperature must be on {beside.device} while a CUDA graph is captured, or the graph "
             "would keep its present value for good; got a CPU tensor"

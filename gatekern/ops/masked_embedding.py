@@ -267,7 +267,7 @@ def _run(
         return_shared=bool(return_shared),
         looked_up=looked_up,
     )
-    if sparse and mode in ("compile", "trace"):  # a compiled graph cannot return a sparse gradient
+    if sparse and mode in tracing.COMPILED:  # a compiled graph cannot return a sparse gradient
         results = torch.compiler.disable(op.run)(call)
     else:
         results = (rows_op if looked_up else op).run(call, mode)

@@ -73,7 +73,7 @@ def _layer_norm(
 ) -> Tensor:
     width = y.shape[2]
     # torch.compile cannot take jvp through layer_norm, and would spell it out itself.
-    if width > 2 and not (isinstance(eps, Tensor) or tracing.mode() in ("compile", "trace")):
+    if width > 2 and not (isinstance(eps, Tensor) or tracing.mode() in tracing.COMPILED):
         return F.layer_norm(y, (int(width),), weight, bias, eps)
     # The norm of one or two values is constant but for eps, so its gradient is a difference of
     # nearly equal terms. Two values need float64 for that.

@@ -6,13 +6,12 @@ Tables go to the `table_update` kernel, and dense parameters to PyTorch's own fu
 import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import ParamsT
 
 from ..distributed import clipping
@@ -20,7 +19,7 @@ from ..distributed.tensors import local
 from ..ops.common import compute_type
 from ..ops.rounding import HALF_TYPES, round_into
 from ..ops.table_update import TableUpdate, prepare_update, row_gradient_norm
-from ..runtime import checks, private
+from ..runtime import checks, private, tracing
 from ..runtime.layout import in_memory
 from ._state import Group, State, Stateful, working_type
 
@@ -82,10 +81,6 @@ class _Work:
         return lr.reshape(()).to(p.device, compute_type(p) if p.is_cpu else torch.float32)
 
 
-def _is_captured(params: Iterable[Tensor]) -> bool:
-    return any(p.is_cuda for p in params) and torch.cuda.is_current_stream_capturing()
-
-
 class TableOptimizer(Stateful):
     """A parameter is a table from its first sparse gradient on, whatever gradients follow."""
 
@@ -137,8 +132,9 @@ class TableOptimizer(Stateful):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        compiled = tracing.mode() in tracing.COMPILED
         with torch.no_grad():
-            (torch.compiler.disable(self._update) if is_dynamo_compiling() else self._update)()
+            (torch.compiler.disable(self._update) if compiled else self._update)()
         return loss
 
     def _update(self) -> None:
@@ -155,7 +151,7 @@ class TableOptimizer(Stateful):
             for p in w.tables:
                 states[p] = self._as_table(w.group, p)
                 updates.append(prepare_update(self._table_update(w, p, states[p])))
-        if _is_captured(states):
+        if tracing.is_captured(*states):
             self._check_capture(work, states)
 
         self.state.update(states)  # nothing has changed before this

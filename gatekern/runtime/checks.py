@@ -10,7 +10,6 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from . import private, tracing
 from .layout import in_memory
@@ -73,7 +72,8 @@ def number(name: str, value: Any) -> Any:
     """`value` as a float. Dynamo hides a NumPy number's value, so there it becomes a tensor."""
     if type(value) is float:
         return value
-    if is_dynamo_compiling() and hasattr(value, "dtype") and not isinstance(value, Tensor):
+    from_numpy = hasattr(value, "dtype") and not isinstance(value, Tensor)
+    if from_numpy and tracing.mode() in tracing.SYMBOLIC:
         return torch.as_tensor(value).reshape(()).float()
     if not isinstance(value, (int, Real)):
         raise TypeError(f"{name} must be a Python number; got {type(value).__name__}")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, Literal, TypeVar, cast
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import has_torch_function_variadic
@@ -24,27 +25,47 @@ from .private import (
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Mode = Literal["eager", "transform", "compile", "compiled transform", "export", "jit", "trace"]
+
+COMPILED = "compile", "compiled transform"  # the modes under torch.compile
+SYMBOLIC = *COMPILED, "export"  # the modes in which a size may be a symbol, and not a number
 
 
-def mode() -> Literal["eager", "transform", "compile", "export", "jit", "trace"]:
-    """What PyTorch is doing around the current call.
+def mode() -> Mode:
+    """What PyTorch is doing around the current call, in this thread.
+
+    `torch.compiler.is_compiling()` cannot say that: it is true in every thread while one compiles.
 
     - "eager": nothing. Kernels may run, and the host may read a CPU tensor's values.
     - "transform": torch.func or forward-mode differentiation. Values are real, but wrapped.
     - "compile": torch.compile, whose graph may hold our registered ops.
+    - "compiled transform": torch.func or forward-mode differentiation, inside torch.compile.
     - "export": torch.export, which the ONNX exporter uses too.
     - "jit": torch.jit.trace, which the legacy ONNX exporter uses too.
-    - "trace": any other recording, such as make_fx, or torch.func inside torch.compile.
+    - "trace": any other recording, such as make_fx or another dispatch mode.
     """
     if is_dynamo_compiling():
         if is_exporting():
             return "export"
-        return "trace" if transforms_active() or in_forward_mode() else "compile"
+        return "compiled transform" if transforms_active() or in_forward_mode() else "compile"
     if jit_tracing():
         return "jit"
     if dispatch_modes() > 0 or (function_modes() and key_included(PRE_DISPATCH)):
         return "export" if is_exporting() else "trace"
     return "transform" if transforms_active() or in_forward_mode() else "eager"
+
+
+def is_captured(*tensors: torch.Tensor) -> bool:
+    """Whether work on any of these tensors is being recorded into a CUDA graph, and not run."""
+    return any(t.is_cuda for t in tensors) and torch.cuda.is_current_stream_capturing()
+
+
+def is_certain(condition: bool) -> bool:
+    """Whether a condition on sizes holds for every value of their symbols. Unlike a branch on the
+    condition itself, this does not tie the graph to the present sizes."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
 
 
 def leaf(function: Function) -> Function:

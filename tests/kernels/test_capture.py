@@ -81,7 +81,7 @@ def test_a_step_that_would_replay_wrongly_is_refused(rule, warm, lr, dtype, prob
     optimizer = rule([p], lr)
     if warm:
         optimizer.step()
-    monkeypatch.setattr("gatekern.optim._base._is_captured", lambda _: True)
+    monkeypatch.setattr("gatekern.runtime.tracing.is_captured", lambda *_: True)
     with pytest.raises(RuntimeError, match=f"cannot be captured.*{problem}"):
         optimizer.step()
 

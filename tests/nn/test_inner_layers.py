@@ -1,6 +1,7 @@
 """Whatever is done to an inner layer takes effect, even where a fused op would read its weight."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -138,3 +139,72 @@ def test_hooks_run_when_compiled(name, path):
     module.get_submodule(path).register_forward_hook(lambda _, __, out: 2 * out)
     compiled, inputs = torch.compile(module, fullgraph=True, backend="eager"), draw(6)
     assert_close(compiled(*inputs), module(*inputs))
+
+
+class OnlyForLinear(torch.Tensor):
+    """Like a quantised weight, it supports F.linear alone. That also rounds the input."""
+
+    def __new__(cls, values):
+        return torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype)
+
+    def __init__(self, values):
+        self.held = values
+
+    def __tensor_flatten__(self):
+        return ["held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors, *_):
+        return OnlyForLinear(tensors["held"])
+
+    def __repr__(self):
+        return "OnlyForLinear"
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is nn.functional.linear:
+            return func((8 * args[0]).round() / 8, args[1].held, *args[2:])
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten.detach.default:
+            raise NotImplementedError(func)
+        return OnlyForLinear(args[0].held)
+
+
+def beside_an_export(module, inputs):
+    """While any thread exports or compiles, `torch.compiler.is_compiling()` is true in all."""
+    found = []
+
+    class Waiting(nn.Module):
+        def forward(self, x):
+            with ThreadPoolExecutor() as pool:
+                found.append(pool.submit(module, *inputs).result())
+            return x
+
+    torch.export.export(Waiting(), (torch.ones(2),))
+    return found[0]
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
+@pytest.mark.parametrize("name", ["SENet", "SENetPlus", "POSOAttention", "FiBiNET"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda module, inputs: module(*inputs),
+        lambda module, inputs: torch.compile(module, backend="eager")(*inputs),
+        lambda module, inputs: torch.export.export(module, inputs).module()(*inputs),
+        beside_an_export,
+    ],
+    ids=["eager", "compiled", "exported", "beside an export"],
+)
+def test_a_weight_of_a_tensor_subclass_gets_its_own_linear(name, run):
+    module, draw = module_case(name)
+    rounding, inputs = copy.deepcopy(module.eval().requires_grad_(False)), tuple(draw(6))
+    for path in inner(module):
+        linear = module.get_submodule(path)
+        linear.weight = nn.Parameter(OnlyForLinear(linear.weight.detach()), requires_grad=False)
+        rounding.get_submodule(path).register_forward_pre_hook(lambda _, x: (8 * x[0]).round() / 8)
+    assert_close(run(module, inputs), rounding(*inputs))

@@ -35,7 +35,7 @@ def _may_choose_tower(scenario: Any) -> bool:
     if not isinstance(scenario, Tensor) or tracing.mode() == "jit":
         return False
     eager = scenario.is_cuda and tracing.mode() == "eager"
-    return scenario.is_cpu or (eager and not torch.cuda.is_current_stream_capturing())
+    return scenario.is_cpu or (eager and not tracing.is_captured(scenario))
 
 
 class MultiFSRanker(ModelRanker):
