@@ -35,7 +35,7 @@ void for_each_kernel(Cpu cpu, Gpu gpu) {
 
   cpu(NumberPairs{}), cpu(DistinctPairsForward{}), cpu(DistinctPairsBackward{});
 
-  cpu(Census{}), cpu(AllFinite{}), cpu(FinishProduct{});
+  cpu(CountNonzeros{}), cpu(AllFinite{}), cpu(FinishProduct{});
   cpu(DenseProduct{}), cpu(DenseGradients{});
 
   both(GateMultiplyForward{}), cpu(GateMultiplyBackward{});

@@ -15,11 +15,11 @@
 #include <numeric>
 
 #include "cpu/blocks.h"
-#include "cpu/census.h"
 #include "cpu/columns.h"
 #include "cpu/dense_routes.h"
 #include "cpu/entry.h"
 #include "cpu/epilogue.h"
+#include "cpu/nonzeros.h"
 #include "cpu/row_sums.h"
 
 namespace gatekern::GK_TARGET {

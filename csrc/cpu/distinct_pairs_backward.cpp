@@ -1,10 +1,10 @@
 // The samples of each distinct pair of ids add up their gradients, and that sum meets the pair's
 // block of `dense` once. Tasks share out the pairs of fields. Each keeps sums only for the fields
 // of its own pairs, and a last pass adds those up in the tasks' order.
-#include "cpu/census.h"
 #include "cpu/columns.h"
 #include "cpu/distinct_pairs.h"
 #include "cpu/entry.h"
+#include "cpu/nonzeros.h"
 #include "cpu/skipping.h"
 
 namespace gatekern::GK_TARGET {

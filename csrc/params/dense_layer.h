@@ -14,10 +14,10 @@ struct Operand {
 };
 
 // Fills `counts`. If present, `sums` gets each column's sum, and `masked` the values as counted.
-struct Census {
+struct CountNonzeros {
   Operand of;
   Tensor sums, masked;
-  GK_RECORD(Census, of, sums, masked)
+  GK_RECORD(CountNonzeros, of, sums, masked)
 };
 
 // Sets `found`, an int32, to whether every value of those tensors that are present is finite.
@@ -38,9 +38,9 @@ struct FinishProduct {
   GK_RECORD(FinishProduct, then)
 };
 
-// Each row of `codes [n, B]` numbers the samples' distinct somethings from 0, and `counts [n]` says
-// how many there are. Both are int32. The repeats' routines need codes in order of first
-// appearance.
+// Each row of `codes [n, B]` numbers the distinct values of one key, such as a field's id, from 0.
+// `counts [n]` says how many there are. Both are int32. The repeats' routines need codes in order
+// of first appearance.
 struct Numbering {
   Tensor codes, counts;
   GK_RECORD(Numbering, codes, counts)

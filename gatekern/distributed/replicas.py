@@ -27,6 +27,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..ops.common import compute_type
 from ..runtime import tracing
 from . import private
 from .tensors import is_distributed, is_sharded
@@ -299,7 +300,7 @@ def _reduce_under_fsdp(table: Tensor) -> None:
 def _prepare(table: Tensor) -> None:
     if not table.is_leaf:
         return
-    wide = torch.promote_types(table.dtype, torch.float32)
+    wide = compute_type(table)
     if table.grad is None and table.grad_dtype != wide:
         table.grad_dtype = wide
     if is_distributed():

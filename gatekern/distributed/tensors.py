@@ -15,6 +15,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.common import add_at
+from ..ops.sums import ceil_div
 from ..runtime import checks
 
 
@@ -77,7 +79,7 @@ def of_shard(own: Tensor, rows: int, mesh: Any) -> Any:
 
 
 def _first_row(t: Tensor) -> int:
-    return dist.get_rank() * -(-len(t) // dist.get_world_size()) if is_sharded(t) else 0
+    return dist.get_rank() * ceil_div(len(t), dist.get_world_size()) if is_sharded(t) else 0
 
 
 def own_rows(t: Tensor) -> Tensor:
@@ -145,7 +147,7 @@ def at_owners(t: Tensor, distinct: Tensor) -> tuple[Tensor, list[int], list[int]
     and how many went to each.
     """
     ranks = dist.get_world_size()
-    run = -(-len(t) // ranks)
+    run = ceil_div(len(t), ranks)
     counts = torch.bincount(distinct // run, minlength=ranks)
     asking, asked = counts.tolist(), _exchanged(counts, [1] * ranks, [1] * ranks).tolist()
     return _exchanged(distinct % run, asking, asked), asked, asking
@@ -169,13 +171,11 @@ def add_mean_at(t: Tensor, index: Tensor, terms: Tensor) -> None:
     if is_sharded(t):
         (rows, places), width = (index // t.shape[1]).unique(return_inverse=True), t.shape[1]
         by_row = terms.new_zeros(len(rows), width)
-        add_mean_at(by_row, places * width + index % width, terms / dist.get_world_size())
+        add_at(by_row.view(-1), places * width + index % width, terms / dist.get_world_size())
         own, asked, asking = at_owners(t, rows)
-        local(t).index_put_((own,), _exchanged(by_row, asking, asked), accumulate=True)
-    elif t.is_cpu:
-        t.view(-1).scatter_add_(0, index, terms)
-    else:  # on a GPU, scatter_add adds in a varying order
-        t.view(-1).index_put_((index,), terms, accumulate=True)
+        add_at(local(t), own, _exchanged(by_row, asking, asked))
+    else:
+        add_at(t.view(-1), index, terms)
 
 
 def gathered(t: Any, distinct: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.common import add_at, compute_type
 from ..runtime import checks, tracing
 from .places import RATE_BASE, VALUE_AT_PADDING, Place
 
@@ -102,11 +103,7 @@ class Lookup(NamedTuple):
         slot = (torch.where(present, self.field, count) + first.unsqueeze(1)).flatten()
         sums = []
         for t in tensors:
-            total = t.new_zeros(batch * (count + 1), t.shape[2])
-            if t.is_cpu:
-                total.index_add_(0, slot, t.flatten(0, 1))
-            else:  # on a GPU, index_add adds in a varying order
-                total.index_put_((slot,), t.flatten(0, 1), accumulate=True)
+            total = add_at(t.new_zeros(batch * (count + 1), t.shape[2]), slot, t.flatten(0, 1))
             sums.append(total.view(batch, count + 1, t.shape[2])[:, :count])
         return sums
 
@@ -124,10 +121,7 @@ class Lookup(NamedTuple):
         if count := len(self.paired):
             vectors, second = vectors.split([vectors.shape[1] - count, count], 1)
         if self.present is not None:
-            vectors, present = (
-                vectors.to(torch.promote_types(dtype, torch.float32)),
-                self.first(self.present),
-            )
+            vectors, present = vectors.to(compute_type(vectors)), self.first(self.present)
             counted = (self.mean * present).unsqueeze(2).to(vectors.dtype)
             vectors, counts = self._sums(present, vectors, counted)
             scale = (1 if scale is None else scale) / counts.clamp(min=1)

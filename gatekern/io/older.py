@@ -22,6 +22,7 @@ from ..fields.layout import FieldLayout
 from ..fields.places import KEY, decode_json, encode_json
 from ..fields.values import Vocabulary
 from ..nn import _edits
+from ..ops.bilinear_interaction import count_pairs, pair_number
 from ..runtime.checks import warn_of_default
 from .config import (
     CODE,
@@ -335,14 +336,13 @@ def _ranker(old: Any) -> Any:
     )
     # Both branches' weights: `[2, matrices, D, D]`, and `[2, pairs, D, H]` for the first layer.
     bilinear = old.bias.new_zeros(2, *model.bilinear[0].shape)
-    dense = old.bias.new_zeros(2, count * (count - 1) // 2, width, hidden)
-    number = {pair: n for n, pair in enumerate(combinations(range(count), 2))}
+    dense = old.bias.new_zeros(2, count_pairs(count), width, hidden)
     for name, part in parts.items():
         own = request if name == "request" else items
         pairs: list[Any] = list(
             product(items, request) if name == "mixed" else combinations(own, 2)
         )
-        numbers = [number[min(pair), max(pair)] for pair in pairs]
+        numbers = [pair_number(count, *pair) for pair in pairs]
         rows = part.dense.mT if name == "item" else (part.raw, part.reweighted)
         for branch in (0, 1):
             dense[branch, numbers] = rows[branch].reshape(-1, width, hidden)

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..ops.common import compute_type
+
 Batch = TypeVar("Batch")
 
 
@@ -48,9 +50,7 @@ def activation_shift(
     def record(_: nn.Module, __: object, result: object) -> None:
         if not isinstance(result, Tensor) or result.dim() < 2:
             raise ValueError("layer must return one tensor of shape [B, ..., neurons]")
-        seen.append(
-            result.flatten(0, -2).to(torch.promote_types(result.dtype, torch.float32), copy=True)
-        )
+        seen.append(result.flatten(0, -2).to(compute_type(result), copy=True))
 
     def mean_activation(inputs: Batch) -> Tensor:
         seen.clear()

@@ -17,7 +17,7 @@ from ..io.config import configured
 from ..nn.mlp import BatchNorm, Stack
 from ..nn.senet import SENetPlus
 from ..ops.bilinear_dot import bilinear_dot
-from ..ops.bilinear_interaction import count_pairs, weight_shape
+from ..ops.bilinear_interaction import count_pairs, matrix_number, weight_shape
 from ..runtime.checks import Device, Factory, check_positive, check_widths
 from ..runtime.tracing import leaf
 from ..serving.engine import DotPairs, Slot
@@ -266,8 +266,8 @@ class FiBiNETPlusRanker(ModelRanker):
         matrices = self.model.bilinear.reshape(-1, width, width)
         # For each pair: (the field that takes W, which W, whether that is b), and the other field.
         uses = []
-        for p, (a, b) in enumerate(pairs):
-            matrix = {"all": 0, "each": a, "interaction": p}[self.model.kind]
+        for a, b in pairs:
+            matrix = matrix_number(self.model.kind, len(x), a, b)
             flipped = x[a].per_item and not x[b].per_item
             uses.append(((b, matrix, True), a) if flipped else ((a, matrix, False), b))
         projected: dict[tuple[int, int, bool], Slot] = {}

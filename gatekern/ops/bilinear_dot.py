@@ -25,7 +25,8 @@ from .bilinear_interaction import (
     project,
     used_matrices,
 )
-from .blas import multiply, sum_over_batch
+from .bilinear_interaction.bilinear_wide import matrices_for_blas
+from .blas import multiply, sum_over_batch, sum_samples
 from .common import compute_type, without_autocast
 from .sums import AddUp
 
@@ -99,7 +100,7 @@ def _is_fused(backend: Backend, c: Bilinear) -> bool:
 def _factors(backend: Backend, c: Bilinear) -> tuple[Tensor, Tensor]:
     """The left fields as `[F-1, B, D]`, and a matrix for each."""
     left = cast(backend, c.x[:, :-1], torch.float32).transpose(0, 1)
-    return left, cast(backend, c.weight, torch.float32).expand(c.left, -1, -1)
+    return left, matrices_for_blas(backend, c.x, c.weight, by_pair=False)
 
 
 def _backward_in_steps(backend: Backend, c: Bilinear, p: Any, dweight: Tensor | None) -> None:
@@ -111,17 +112,13 @@ def _backward_in_steps(backend: Backend, c: Bilinear, p: Any, dweight: Tensor | 
     elif dweight is not None:
         by_field = backend.empty(matrices)
         sum_over_batch(backend, by_field, left, dprojected)
-        backend.call(_sum_matrices, dweight, by_field)
+        backend.call(sum_samples, dweight[0], by_field)
     if p.dx is not None:
         dleft = multiply(backend, backend.empty(left), dprojected, matrices.mT)
         projected = multiply(backend, dprojected, left, matrices)
         backend.launch(
             BilinearDotBackward(x=c.x, grad=p.grad, projected=projected, dleft=dleft, dx=p.dx)
         )
-
-
-def _sum_matrices(total: Tensor, matrices: Tensor) -> None:
-    total.copy_(matrices.sum(0))
 
 
 def _partials(backend: Backend, c: Bilinear, dweight: Tensor) -> Tensor:

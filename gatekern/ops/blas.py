@@ -11,10 +11,11 @@ import platform
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import private
-from ..runtime.layout import copy_back
+from ..runtime.layout import copy_back, room_for
 from ..runtime.records import Backend
 from .sums import ceil_div
 
@@ -80,6 +81,12 @@ def standard_size(rows: int) -> int:
     """Rounds `rows` up to a multiple of 64, and to one of eight sizes per power of two."""
     step = max(_SMALLEST_SIDE, 1 << rows.bit_length() >> 4)
     return ceil_div(rows, step) * step
+
+
+def padded(t: Tensor, rows: int) -> Tensor:
+    """t with rows of zeros after its own, to reach one of those standard sizes."""
+    extra = rows - t.shape[0]
+    return F.pad(t, (0, 0) * (t.dim() - 1) + (0, extra)) if extra else t
 
 
 def left_factor(a: Tensor) -> Tensor:
@@ -198,13 +205,13 @@ def multiply(
 
 def sum_over_batch(backend: Backend, out: Tensor, a: Tensor, b: Tensor, adds: bool = False) -> None:
     """Writes a.mT @ b into `out`, or adds it. The rows of a and b are the samples."""
-    at_once = out.dtype == torch.float32 or a.shape[-2] <= SAMPLES_PER_PRODUCT
-    total = out if at_once else backend.empty(out, dtype=torch.float32)
+    total = out if a.shape[-2] <= SAMPLES_PER_PRODUCT else room_for(backend, out, torch.float32)
     _step(backend, total, a.mT, b, out if adds else None, SAMPLES_PER_PRODUCT)
     copy_back(backend, (out, total))
 
 
 def sum_samples(total: Tensor, grad: Tensor) -> None:
+    """total[:] = grad.sum(0), which is added up in float32."""
     if total.dtype == grad.dtype:
         torch.sum(grad, 0, out=total)
     else:

@@ -85,6 +85,17 @@ def look_up(
     return F.embedding(index, table, skipped, sparse=sparse).to(dtype)
 
 
+def add_at(total: Tensor, index: Tensor, terms: Tensor) -> Tensor:
+    """Adds `terms[i]` to `total[index[i]]` in a fixed order, so that a run repeats exactly.
+
+    PyTorch's `index_add_` uses atomics on a GPU, and its `index_put_` does on a CPU.
+    """
+    if not total.is_cpu:
+        return total.index_put_((index,), terms, accumulate=True)
+    # For single numbers, scatter_add_ takes about 60% of the time.
+    return (total.scatter_add_ if total.dim() == 1 else total.index_add_)(0, index, terms)
+
+
 def split_temperature(
     value: float | Tensor, name: str, beside: Tensor, mode: str
 ) -> tuple[Tensor | None, float]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.layout import cast, copy_back
+from ..runtime.layout import cast, copy_back, room_for
 from ..runtime.op import Op
 from ..runtime.records import Allocator, Backend, Pass, Record, empty, kernel
 from . import blas
@@ -22,8 +22,8 @@ from .bilinear_interaction import count_pairs, pair_indices
 from .bilinear_linear import BilinearLinear, check_linear, linear_formula
 from .bilinear_linear import op as linear_op
 from .common import autocast
-from .dense_layer import census
-from .dense_layer.census import Numbering
+from .dense_layer import routes
+from .dense_layer.routes import Numbering
 
 
 @kernel("cpu")
@@ -102,11 +102,11 @@ class _Number(Op[NumberIds]):
 
     def allocate(self, c: NumberIds, empty: Allocator, training: bool) -> Record:
         keys = c.ids.shape[1] + (count_pairs(c.ids.shape[1]) if c.units else 0)
-        codes, counts = census.empty_numbering(empty, c.ids, keys)
+        codes, counts = routes.empty_numbering(empty, c.ids, keys)
         return self.Forward(call=c, codes=codes, counts=counts)
 
     def forward(self, backend: Backend, p: Pass[NumberIds]) -> None:
-        for rows, part in census.parts_of(Numbering(codes=p.codes, counts=p.counts)):
+        for rows, part in routes.parts_of(Numbering(codes=p.codes, counts=p.counts)):
             backend.launch(NumberPairs(ids=p.call.ids[rows], into=part))
             if p.call.units and rows.start == 0 and not _pays(p.call, part):
                 p.counts.zero_()
@@ -143,7 +143,7 @@ def _parts(c: ByIds) -> Iterator[tuple[slice, DistinctPairs]]:
     weight, dense, width = c.weight.float(), c.dense.float(), c.x.shape[2]
     if c.kind != "interaction":
         weight = weight.reshape(-1, width, width)[_matrix_of_each_pair(c)]
-    for rows, numbering in census.parts_of(Numbering(codes=c.codes, counts=c.counts)):
+    for rows, numbering in routes.parts_of(Numbering(codes=c.codes, counts=c.counts)):
         part = DistinctPairs(
             x=c.x[rows].float(),
             scale=None if c.scale is None else c.scale[rows].float(),
@@ -176,19 +176,12 @@ def _backward_without_ids(backend: Backend, p: Pass[ByIds]) -> None:
         p.dx.mul_(c.scale.unsqueeze(2))
 
 
-def _zeros_for(gradient: Tensor | None) -> Tensor | None:
-    """Where the kernel adds a gradient up: in float32, and in the gradient itself if it is."""
-    if gradient is None or gradient.dtype == torch.float32:
-        return gradient if gradient is None else gradient.zero_()
-    return torch.zeros_like(gradient, dtype=torch.float32)
-
-
 class _Op(Op[ByIds]):
     constants = "codes", "counts"
 
     def check(self, c: ByIds) -> None:
         check_linear(c.x, c.weight, c.dense, c.bias, c.kind)
-        census.check_numbering(c.codes, c.counts, c.x, c.x.shape[1] + count_pairs(c.x.shape[1]))
+        routes.check_numbering(c.codes, c.counts, c.x, c.x.shape[1] + count_pairs(c.x.shape[1]))
         if c.scale is not None:
             checks.tensor("scale", c.scale, checks.FLOATS, c.x)
             checks.shape("scale", c.scale, "[B, F]", *c.x.shape[:2])
@@ -204,18 +197,22 @@ class _Op(Op[ByIds]):
         c = p.call
         if not c.counts[0, 0]:
             return linear_op.forward(backend, linear_op.Forward(call=_without_ids(c), out=p.out))
-        bias, out = None if c.bias is None else c.bias.float().contiguous(), p.out.float()
+        bias = None if c.bias is None else c.bias.float().contiguous()
+        out = room_for(backend, p.out, torch.float32)
         for rows, call in _parts(c):
             backend.launch(DistinctPairsForward(call=call, bias=bias, out=out[rows]))
-        p.out.copy_(out)
+        copy_back(backend, (p.out, out))
 
     def backward(self, backend: Backend, p: Pass[ByIds]) -> None:
         c = p.call
-        if not c.counts[0, 0] or not census.all_finite(backend, c.x, c.weight, c.dense, c.scale):
+        if not c.counts[0, 0] or not routes.all_finite(backend, c.x, c.weight, c.dense, c.scale):
             return _backward_without_ids(backend, p)
         grad = cast(backend, p.grad, torch.float32)
         gradients = p.dx, p.dscale, p.dweight, p.ddense
-        totals = dx, dscale, dweight, ddense = tuple(map(_zeros_for, gradients))
+        totals = [
+            t if t is None else room_for(backend, t, torch.float32).zero_() for t in gradients
+        ]
+        dx, dscale, dweight, ddense = totals  # which the kernel adds to
         by_pair, width = dweight, c.x.shape[2]
         if dweight is not None and c.kind != "interaction":
             by_pair = dweight.new_zeros(count_pairs(c.x.shape[1]), width, width)

@@ -16,7 +16,7 @@ from ..runtime.layout import in_memory
 from ..runtime.op import Op
 from ..runtime.records import Allocator, Backend, kernel
 from . import sums
-from .common import compute_type
+from .common import add_at, compute_type
 from .rounding import rounded
 from .sums import AddUp, SortedRuns
 
@@ -93,9 +93,7 @@ def _summed(values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     place = torch.searchsorted(index.sort().values, index.contiguous())
     values = values.to(compute_type(values))
     sums = torch.zeros_like(values, memory_format=torch.contiguous_format)
-    if sums.is_cpu:  # each device has its own way to add in a fixed order
-        return sums.index_add_(0, place, values), place
-    return sums.index_put_((place,), values, accumulate=True), place
+    return add_at(sums, place, values), place
 
 
 _STATE_TYPES = torch.float32, torch.int32

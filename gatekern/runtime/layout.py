@@ -5,12 +5,14 @@ a column slice, or a gradient that torch.cat split off, needs no copy.
 """
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .records import Backend
 
+Result = TypeVar("Result", bound=Tensor | None)
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
@@ -25,11 +27,22 @@ def cast(backend: Backend, t: Tensor, dtype: torch.dtype) -> Tensor:
     return t if t.dtype == dtype else copy(backend, t, dtype)
 
 
+def room_for(backend: Backend, result: Result, dtype: torch.dtype, rows: int = 0) -> Result:
+    """Where to compute `result` in `dtype`: the result itself, or else scratch for `copy_back`.
+
+    A gradient that nobody needs is None, and stays so. `rows` is the size of a padded batch.
+    """
+    if result is None or (result.dtype == dtype and rows <= result.shape[0]):
+        return result
+    return backend.empty(result, (max(rows, result.shape[0]), *result.shape[1:]), dtype)  # type: ignore[return-value]
+
+
 def copy_back(backend: Backend, *pairs: tuple[Tensor | None, Tensor | None]) -> None:
-    """For each (result, computed), fills the result, unless it was computed in place or is None."""
-    for result, computed in pairs:
-        if computed is not result:
-            backend.call(Tensor.copy_, result, computed)
+    """For each (result, its `room_for`), fills the result, unless it was computed in place."""
+    for result, room in pairs:
+        if room is not result and room is not None and result is not None:
+            padded = room.shape[0] > result.shape[0]
+            backend.call(Tensor.copy_, result, room[: result.shape[0]] if padded else room)
 
 
 def packed(backend: Backend, t: Tensor) -> Tensor:

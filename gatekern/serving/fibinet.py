@@ -12,7 +12,6 @@ from itertools import combinations, product
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..fields.layout import Inputs
@@ -20,7 +19,7 @@ from ..fields.lookup import constants
 from ..models.embedding import FieldEmbedding
 from ..nn.senet import SENet
 from ..ops import blas
-from ..ops.bilinear_interaction import bilinear_interaction
+from ..ops.bilinear_interaction import bilinear_interaction, matrix_number, pair_number
 from ..ops.bilinear_linear import bilinear_linear
 from ..ops.common import without_autocast
 from ..runtime import tracing
@@ -42,11 +41,6 @@ class Block(NamedTuple):
     dense: Tensor  # [2, M, D, H]
 
 
-def _numbers(pairs: Pairs, fields: int) -> list[int]:
-    """Each pair's index among all pairs of so many fields."""
-    return [i * (2 * fields - i - 1) // 2 + j - i - 1 for i, j in map(sorted, pairs)]
-
-
 # `load` and `save` build a ranker on the meta device, where stacking or indexing makes PyTorch
 # import its compiler. That takes seconds, so there the next two functions only work out the shape.
 
@@ -64,9 +58,8 @@ def _pick(t: Tensor, indices: list[int]) -> Tensor:
 def _of_pairs(bilinear: Tensor, kind: str, fields: int, pairs: Pairs | None = None) -> Tensor:
     """Both branches' matrix for each of `pairs`, or else for every pair: `[2, pairs, D, D]`."""
     pairs = list(combinations(range(fields), 2)) if pairs is None else pairs
-    if kind == "all":
-        return _pick(bilinear.unsqueeze(1), [0] * len(pairs))
-    return _pick(bilinear, list(map(min, pairs)) if kind == "each" else _numbers(pairs, fields))
+    matrices = bilinear.unsqueeze(1) if kind == "all" else bilinear
+    return _pick(matrices, [matrix_number(kind, fields, *pair) for pair in pairs])
 
 
 class Weights(NamedTuple):
@@ -89,11 +82,12 @@ class Weights(NamedTuple):
     def rows(self, pairs: Pairs, branch: int) -> Tensor:
         """What each element of each pair adds to the layer: `[pairs, D, H]`."""
         every = self.dense[branch].unflatten(1, (-1, self.bilinear.shape[-1]))
-        return _pick(every, _numbers(pairs, self.fields)).permute(1, 2, 0).contiguous()
+        numbers = [pair_number(self.fields, *pair) for pair in pairs]
+        return _pick(every, numbers).permute(1, 2, 0).contiguous()
 
 
 def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
-    """`a @ b`, added to `total` if given. Outside a graph it takes the fused ops' library."""
+    """`a @ b`, added to `total` if given. Outside a graph it takes the same BLAS as the ops."""
     if tracing.mode() != "eager":
         return a @ b if total is None else torch.addmm(total, a, b)
     if total is None:
@@ -229,14 +223,13 @@ def _first_layer(
     """The parts' sum and the bias, `[N, H]`. N is padded where BLAS keeps code for each shape."""
     ours, theirs = (constants((each,), x.device)[0] for each in places)
     sides = [x.index_select(1, theirs), gates.index_select(1, ours), gates.index_select(1, theirs)]
-    count, extra = x.shape[0], 0
-    if tracing.mode() == "eager" and blas.keeps_code_by_shape(bias, count, len(bias)):
-        extra = blas.standard_size(count) - count
-        sides = [F.pad(t, (0, 0) * (t.dim() - 1) + (0, extra)) for t in sides]
+    count = x.shape[0]
+    if pads := tracing.mode() == "eager" and blas.keeps_code_by_shape(bias, count, len(bias)):
+        sides = [blas.padded(t, blas.standard_size(count)) for t in sides]
     sides = [t.to(bias.dtype) for t in (request, *sides)]
     with without_autocast(bias):
         total = sum([part(*sides) for part in pairs.values()], bias)
-    return total[:count] if extra else total
+    return total[:count] if pads else total
 
 
 def _write_tables(

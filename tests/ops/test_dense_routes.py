@@ -13,7 +13,7 @@ from tables import TYPES, layer
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate, random_gradients
 from gatekern.ops import blas
-from gatekern.ops.dense_layer import census, routes
+from gatekern.ops.dense_layer import routes
 
 KERNELS = {
     "zeros": {"SkippingProduct", "SkippingSum"},
@@ -97,7 +97,7 @@ def test_equal_terms_do_not_drift(route):
 
 
 def test_a_batch_in_parts(route, monkeypatch):
-    monkeypatch.setattr(census, "ROWS", 50)
+    monkeypatch.setattr(routes, "ROWS", 50)
     assert_accurate(embedded(layer(131, 70, 45)()).learning())
 
 

@@ -19,7 +19,7 @@ from gatekern._diagnostics.accuracy import evaluate, random_gradients
 from gatekern.models import Categorical, Dense, FiBiNET, MultiValued, Numeric
 from gatekern.ops import blas, distinct_pairs
 from gatekern.ops.bilinear_linear import cpu
-from gatekern.ops.dense_layer import census, routes
+from gatekern.ops.dense_layer import routes
 from gatekern.ops.squeeze_excite import Excitation
 
 KERNELS = {"DistinctPairsForward", "DistinctPairsBackward"}
@@ -87,7 +87,7 @@ def test_the_formula(fused_device, name, scaled):
 )
 @pytest.mark.usefixtures("_poisoned")
 def test_kinds_types_and_layouts_in_parts(monkeypatch, types, options, layout):
-    monkeypatch.setattr(census, "ROWS", 30)
+    monkeypatch.setattr(routes, "ROWS", 30)
     monkeypatch.setattr(blas, "_HAS_BFLOAT16", False)
     case = by_ids(*SHAPES["width 10"], types=TYPES[types], **options).map(layout).learning()
     with launched() as kernels:
@@ -106,7 +106,7 @@ def test_one_gradient_alone(monkeypatch, name, pays):
 
 @always
 def test_equal_terms_do_not_drift():
-    case = by_ids(3 * census.ROWS, [1, 0, 1, 0, 1], 2, 2)
+    case = by_ids(3 * routes.ROWS, [1, 0, 1, 0, 1], 2, 2)
     case = case.map(lambda t: t.fill_(0.3) if t.is_floating_point() else t).learning()
     assert_accurate(case, *evaluate(case, lambda rs: [torch.full_like(rs[0], 0.7)]))
 

@@ -14,6 +14,7 @@ from ...io.held import Held
 from ...nn._edits import is_plain
 from ...nn.linear import Embedded
 from ...nn.mlp import Stack
+from ...ops.common import compute_type
 from ...runtime import checks, tracing
 from ...runtime.checks import Device, Factory
 from ...serving.ranker import Ranker, with_ranker
@@ -70,7 +71,7 @@ def pack(weight: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor | No
         return weight.half(), weight.new_ones(1)
     # The scale is the row's largest magnitude. A 127th of that could underflow in a float16 model.
     scale = weight.abs().amax(1, keepdim=True)
-    precise = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    precise = weight.to(compute_type(weight))
     return (precise / scale).nan_to_num_(0).mul_(_LEVELS).round_().to(torch.int8), scale
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 
 from ...nn.linear import Embedded
+from ...ops.common import compute_type
 from ...runtime import checks, tracing
 from .routing import Route
 
@@ -87,7 +88,7 @@ def tower_inputs(route: Route, embedded: Any, with_shared: bool) -> Sequence[Emb
 
 
 def _mean_loss(criterion: Criterion, logits: Tensor, labels: Tensor, weight: Any) -> Tensor:
-    dtype = torch.promote_types(logits.dtype, torch.float32)
+    dtype = compute_type(logits)
     logits, labels = logits.to(dtype), labels.to(dtype)
     if weight is not None and criterion is F.binary_cross_entropy_with_logits:
         return (criterion(logits, labels, reduction="none") * weight.to(dtype)).mean()

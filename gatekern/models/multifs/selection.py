@@ -18,6 +18,7 @@ from ...distributed import replicas, tensors
 from ...io import older
 from ...io.held import Held
 from ...nn.masked_embedding import Gated
+from ...ops.common import add_at
 from ...runtime import checks
 
 Ids = int | Sequence[int] | Tensor
@@ -268,7 +269,7 @@ def _hierarchy(
     accuracy and save no row.
     """
     by_field = effect.new_zeros(fields, effect.shape[1], dtype=torch.float64)
-    by_field = total(by_field.index_put_((field,), effect.double(), accumulate=True))
+    by_field = total(add_at(by_field, field, effect.double()))
     usual = (by_field.sum(0) / by_field.sum()).float()  # each scenario's part of all effects
 
     def little(t: Tensor) -> Tensor:

@@ -121,17 +121,57 @@ def launch_on_cpu(backend: Backend, p: BilinearForward | BilinearBackward) -> No
     elif isinstance(p, BilinearForward):
         bilinear_wide.forward_on_cpu(p)
     else:
-        bilinear_wide.backward_on_cpu(p)
+        bilinear_wide.backward_on_cpu(backend, p)
 
 
 def count_pairs(fields: int) -> int:
     return fields * (fields - 1) // 2
 
 
+def first_pair(fields: int, i: int) -> int:
+    """The number of the pair (i, i + 1). Of 4 fields, (0, 1) is 0, (1, 2) is 3 and (2, 3) is 5."""
+    return count_pairs(fields) - count_pairs(fields - i)
+
+
+def pair_number(fields: int, a: int, b: int) -> int:
+    """The number of the pair of fields a and b, which may come in either order."""
+    return first_pair(fields, min(a, b)) + abs(a - b) - 1
+
+
+def matrix_number(kind: str, fields: int, a: int, b: int) -> int:
+    """Which matrix the pair of fields a and b uses, of a weight that is `[matrices, D, D]`."""
+    return {"all": 0, "each": min(a, b), "interaction": pair_number(fields, a, b)}[kind]
+
+
+class Lefts(NamedTuple):
+    """The pairs of a run of left fields. A tile has these for a part of the batch."""
+
+    fields: slice
+    matrices: slice  # the pairs, or the left fields where their pairs share a matrix
+    columns: slice  # of the flattened pairs, `[B, P * D]`
+
+    def weights(self, t: Tensor, kind: str) -> Tensor:
+        """The part of a weight `[matrices, D, D]`, or of its gradient, that these pairs use."""
+        return t if kind == "all" else t[self.matrices]
+
+    def of(self, c: Bilinear, rows: slice) -> Bilinear:
+        """The call that makes only these pairs, for some rows of the batch."""
+        x, left = c.x[rows, self.fields.start :], self.fields.stop - self.fields.start
+        return Bilinear(x=x, weight=self.weights(c.weight, c.kind), kind=c.kind, left=left)
+
+
+def lefts(c: Bilinear, first: int, last: int) -> Lefts:
+    """The pairs whose left fields are from `first` up to, but not including, `last`."""
+    _, fields, width = c.x.shape
+    start, stop = first_pair(fields, first), first_pair(fields, last)
+    matrices = slice(start, stop) if c.kind == "interaction" else slice(first, last)
+    return Lefts(slice(first, last), matrices, slice(start * width, stop * width))
+
+
 def projections(x: Tensor, kind: str, left: int, empty: Allocator) -> Tensor | None:
     """A CPU's state: room to keep each x_i W, or None if recomputing it in backward is faster."""
     batch, fields, width = x.shape
-    count = count_pairs(fields) - count_pairs(fields - left) if kind == "interaction" else left
+    count = first_pair(fields, left) if kind == "interaction" else left
     if width < 64 or (kind == "interaction" and count < 4):  # threads then share out the pairs
         return None
     return empty(x, (count, batch, (width + 15) // 16 * 16), torch.float32)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.layout import cast
+from ...runtime.layout import cast, copy_back, room_for
 from ...runtime.records import Backend, kernel
 from ..blas import multiply, sum_over_batch
 from ..common import without_autocast
@@ -57,7 +57,8 @@ class BilinearFields(NamedTuple):
     dx: Tensor
 
 
-def _matrices(backend: Backend, x: Tensor, weight: Tensor, by_pair: bool) -> Tensor:
+def matrices_for_blas(backend: Backend, x: Tensor, weight: Tensor, by_pair: bool) -> Tensor:
+    """`[M, D, D]` in float32: a matrix for each pair, or else for each left field."""
     count = len(weight) if by_pair else x.shape[1] - 1
     return cast(backend, weight[:count], torch.float32).expand(count, -1, -1)
 
@@ -68,7 +69,7 @@ def _factor(backend: Backend, x: Tensor, matrices: Tensor) -> Tensor:
 
 def forward_on_gpu(backend: Backend, c: "Bilinear", out: Tensor) -> None:
     x, weight, by_pair = c.x, c.weight, c.kind == "interaction"
-    matrices = _matrices(backend, x, weight, by_pair)
+    matrices = matrices_for_blas(backend, x, weight, by_pair)
     lefts, projected = _factor(backend, x, matrices), _factor(backend, x, matrices)
     backend.launch(BilinearFactors(x=x, by_pair=by_pair, grad=None, lefts=lefts, terms=None))
     multiply(backend, projected, lefts, matrices)
@@ -78,7 +79,7 @@ def forward_on_gpu(backend: Backend, c: "Bilinear", out: Tensor) -> None:
 def backward_on_gpu(backend: Backend, p: "BilinearBackward") -> None:
     (x, weight, kind, _), grad, dx, dweight = p.call, p.grad, p.dx, p.dweight
     by_pair = kind == "interaction"
-    matrices = _matrices(backend, x, weight, by_pair)
+    matrices = matrices_for_blas(backend, x, weight, by_pair)
     lefts, terms = _factor(backend, x, matrices), _factor(backend, x, matrices)
     backend.launch(BilinearFactors(x=x, by_pair=by_pair, grad=grad, lefts=lefts, terms=terms))
     if dweight is not None:
@@ -142,10 +143,12 @@ def forward_on_cpu(p: "BilinearForward") -> None:
             torch.mul(projected, x[rows, i + 1 :], out=out[rows, pairs])
 
 
-def backward_on_cpu(p: "BilinearBackward") -> None:
+def backward_on_cpu(backend: Backend, p: "BilinearBackward") -> None:
     (x, weight, kind, left), grad, dx, dweight, state = p.call, p.grad, p.dx, p.dweight, p.state
     x, weight, grad = x.float(), weight.float(), grad.view(len(x), -1, x.shape[2])
-    dx_sum, dweight_sum = (t if t is None else t.float().zero_() for t in (dx, dweight))
+    dx_sum, dweight_sum = (
+        t if t is None else room_for(backend, t, torch.float32).zero_() for t in (dx, dweight)
+    )
     with without_autocast(x):
         for rows, i, pairs, matrices, kept in _tiles(x, kind, left):
             field, w, g = x[rows, i], weight[matrices], grad[rows, pairs]
@@ -157,6 +160,4 @@ def backward_on_cpu(p: "BilinearBackward") -> None:
                 dx_sum[rows, i].add_(torch.bmm(terms, w.mT).sum(0))
                 projected = _projected(field, w) if state is None else _kept(state, x, rows, kept)
                 dx_sum[rows, i + 1 :].addcmul_(g, projected)
-    for gradient, total in ((dx, dx_sum), (dweight, dweight_sum)):
-        if gradient is not None and total is not None:
-            gradient.copy_(total)
+    copy_back(backend, (dx, dx_sum), (dweight, dweight_sum))

@@ -6,20 +6,21 @@ three times their size, which would undo the tiling.
 """
 
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ...runtime.layout import cast, copy_back
+from ...runtime.layout import cast, copy_back, room_for
 from ...runtime.records import Backend, Pass
 from .. import blas
 from ..bilinear_interaction import (
     Bilinear,
     BilinearForward,
     GpuGradients,
+    Lefts,
     all_pairs,
-    count_pairs,
+    lefts,
     used_matrices,
 )
 from ..blas import product_type
@@ -37,26 +38,6 @@ _ROWS = 2560  # A tile gives up fields before it has fewer samples, which would 
 _ROUNDINGS = 4  # A sum over up to so many tiles may be kept in half precision.
 
 
-class _Lefts(NamedTuple):
-    """The pairs of some left fields."""
-
-    fields: slice
-    matrices: slice  # those that they use, if each left field or pair has its own
-    columns: slice  # of `dense`
-
-    def of(self, c: Bilinear, rows: slice) -> Bilinear:
-        weight = c.weight if c.kind == "all" else c.weight[self.matrices]
-        x, left = c.x[rows, self.fields.start :], self.fields.stop - self.fields.start
-        return c._replace(x=x, weight=weight, left=left)
-
-
-def _lefts(c: Bilinear, first: int, last: int) -> _Lefts:
-    _, fields, width = c.x.shape
-    start, stop = (count_pairs(fields) - count_pairs(fields - i) for i in (first, last))
-    matrices = slice(start, stop) if c.kind == "interaction" else slice(first, last)
-    return _Lefts(slice(first, last), matrices, slice(start * width, stop * width))
-
-
 def _length(part: slice) -> int:
     return part.stop - part.start
 
@@ -66,7 +47,7 @@ def _tile_size(x: Tensor) -> int:
     return TILE_BYTES // x.element_size() if is_cached else LARGEST_TILE
 
 
-def _groups(c: Bilinear, rows: int) -> list[_Lefts]:
+def _groups(c: Bilinear, rows: int) -> list[Lefts]:
     """Cuts the left fields into groups, each of which makes a tile with so many rows.
 
     A group starts only where its x and weight are aligned as the whole tensors are, because Triton
@@ -74,28 +55,28 @@ def _groups(c: Bilinear, rows: int) -> list[_Lefts]:
     """
 
     def is_aligned(first: int) -> bool:
-        matrices = 0 if c.kind == "all" else _lefts(c, first, first).matrices.start
+        matrices = 0 if c.kind == "all" else lefts(c, first, first).matrices.start
         in_x = first * c.x.shape[2] * c.x.element_size()
         strides = c.weight.stride(0) * c.weight.element_size(), c.x.shape[2] ** 2 * 4
         return in_x % 16 == 0 and all(matrices * stride % 16 == 0 for stride in strides)
 
     cuts, most = [0], _tile_size(c.x) // rows
     for first, last in pairwise([*filter(is_aligned, range(c.left)), c.left]):
-        if first and _length(_lefts(c, cuts[-1], last).columns) > most:
+        if first and _length(lefts(c, cuts[-1], last).columns) > most:
             cuts.append(first)
-    return [_lefts(c, first, last) for first, last in pairwise([*cuts, c.left])]
+    return [lefts(c, first, last) for first, last in pairwise([*cuts, c.left])]
 
 
-def _widest(groups: list[_Lefts]) -> int:
+def _widest(groups: list[Lefts]) -> int:
     return max(1, *[_length(group.columns) for group in groups])
 
 
-def _tiling(c: Bilinear) -> tuple[list[slice], list[_Lefts]]:
+def _tiling(c: Bilinear) -> tuple[list[slice], list[Lefts]]:
     """The parts of the batch, and the groups of left fields. A tile is one of each.
 
     A batch of over 8 has at least two parts. Each starts at a multiple of 8, to be aligned as x is.
     """
-    batch, whole = len(c.x), _widest([_lefts(c, 0, c.left)]) * c.x.element_size()
+    batch, whole = len(c.x), _widest([lefts(c, 0, c.left)]) * c.x.element_size()
     most = min(max(TILE_BYTES // whole, _ROWS), blas.SAMPLES_PER_PRODUCT)
     most = min(most, LARGEST_TILE // _widest(_groups(c, most)))
     count = max(2, ceil_div(batch, max(8, most - most % 8)))
@@ -104,15 +85,15 @@ def _tiling(c: Bilinear) -> tuple[list[slice], list[_Lefts]]:
     return parts, _groups(c, rows)
 
 
-def _tile(scratch: Tensor, rows: slice, group: _Lefts) -> Tensor:
+def _tile(scratch: Tensor, rows: slice, group: Lefts) -> Tensor:
     shape = _length(rows), _length(group.columns)
     return scratch[: shape[0] * shape[1]].view(shape)
 
 
 def _total(backend: Backend, t: Tensor, dtype: torch.dtype, terms: int) -> Tensor:
     """The accumulator for `terms` products of `dtype`: t itself, or float32 scratch for t."""
-    in_place = t.dtype == torch.float32 or terms == 1 or (t.dtype == dtype and terms <= _ROUNDINGS)
-    return t if in_place else backend.empty(t, dtype=torch.float32)
+    may_round = terms == 1 or (t.dtype == dtype and terms <= _ROUNDINGS)
+    return t if may_round else room_for(backend, t, torch.float32)
 
 
 def forward(backend: Backend, p: Pass["BilinearLinear"]) -> None:

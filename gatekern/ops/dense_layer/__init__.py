@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime import checks, tracing
-from ...runtime.layout import cast, copy_back
+from ...runtime.layout import cast, copy_back, room_for
 from ...runtime.op import Op
 from ...runtime.records import Allocator, Backend, Pass, Record
 from .. import blas
@@ -19,7 +19,7 @@ from ..common import ACTIVATION_FORMULAS, autocast, compute_type, without_autoca
 from ..gate_multiply import ACTIVATIONS, GateMultiply, gate_formula
 from ..gate_multiply import op as gate_op
 from ..sums import ceil_div
-from . import census, routes
+from . import routes
 
 
 class DenseLayer(NamedTuple):
@@ -49,7 +49,7 @@ def _needs_gate_kernels(c: DenseLayer) -> bool:
 
 
 def _factors(c: DenseLayer, x: Tensor, weight: Tensor) -> routes.DenseFactors:
-    numbering = census.Numbering(codes=c.codes, counts=c.counts)  # type: ignore[arg-type]
+    numbering = routes.Numbering(codes=c.codes, counts=c.counts)  # type: ignore[arg-type]
     return routes.factors(x, weight, c.rectified, numbering)
 
 
@@ -59,11 +59,6 @@ def _gate(backend: Backend, c: DenseLayer, h: Tensor) -> GateMultiply:
     z = backend.empty(h, (1, h.shape[1]))
     backend.call(Tensor.zero_, z)  # With no gate, `2 * sigmoid(0)` multiplies by 1.
     return GateMultiply(h=h, z=z, group=None, scale=2.0, activation=c.activation)
-
-
-def _as(backend: Backend, result: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """Where to compute a result in `dtype`."""
-    return result if result is None or result.dtype == dtype else backend.empty(result, dtype=dtype)
 
 
 class _Op(Op[DenseLayer]):
@@ -83,7 +78,7 @@ class _Op(Op[DenseLayer]):
             checks.tensor("bias", c.bias, checks.FLOATS, c.x)
             checks.shape("bias", c.bias, "[H]", width)
         if c.codes is not None:
-            census.check_numbering(c.codes, c.counts, c.x, ceil_div(c.x.shape[1], routes.BLOCK))
+            routes.check_numbering(c.codes, c.counts, c.x, ceil_div(c.x.shape[1], routes.BLOCK))
         if c.group is not None:
             if c.z is None:
                 raise ValueError("group must choose rows of z, so z must be given too")
@@ -119,9 +114,8 @@ class _Op(Op[DenseLayer]):
     def forward(self, backend: Backend, p: Pass[DenseLayer]) -> None:
         c, dtype, gated = p.call, _product_type(p.call), _needs_gate_kernels(p.call)
         x, weight = cast(backend, c.x, dtype), cast(backend, c.weight, dtype)
-        out = _as(backend, p.out, dtype)
+        out = room_for(backend, p.out, dtype)
         h = p.state if gated else out
-        assert h is not None
         if _skips(c):
             bias = None if c.bias is None else c.bias.float().contiguous()
             then = routes.Epilogue(bias=bias, out=h, fired=None if gated else p.state)
@@ -145,8 +139,8 @@ class _Op(Op[DenseLayer]):
                 return
             grad = dh
         x, weight = cast(backend, c.x, dtype), cast(backend, c.weight, dtype)
-        dx, dbias = _as(backend, p.dx, dtype), _as(backend, p.dbias, torch.float32)
-        dweight = _as(backend, p.dweight, torch.float32 if _skips(c) else dtype)
+        dx, dbias = room_for(backend, p.dx, dtype), room_for(backend, p.dbias, torch.float32)
+        dweight = room_for(backend, p.dweight, torch.float32 if _skips(c) else dtype)
         if _skips(c):
             record = routes.DenseGradients(
                 call=_factors(c, x, weight),

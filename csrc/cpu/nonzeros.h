@@ -22,8 +22,8 @@ struct Counted {
   }
 };
 
-// Takes a census in one pass, and ignores `p.of.counts`. The same threads check whether `beside`,
+// Counts in one pass, into the result and not `p.of.counts`. The same threads check that `beside`,
 // the product's other factor, is finite: zeros may be left out only then, as 0 * inf must give NaN.
-Counted count(const Census& p, const Tensor& beside, int threads);
+Counted count(const CountNonzeros& p, const Tensor& beside, int threads);
 
 }  // namespace gatekern::GK_TARGET

@@ -1,5 +1,5 @@
 // Counts a matrix's non-zero values, and checks that tensors are finite.
-#include "cpu/census.h"
+#include "cpu/nonzeros.h"
 
 #include "cpu/columns.h"
 #include "cpu/entry.h"
@@ -31,7 +31,7 @@ struct Tally {
   bool finite = true, tiny = false, beside_finite = true;
 };
 
-Tally tally(const Census& p, int64_t begin, int64_t end) {
+Tally tally(const CountNonzeros& p, int64_t begin, int64_t end) {
   const int64_t width = p.of.values.width();
   Tally total{std::vector<int64_t>(size_t(width)), std::vector<double>(size_t(width))};
   const Tensor masked = p.masked;
@@ -61,7 +61,7 @@ Tally tally(const Census& p, int64_t begin, int64_t end) {
   return total;
 }
 
-void launch(const Census& p, int threads) {
+void launch(const CountNonzeros& p, int threads) {
   const Counted counted = count(p, {}, threads);
   std::copy(counted.counts.begin(), counted.counts.end(), p.of.counts.row<int64_t>(0));
 }
@@ -80,7 +80,7 @@ void launch(const AllFinite& p, int threads) {
 
 }  // namespace
 
-Counted count(const Census& p, const Tensor& beside, int threads) {
+Counted count(const CountNonzeros& p, const Tensor& beside, int threads) {
   const Tensor& values = p.of.values;
   const size_t width = size_t(values.width());
   const int64_t each = values.width() + beside.numel() / std::max<int64_t>(1, values.rows);
@@ -109,5 +109,5 @@ Counted count(const Census& p, const Tensor& beside, int threads) {
 
 }  // namespace gatekern::GK_TARGET
 
-GK_EXPORT_KERNEL(Census, launch)
+GK_EXPORT_KERNEL(CountNonzeros, launch)
 GK_EXPORT_KERNEL(AllFinite, launch)
