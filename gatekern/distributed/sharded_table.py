@@ -5,7 +5,6 @@ the gradient of those rows. The optimizer's step sends the recorded gradients to
 each owner updates its shard with an ordinary sparse optimizer.
 """
 
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
@@ -96,22 +95,10 @@ class ShardedTable:
             own = tensors.local(self.row_sum)
             own.masked_fill_(own < 0, group["initial_accumulator_value"])
 
-    def unpad_sums(self) -> None:
-        """Converts sums that release 0.2.0 saved. It ran on FBGEMM, which pads a row to a multiple
-        of 4, so for D = 6 it held sum(g²) / 8 where `RowwiseAdagrad` holds sum(g²) / 6."""
-        if self.row_sum is not None and (padding := -(width := self.shard.shape[1]) % 4):
-            warnings.warn(
-                "gatekern: this optimizer state is from release 0.2.0, and is read as a sharded "
-                "optimizer's. If it is an unsharded one's, load it into an unsharded optimizer, "
-                "and give that one's state_dict() to load_state_dict",
-                stacklevel=2,
-            )
-            tensors.local(self.row_sum).mul_((width + padding) / width)
-
     def fetch(self, ids: Tensor) -> Tensor:
         """The rows `[N, D]` of `ids [N]`, which are distinct and ascending."""
         own, per_reader, per_owner = tensors.at_owners(self.weight, ids)
-        rows = tensors._exchanged(self.shard.detach().index_select(0, own), per_reader, per_owner)
+        rows = tensors.exchanged(self.shard.detach().index_select(0, own), per_reader, per_owner)
         if torch.is_grad_enabled() and self.weight.requires_grad:
             rows.requires_grad_().register_hook(partial(self._record, own, per_owner, per_reader))
         return rows
@@ -134,7 +121,7 @@ class ShardedTable:
         if not self.recorded:
             return
         ids = torch.cat([own for own, *_ in self.recorded])
-        grads = [tensors._exchanged(grad, *counts) for _, *counts, grad in self.recorded]
+        grads = [tensors.exchanged(grad, *counts) for _, *counts, grad in self.recorded]
         self.recorded.clear()
         self.optimizer.param_groups[0].update(lr=group["lr"], eps=group.get("eps", 0))
         self._update(ids, torch.cat(grads).div_(dist.get_world_size()))

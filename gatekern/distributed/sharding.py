@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Optimizer
 
+from ..io import older
 from ..io.checkpoint import Model
 from ..models.multifs.model import MultiFS
 from ..nn.masked_embedding import MaskedEmbedding
@@ -163,16 +164,6 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise ValueError(f"shard cannot run {name} on a sharded table. Leave it out")
 
 
-def _from_older_release(states: Mapping[Any, dict[str, Any]]) -> list[dict[str, Any]]:
-    """Those of the parameters' states which show that release 0.2.0 saved them.
-
-    A dense parameter has no "row_sum": that release wrote the int 0 there, and this one writes 0.0.
-    The mark cannot have a key of its own, as `torch.distributed.checkpoint` would then refuse
-    every older folder.
-    """
-    return [state for state in states.values() if type(state.get("row_sum")) is int]
-
-
 def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
     """An ordinary optimizer of all parameters, whose hooks hand the tables to `ShardedTable`."""
     optimizer: Optimizer = model.rule(model.parameters(), **options)
@@ -192,11 +183,11 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
         """`dcp.load` may have filled the live sums, whether or not `load_state_dict` follows."""
         if not lent:
             return
-        marked = _from_older_release(lent.pop().get("state", {}))
+        marked = older.fbgemm_states(lent.pop().get("state", {}))
         for table, _, group in tables():
             table.start_unstepped_sums(group)
             if marked:
-                table.unpad_sums()
+                older.unpad_sums(table.row_sum, table.weight.shape[1])
         for state in marked:
             state["row_sum"] = 0.0
 
@@ -226,7 +217,7 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
 
     def load(_: object, saved: dict[str, Any]) -> dict[str, Any]:
         convert_if_filled()
-        state, is_older = dict(saved["state"]), _from_older_release(saved["state"])
+        state, is_older = dict(saved["state"]), older.fbgemm_states(saved["state"])
         # The saved keys are positions, or the parameters' names after `set_optimizer_state_dict`.
         keys = dict(enumerate(key for group in saved["param_groups"] for key in group["params"]))
         for table, position, group in tables():
@@ -236,7 +227,7 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
             if own and table.row_sum is not None:
                 table.load(own, group)
                 if is_older and "step" not in own:  # only an unsharded optimizer counts its steps
-                    table.unpad_sums()
+                    older.unpad_sums(table.row_sum, table.weight.shape[1])
         return saved | {"state": state}
 
     for table, _, group in tables():

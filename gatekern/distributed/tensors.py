@@ -121,7 +121,8 @@ def nearby(table: Any, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return distinct, table._gatekern_fetch(distinct), places
 
 
-def _exchanged(t: Tensor, sent: list[int], received: list[int]) -> Tensor:
+def exchanged(t: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Sends `sent[r]` of t's rows to each rank r in turn, and returns the rows that arrive."""
     out = t.new_empty(sum(received), *t.shape[1:])
     dist.all_to_all_single(out, t.contiguous(), received, sent)
     return out
@@ -133,11 +134,11 @@ class _SendRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, asked: list[int], asking: list[int]) -> Tensor:
         ctx.sizes = asking, asked
-        return _exchanged(rows, asked, asking)
+        return exchanged(rows, asked, asking)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _exchanged(grad, *ctx.sizes) / dist.get_world_size(), None, None
+        return exchanged(grad, *ctx.sizes) / dist.get_world_size(), None, None
 
 
 def at_owners(t: Tensor, distinct: Tensor) -> tuple[Tensor, list[int], list[int]]:
@@ -149,8 +150,8 @@ def at_owners(t: Tensor, distinct: Tensor) -> tuple[Tensor, list[int], list[int]
     ranks = dist.get_world_size()
     run = ceil_div(len(t), ranks)
     counts = torch.bincount(distinct // run, minlength=ranks)
-    asking, asked = counts.tolist(), _exchanged(counts, [1] * ranks, [1] * ranks).tolist()
-    return _exchanged(distinct % run, asking, asked), asked, asking
+    asking, asked = counts.tolist(), exchanged(counts, [1] * ranks, [1] * ranks).tolist()
+    return exchanged(distinct % run, asking, asked), asked, asking
 
 
 def rows_at(t: Tensor, ids: Tensor) -> Tensor:
@@ -173,7 +174,7 @@ def add_mean_at(t: Tensor, index: Tensor, terms: Tensor) -> None:
         by_row = terms.new_zeros(len(rows), width)
         add_at(by_row.view(-1), places * width + index % width, terms / dist.get_world_size())
         own, asked, asking = at_owners(t, rows)
-        add_at(local(t), own, _exchanged(by_row, asking, asked))
+        add_at(local(t), own, exchanged(by_row, asking, asked))
     else:
         add_at(t.view(-1), index, terms)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import columns
 from .columns import Cells, Frame
-from .kinds import Categorical, Dense, Field, MultiValued, Numeric, unshared
+from .kinds import Categorical, Dense, Field, MultiValued, Numeric, kind_of, not_a_field, unshared
 from .places import VALUE_AT_PADDING
 from .values import Vocabulary, tidy
 
@@ -237,7 +237,7 @@ class Encoder:
         if not self.fields:
             raise TypeError("encode needs a model with fields, and this one takes embeddings")
         if others := [name for name in only or () if name not in self.fields]:
-            raise ValueError(f"{others[0]!r} is not one of the fields: {', '.join(self.fields)}")
+            raise not_a_field(others[0], self.fields)
         dtype, tensors = np.float64 if like.dtype == torch.float64 else np.float32, {}
         for name, column in columns.by_name(frame, list(only or self.fields)).items():
             try:
@@ -289,7 +289,7 @@ def encoding_rules(fields: Sequence[Field]) -> dict[str, dict[str, Any]]:
     """
     encoder, rules = Encoder([fields]), {}
     for name, field in encoder.fields.items():
-        rule: dict[str, Any] = {"kind": type(field).__name__, "dtype": "int64"}
+        rule: dict[str, Any] = {"kind": kind_of(field).__name__, "dtype": "int64"}
         rule["keyword"] = keyword(name)
         if isinstance(field, Numeric):
             rule["dtype"] = "float64" if _needs_float64(field) else "float32"

@@ -22,7 +22,7 @@ from ..runtime.checks import check_positive
 from . import columns
 from .columns import Cells, Frame
 from .encoding import vectors_of
-from .kinds import UNKNOWN_RATE, Categorical, Dense, Field, MultiValued, Numeric
+from .kinds import UNKNOWN_RATE, Categorical, Dense, Field, MultiValued, Numeric, kind_of
 from .values import Vocabulary, amount, canonical, number_in, tidy
 
 FEW = 32  # so many distinct whole numbers learn well enough as categories, with no buckets
@@ -361,10 +361,11 @@ def _field(name: str, known: Any, tally: _Tally, min_count: int, notes: Notes) -
     return _with_values(field, True, tally, min_count, notes)
 
 
-def _kind_of(field: Field) -> type:
+def _kind_of_known(field: Field) -> type:
+    """A field's kind as `_Tally` has it: with buckets, `int` if it has values too, or `float`."""
     if getattr(field, "edges", None) is not None:
         return int if field.values else float  # type: ignore[union-attr]
-    return next(k for k in (Categorical, MultiValued, Numeric, Dense) if isinstance(field, k))
+    return kind_of(field)
 
 
 @contextmanager
@@ -438,15 +439,14 @@ def infer_fields(
                 f"column {name!r}: its kind must be a field of that name, a field's class or "
                 f"float; got {kind!r}"
             )
-        elif name in fields and _kind_of(fields[name]) is not kind:
+        elif name in fields and _kind_of_known(fields[name]) is not kind:
             del fields[name]
-    owners = {name: f.shares for name, f in fields.items() if getattr(f, "shares", None)} | {
-        **shares
-    }
+    owners = {name: f.shares for name, f in fields.items() if getattr(f, "shares", None)}
+    owners.update(shares)
 
     def start(name: str) -> _Tally:
         field = fields.get(name)
-        kind = _kind_of(field) if field else kinds.get(name)
+        kind = _kind_of_known(field) if field else kinds.get(name)
         kind = kind or (Categorical if name in owners.values() else None)
         return _Tally(kind, getattr(field, "separator", None))
 

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 
 from ..ops.masked_embedding import padding_row
 from ..runtime import checks
@@ -248,6 +248,15 @@ class Dense:
 
 
 Field = Categorical | Numeric | MultiValued | Dense
+
+
+def kind_of(field: Field) -> type[Field]:
+    """Which of the four classes the field is, also if it is of a user's subclass."""
+    return next(kind for kind in get_args(Field) if isinstance(field, kind))
+
+
+def not_a_field(name: object, names: Iterable[object]) -> ValueError:
+    return ValueError(f"{name!r} is not one of the fields: {', '.join(map(str, names))}")
 
 
 def unshared(field: Field, fields: Sequence[Field]) -> Field:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..runtime import checks, tracing
-from .kinds import Categorical, Field, MultiValued, Numeric
+from .kinds import Categorical, Field, MultiValued, Numeric, not_a_field
 from .lookup import Group, Lookup
 from .places import (
     KEY,
@@ -147,7 +147,7 @@ class FieldLayout(nn.Module):
             raise ValueError(f"only must be a list of one or more names; got {only!r}")
         by_name = {p.name: p for p in self.places}
         if others := [name for name in only if name not in by_name]:
-            raise ValueError(f"{others[0]!r} is not one of the fields: {', '.join(by_name)}")
+            raise not_a_field(others[0], by_name)
         return [by_name[name] for name in only]
 
     def grouping(self, only: Sequence[str] | None, single: tuple[bool, ...]) -> Grouping:
@@ -167,6 +167,12 @@ class FieldLayout(nn.Module):
         if single:
             columns = [c.expand(batch, *c.shape[1:]) for c in columns]
         return self._whole[int(self.training)].groups[0][0].locate(columns)
+
+
+def layouts_in(model: nn.Module) -> list[tuple[str, FieldLayout]]:
+    """Each layout in the model, with its path. One that two towers share comes under both paths."""
+    modules = model.named_modules(remove_duplicate=False)
+    return [(path, module) for path, module in modules if isinstance(module, FieldLayout)]
 
 
 def standardised(p: Place, column: Tensor) -> Tensor:

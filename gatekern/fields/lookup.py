@@ -135,7 +135,8 @@ class Group:
     """Fields of one width that are embedded together: either all have rows, or all are `Dense`."""
 
     def __init__(self, places: Sequence[Place], table_rows: int, training: bool) -> None:
-        self.forgets = training and any(p.forgotten for p in places)
+        # Whether some ids are dropped to the unknown row. A pickled ranker holds this name.
+        self.forgets = training and any(p.drop_rate for p in places)
         self.places, self.table_rows = tuple(places), table_rows
         kinds, ways = [p.kind for p in places], [p.unknown for p in places]
         self.width, self.dense = places[0].width, "Dense" in kinds
@@ -165,7 +166,7 @@ class Group:
             tuple(range(len(places))),
             tuple(int(p.mean) for p in places),
             tuple(p.negative * (p.rule != 1) for p in places),
-            tuple(p.forgotten for p in places),
+            tuple(p.drop_rate for p in places),
             tuple(int(p.alias) for p in places),
         )
 
@@ -187,7 +188,7 @@ class Group:
                     wide[i] = zeros
             ids = torch.cat(wide, 1)
             lengths = tuple([c.shape[1] for c in wide]) if self.pooled else ()
-        *known, field, mean, negative, forgotten, alias = constants(self.table, ids.device, lengths)
+        *known, field, mean, negative, drop_rate, alias = constants(self.table, ids.device, lengths)
         start, values, way, padding = known
         if self.negative:
             ids = torch.where((ids == negative) & (negative < 0), padding, ids)
@@ -199,7 +200,7 @@ class Group:
             # Draw with gradients off too, as checkpointing needs the same numbers in both runs.
             drawn = torch.randint(RATE_BASE, rows.shape, device=rows.device)
             if torch.is_grad_enabled():
-                dropped = drawn < forgotten if present is None else (drawn < forgotten) & present
+                dropped = drawn < drop_rate if present is None else (drawn < drop_rate) & present
                 rows = torch.where(dropped, start + values, rows)
         lookup = Lookup(rows, numbers, present, lengths, field, mean)
         return self._with_second_rows(lookup) if self.paired else lookup

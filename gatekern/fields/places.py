@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.checks import check_positive
-from .kinds import Categorical, Dense, Field, MultiValued, Numeric
+from .kinds import Categorical, Dense, Field, MultiValued, Numeric, kind_of
 from .values import Vocabulary
 
 RATE_BASE = 1 << 24
@@ -42,7 +42,7 @@ class Place(NamedTuple):
     # Today's is 2. Under 1, which a stored model may have, the hash is weaker and the id
     # `negative` is unknown and not padding.
     rule: int
-    forgotten: int  # training drops an id to the unknown row with probability forgotten / RATE_BASE
+    drop_rate: int  # training drops an id to the unknown row with probability drop_rate / RATE_BASE
     center: float = 0.0  # a numeric value x is read as (x - center) / scale
     scale: float = 1.0
     # For a field with both `values` and `edges`, the first id after each bucket's values. With
@@ -108,17 +108,17 @@ def place(fields: Sequence[Field], embedding_dim: int) -> tuple[Place, ...]:
             ends[width] += rows
     for field, owner, way in zip(fields, owners, unknown, strict=True):
         width, start, values, rows = blocks[owner.name]
-        kind = next(k for k in (Categorical, Numeric, MultiValued, Dense) if isinstance(field, k))
+        kind = kind_of(field)
         padding = getattr(field, "padding_idx", None)
         negative = min(padding or 0, 0)
         rule = 2 if way == "hash" or (negative and way == "row") else 0
-        forgotten = round(RATE_BASE * getattr(field, "unknown_rate", 0)) * (way == "row")
+        drop_rate = round(RATE_BASE * getattr(field, "unknown_rate", 0)) * (way == "row")
         pooling = (
             -1 if padding is None else padding % values,
             getattr(field, "pooling", "") == "mean",
         )
         where = width, matrices[width], start, values, rows
-        p = Place(field.name, kind.__name__, *where, way, *pooling, negative, rule, forgotten)
+        p = Place(field.name, kind.__name__, *where, way, *pooling, negative, rule, drop_rate)
         if isinstance(field, Numeric):
             p = p._replace(center=float(field.center), scale=float(field.scale))
         raw: Any = getattr(owner, "values", None) or ()

@@ -41,6 +41,11 @@ def unpatched(kind: type) -> Any:
     return vars(kind).get("_unpatched", kind)
 
 
+def is_patched(kind: type) -> bool:
+    """Whether `patch` made this class or one of its bases, as when `fully_shard` came later."""
+    return hasattr(kind, "_unpatched")
+
+
 def path_of(kind: type) -> str:
     return f"{unpatched(kind).__module__}.{unpatched(kind).__qualname__}"
 

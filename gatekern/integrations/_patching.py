@@ -32,6 +32,7 @@ from ._libraries import (
     Unfit,
     bilinear_of,
     excitation_of,
+    is_patched,
     library_of,
     path_of,
     unpatched,
@@ -249,7 +250,7 @@ def _runs_its_linears(module: nn.Module) -> bool:
     paths = [path_of(base) for base in type(module).__mro__]
     if any(p in SENETS | BILINEARS or p == DEEPCTR_DNN or p.startswith("gatekern.") for p in paths):
         return True
-    return hasattr(type(module), "_unpatched") and library_of(type(module)) is not None
+    return is_patched(type(module)) and library_of(type(module)) is not None
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -289,7 +290,7 @@ def patch(model: nn.Module) -> PatchReport:
     for name, module in _modules(model):
         kind: Any = type(module)
         of_fibinet = _is_of_fibinet(module)
-        if hasattr(kind, "_unpatched"):
+        if is_patched(kind):
             report.skipped[name] = "it is already patched"
         elif of_fibinet or (module not in inner and holds_linears(module)):
             try:
@@ -326,6 +327,6 @@ def unpatch(model: nn.Module) -> PatchReport:
     for name, module in _modules(model):
         if (original := unpatched(type(module))) is not type(module):
             module.__class__, report.changed[name] = original, _route(original)[0]
-        elif hasattr(original, "_unpatched"):
+        elif is_patched(original):
             report.skipped[name] = f"it has since become a {original.__name__}"
     return report

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..nn._edits import why_not_plain
 from ..nn.linear import may_skip
-from ..nn.mlp import leaves_rectified, run_layers
+from ..nn.mlp import is_beside_relu, leaves_rectified, run_layers
 from ..ops.dense_layer import routes
 from ..runtime import tracing
 from ._libraries import DEEPCTR_DNN, Unfit, deepctr_layers, path_of
@@ -32,7 +32,7 @@ def is_too_small(x: Any) -> bool:
     if type(x) is not Tensor or tracing.mode() != "eager" or x.is_nested or x.dim() == 0:
         return False
     values_per_row = x.shape[-1] if x.is_floating_point() else 1  # an id may become a row
-    return not x.is_cpu or x.numel() < routes._FEWEST_ROWS * values_per_row
+    return not x.is_cpu or x.numel() < routes.FEWEST_ROWS * values_per_row
 
 
 def _is_wide(linear: nn.Linear) -> bool:
@@ -57,8 +57,7 @@ def check_stack(stack: nn.Module) -> None:
         raise Unfit(f"PyTorch has made it a {kind.__name__}")
     layers, rectified, reasons = _layers(stack), False, []
     for i, layer in enumerate(layers):
-        beside_relu = rectified or any(leaves_rectified(m, False) for m in layers[i + 1 : i + 3])
-        if isinstance(layer, nn.Linear) and beside_relu:
+        if isinstance(layer, nn.Linear) and is_beside_relu(layers, i, rectified):
             if (reason := _why_no_gain(layer)) is None:
                 return
             reasons.append(reason)

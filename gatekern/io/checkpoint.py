@@ -16,7 +16,7 @@ from ..distributed import tensors
 from ..fields import places
 from ..fields.encoding import Encoder
 from ..fields.kinds import Field
-from ..fields.layout import FieldLayout
+from ..fields.layout import FieldLayout, layouts_in
 from ..fields.places import KEY
 from ..nn import _edits
 from ..nn.masked_embedding import Gated
@@ -130,9 +130,8 @@ class Model(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         """Refuses a checkpoint for other fields or options before any of it is loaded."""
         saved = self._saved_config(state, prefix)
-        for name, module in self.named_modules(remove_duplicate=False):
-            if isinstance(module, FieldLayout):
-                module.accept(state, f"{prefix}{name}.", prefix + name[: name.rfind(".") + 1])
+        for name, layout in layouts_in(self):
+            layout.accept(state, f"{prefix}{name}.", prefix + name[: name.rfind(".") + 1])
         if saved:
             self._take_defaults(saved, refuse=True)
         super()._load_from_state_dict(state, prefix, *others)
@@ -153,7 +152,7 @@ class Model(nn.Module):
         set_training_settings(fill(model, state), training_settings(self))
         return model.to(next(self.parameters()).device)
 
-    def _answers(self) -> Tensor | None:
+    def _probe_outputs(self) -> Tensor | None:
         """The outputs of the user's own towers for fixed inputs, which `load` compares."""
         return None
 
@@ -241,12 +240,10 @@ class Model(nn.Module):
         state = {key: tensors.whole(t) for key, t in tensors_for(expected, model).items()}
         values = set_values_apart(state, model)
         for name, module in expected.named_modules():  # int16 holds JSON in half the bytes
-            if (
-                isinstance(module, Model | FieldLayout)
-                and (key := f"{name}.{KEY}".lstrip(".")) in state
-            ):
+            key = f"{name}.{KEY}".lstrip(".")
+            if isinstance(module, Model | FieldLayout) and key in state:
                 state[key] = state[key].short()
-        write(file, Contents(config, state, dtype, model._answers(), training, values), code)
+        write(file, Contents(config, state, dtype, model._probe_outputs(), training, values), code)
 
 
 def _are_fields(value: Any) -> bool:

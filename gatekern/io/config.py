@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..fields.kinds import FROM_DATA, Field
+from ..fields.kinds import FROM_DATA, Field, kind_of
 from ..nn import _edits
 
 FORMAT = 4
@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Field):
-        kind = next(kind for kind in FIELDS.values() if isinstance(value, kind))
+        kind = kind_of(value)
         names = [each.name for each in fields(kind) if each.name not in FROM_DATA]
         settings = {name: plain(getattr(value, name)) for name in names}
         return {"field": kind.__name__, "settings": settings}

@@ -20,7 +20,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ..fields.layout import FieldLayout
+from ..fields.layout import layouts_in
 from ..fields.places import KEY, decode_fields, encode_json
 from ..fields.values import Vocabulary
 from ..runtime.checks import Device
@@ -60,8 +60,8 @@ def set_values_apart(state: dict[str, Any], model: nn.Module) -> dict[str, Tenso
     """Takes the raw values out of the layouts' descriptions in `state`, and returns them as JSON
     in UTF-8. The key of those of field 3 ends in "layout._extra_state.values.3"."""
     texts, values = dict[Vocabulary, Tensor](), {}
-    for name, layout in model.named_modules(remove_duplicate=False):
-        if isinstance(layout, FieldLayout) and (key := f"{name}.{KEY}") in state:
+    for name, layout in layouts_in(model):
+        if (key := f"{name}.{KEY}") in state:
             entries = [dict(entry) for entry in layout.description]
             for i, entry in enumerate(entries):
                 if raw := entry.pop("values", None):
@@ -241,7 +241,7 @@ def _probes_differ(model: Any, expected: Tensor | None) -> bool:
     if expected is None or next(model.parameters()).is_meta:
         return False
     precise = all(p.is_cpu and p.element_size() >= 4 for p in model.parameters())
-    got, tolerance = model._answers(), 1e-3 if precise else 5e-2
+    got, tolerance = model._probe_outputs(), 1e-3 if precise else 5e-2
     return got is None or not (got - expected).norm() <= tolerance * expected.norm()
 
 

@@ -1,14 +1,18 @@
 """The one reader of what earlier releases stored. It runs only while something is loaded.
 
 `upgrade` and `add_selection` give today's keys to a `state_dict` of format 1 or 2, which record no
-options. `read` opens what `torch.save` wrote: a compact model's file, or a pickled ranker or
-compact model.
+options. `fbgemm_states` and `unpad_sums` convert a sharded optimizer's state of release 0.2.0.
+`read` opens what `torch.save` wrote: a compact model's file, or a pickled ranker or compact model.
+
+`nn.SENet` alone reads its older default itself, because it lies below this file and must load in a
+user's own model too.
 """
 
 import io
 import sys
+import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import combinations, pairwise, product
 from typing import Any, Self
@@ -18,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from ..distributed import tensors
-from ..fields.layout import FieldLayout
+from ..fields.layout import FieldLayout, layouts_in
 from ..fields.places import KEY, decode_json, encode_json
 from ..fields.values import Vocabulary
 from ..nn import _edits
@@ -67,8 +71,8 @@ def upgrade(state: State, prefix: str, model: Any, own: Config) -> Config | None
     """
     if any(key.startswith(prefix) and _is_config(key, t) for key, t in state.items()):
         return None
-    for name, layout in model.named_modules(remove_duplicate=False):
-        if isinstance(layout, FieldLayout) and f"{prefix}{name}.bounds" in state:
+    for name, layout in (layouts := layouts_in(model)):
+        if f"{prefix}{name}.bounds" in state:
             _name_fields(state, f"{prefix}{name}.", layout)
     known, extra = dict[str, Any](), state.pop(prefix + KEY, None)
     if own.model == "MultiFS" and extra is not None:
@@ -85,8 +89,7 @@ def upgrade(state: State, prefix: str, model: Any, own: Config) -> Config | None
         if not keys or (option == "senet_activation" and f"{holder}.{KEY}" in state):
             del defaults[option]
     changed = [name for name, value in defaults.items() if own.arguments.get(name, value) != value]
-    has_fields = any(isinstance(module, FieldLayout) for module in model.modules())
-    if changed and has_fields and not any(key.endswith("layout." + KEY) for key in state):
+    if changed and layouts and not any(key.endswith("layout." + KEY) for key in state):
         warn_of_default(changed[0], defaults[changed[0]])
     return Config(own.model, defaults | known, list(known), format=2)
 
@@ -186,6 +189,29 @@ def _unseen(logits: Tensor, init_logit: float) -> Tensor:
     return found
 
 
+def fbgemm_states(states: Mapping[Any, State]) -> list[State]:
+    """Those of an optimizer's states which show that release 0.2.0, which ran FBGEMM, saved them.
+
+    A dense parameter has no "row_sum": that release wrote the int 0 there, and this one writes 0.0.
+    The mark cannot have a key of its own, as `torch.distributed.checkpoint` would then refuse
+    every older folder.
+    """
+    return [state for state in states.values() if type(state.get("row_sum")) is int]
+
+
+def unpad_sums(row_sum: Tensor | None, width: int) -> None:
+    """Converts a sharded table's sums from such a state, in place. FBGEMM pads a row to a multiple
+    of 4, so for D = 6 it held sum(g²) / 8 where `RowwiseAdagrad` holds sum(g²) / 6."""
+    if row_sum is not None and (padding := -width % 4):
+        warnings.warn(
+            "gatekern: this optimizer state is from release 0.2.0, and is read as a sharded "
+            "optimizer's. If it is an unsharded one's, load it into an unsharded optimizer, "
+            "and give that one's state_dict() to load_state_dict",
+            stacklevel=2,
+        )
+        tensors.local(row_sum).mul_((width + padding) / width)
+
+
 _COMPACT = "gatekern_compact_multifs"  # the key of a compact file's version
 _DIRECTORY = 0x10  # the zip attribute for which torch.load leaves a member's tensor unfilled
 _TOWER = "tower", "hidden_dims", "dropout", "activation", "batch_norm"
@@ -217,7 +243,7 @@ def _allowed(paths: list[str]) -> list[Any]:
     kinds = [*FIELDS.values(), Vocabulary, *(kind for base in bases for kind in _family(base))]
     # The classes that `patch` makes are in our package too, and keep their originals' names. So a
     # patched DeepCTR-Torch `DNN` would be taken for MultiFS's tower of that name.
-    kinds = [k for k in kinds if not hasattr(k, "_unpatched")]
+    kinds = [k for k in kinds if not k.__module__.startswith("gatekern.integrations.")]
     ours = {k.__name__: k for k in kinds if k.__module__.startswith("gatekern.")}
     theirs = [k for k in kinds if f"{k.__module__}.".startswith(("torch.nn.", "torch.ao.nn."))]
     allowed: list[Any] = [*theirs, torch.ScriptObject]
@@ -355,9 +381,8 @@ def _ranker(old: Any) -> Any:
         else:
             bilinear[:, lefts if kind == "each" else numbers] = matrices
     halves = dense.flatten(1, 2).mT.contiguous()
-    state = {f"bilinear.{i}": bilinear[i] for i in (0, 1)} | {
-        f"dense.{i}": halves[i] for i in (0, 1)
-    }
+    state = {f"bilinear.{i}": bilinear[i] for i in (0, 1)}
+    state |= {f"dense.{i}": halves[i] for i in (0, 1)}
     model.load_state_dict(state | {"bias": old.bias}, strict=False, assign=True)
     for name in ("embedding", "senet", "linear", "head"):
         setattr(model, name, _rebuilt(getattr(old, name)))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..nn._edits import in_eval_mode
 from ..ops.common import compute_type
 
 Batch = TypeVar("Batch")
@@ -42,8 +43,7 @@ def activation_shift(
         >>> gatekern.activation_shift(model, torch.randn(32, 3), model[1], without_first).shape
         torch.Size([8])
     """
-    modes = {module: module.training for module in model.modules()}
-    if layer not in modes:
+    if layer not in model.modules():
         raise ValueError(f"layer must be one of the model's modules; got {type(layer).__name__}")
     seen: list[Tensor] = []
 
@@ -60,11 +60,6 @@ def activation_shift(
             raise ValueError("layer must run on at least one sample when the model does")
         return torch.cat(seen).mean(0)
 
-    with layer.register_forward_hook(record):
-        try:
-            model.eval()
-            before = mean_activation(batch)
-            return mean_activation(mask(batch)) - before
-        finally:
-            for module, training in modes.items():
-                module.training = training
+    with layer.register_forward_hook(record), in_eval_mode(model):
+        before = mean_activation(batch)
+        return mean_activation(mask(batch)) - before

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import tensors
+from ..fields.kinds import not_a_field
 from ..fields.layout import FieldLayout
 from ..fields.places import Place, names_of
 from ..io import older
@@ -42,8 +43,7 @@ class FieldModel(Model):
         every = [(p, holder) for layout, holder in self._holders() for p in layout.places]
         found = [(p, holder) for p, holder in every if p.name == name]
         if not found:
-            names = ", ".join(p.name for p, _ in every)
-            raise ValueError(f"{name!r} is not one of the fields: {names}")
+            raise not_a_field(name, [p.name for p, _ in every])
         if len(found) > 1:
             raise ValueError(
                 f"field {name!r} is in both towers: call this method on user_tower.embedding or "

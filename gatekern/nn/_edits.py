@@ -4,7 +4,8 @@ A fused op reads an inner layer's weights and never calls it, so it must know wh
 such an edit. Saving, snapshots and rankers must also find the tensors behind an edited weight.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -67,6 +68,18 @@ def as_input_of(linear: nn.Module, t: Tensor) -> Tensor:
     """
     dtypes = [p.dtype for p in linear.parameters() if p.is_floating_point()]
     return t.to(dtypes[0] if dtypes else torch.float32)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer has its own mode again, as a user may keep a BatchNorm in eval mode."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 # torch.nn.utils.prune replaces a tensor `name` by `name_orig` and `name_mask`.

@@ -16,7 +16,7 @@ from ..ops.dense_layer import routes
 from ..ops.distinct_pairs import number_ids, pairs_by_ids
 from ..ops.squeeze_excite import Excitation
 from ..runtime import tracing
-from ..runtime.selection import forced_backend
+from ..runtime.selection import allows_cpu_kernels
 from ._edits import is_plain
 
 
@@ -64,11 +64,6 @@ def may_skip(rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
     return blas.cost_in(cast or dtype) > 0
 
 
-def _can_number(ids: Tensor | None) -> bool:
-    """Only the CPU's kernels number ids."""
-    return ids is not None and (forced_backend() or "cpu").startswith("cpu")
-
-
 def worth_fusing(x: Tensor, weight: Tensor) -> bool:
     """Whether `x @ weight.T` should be a `dense_layer`. F.linear is left to refuse bad input."""
     if not (isinstance(x, Tensor) and x.is_cpu and x.layout == torch.strided) or x.is_nested:
@@ -93,12 +88,11 @@ def fused(x: Tensor | Embedded, weight: Tensor, bias: Tensor | None, **options: 
 
     If x has an id for every field, its repeats are numbered from those, once for both passes.
     """
-    if isinstance(x, Embedded) and x.scales is None and _can_number(x.ids):
+    if isinstance(x, Embedded) and x.ids is not None and x.scales is None and allows_cpu_kernels():
         blocks, rest = divmod(x.vectors.shape[2], routes.BLOCK)
-        if rest == 0 and x.ids is not None:
-            options |= number_ids(
-                x.ids if blocks == 1 else x.ids.repeat_interleave(blocks, 1)
-            )._asdict()
+        if rest == 0:  # otherwise a block may span two fields, and the kernel compares its values
+            ids = x.ids if blocks == 1 else x.ids.repeat_interleave(blocks, 1)
+            options |= number_ids(ids)._asdict()
     x = flat(x)
     out = dense_layer.run(
         dense_layer.DenseLayer(x=x.flatten(0, -2), weight=weight, bias=bias, **options)
@@ -139,7 +133,7 @@ def pair_layer(
     if (
         x.ids is not None
         and known
-        and _can_number(x.ids)
+        and allows_cpu_kernels()
         and may_skip(fields.shape[0], raw.dense, fields.dtype)
     ):
         numbering = number_ids(x.ids, fields.shape[2], raw.dense.shape[0])

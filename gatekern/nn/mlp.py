@@ -13,6 +13,7 @@ from torch.jit import is_scripting  # type: ignore[attr-defined, unused-ignore]
 
 from ..distributed import tensors
 from ..ops.batch_norm import batch_norm
+from ..ops.blas import SAMPLES_PER_PRODUCT
 from ..ops.common import compute_type
 from ..runtime import checks, tracing
 from ..runtime.checks import Factory
@@ -31,6 +32,12 @@ def leaves_rectified(module: Any, rectified: bool) -> bool:
     return is_plain(module, nn.ReLU) or (rectified and is_plain(module, nn.Dropout, nn.Identity))
 
 
+def is_beside_relu(modules: Sequence[Any], i: int, rectified: bool) -> bool:
+    """Whether module i meets a ReLU's zeros: in its input if that is `rectified`, or in its
+    gradient if a ReLU follows it, with at most one module between, such as a BatchNorm."""
+    return rectified or any(leaves_rectified(m, False) for m in modules[i + 1 : i + 3])
+
+
 def run_layers(modules: Sequence[Any], x: Any, rectified: bool = False) -> Tensor:
     """Applies the modules in turn to a tensor or an `Embedded`.
 
@@ -39,13 +46,10 @@ def run_layers(modules: Sequence[Any], x: Any, rectified: bool = False) -> Tenso
     """
     done = False  # whether the Linear before this module has done its work
     for i, module in enumerate(modules):
-        following = modules[i + 1 : i + 3]
         if done:
             done = False
-        elif fuses(module, flat(x)) and (
-            rectified or any(leaves_rectified(m, False) for m in following)
-        ):
-            done = bool(following) and is_plain(following[0], nn.ReLU)
+        elif fuses(module, flat(x)) and is_beside_relu(modules, i, rectified):
+            done = i + 1 < len(modules) and is_plain(modules[i + 1], nn.ReLU)
             x, rectified = through(module, x, done, rectified), done
         else:
             x, rectified = module(flat(x)), leaves_rectified(module, rectified)
@@ -120,9 +124,6 @@ class BatchNorm(nn.BatchNorm1d):
         return _normalise_any_rows(self, x, counted)
 
 
-_LONGEST_SUM = 8192  # rows, over which a running float32 sum stays within 1e-4
-
-
 def _drifts(x: Tensor) -> bool:
     """Whether to replace PyTorch's CPU BatchNorm, whose long float32 sums drift, by ours.
 
@@ -155,7 +156,8 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
             out, (mean, variance) = batch_norm(x, norm.weight, norm.bias, norm.eps)
             _track(norm, mean, variance * (x.shape[0] / (x.shape[0] - 1)), True)
             return out
-        if torch.is_grad_enabled() and tracing.mode() == "eager" and x.shape[0] > _LONGEST_SUM:
+        learns = torch.is_grad_enabled() and tracing.mode() == "eager"
+        if learns and x.shape[0] > SAMPLES_PER_PRODUCT:
             return _normalise_any_rows(norm, x)  # the gradients of weight and bias are sums too
     if enough or not norm.training:
         return nn.BatchNorm1d.forward(norm, x)

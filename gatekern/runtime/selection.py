@@ -169,3 +169,8 @@ def use_backend(name: str) -> Iterator[None]:
 
 def forced_backend() -> str | None:
     return _forced.name
+
+
+def allows_cpu_kernels() -> bool:
+    """Whether a route that only the CPU's kernels have may be taken, as no other is forced."""
+    return (_forced.name or "cpu").startswith("cpu")

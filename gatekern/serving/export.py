@@ -1,6 +1,7 @@
 """Exported programs that take their fields by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..fields.encoding import keyword
-from ..fields.layout import FieldLayout
+from ..fields.layout import layouts_in
 from ..fields.places import Place
-from .ranker import for_example
+from ..nn._edits import in_eval_mode
+from .ranker import names_of_fields
 
 
 def _filled(t: Tensor, place: Place | None) -> Tensor:
@@ -23,8 +25,7 @@ def _filled(t: Tensor, place: Place | None) -> Tensor:
 
 def _by_name(model: nn.Module, names: Sequence[str], others: Sequence[str]) -> nn.Module:
     """The model, as a module that takes each of `names` under its keyword."""
-    layouts = [module for module in model.modules() if isinstance(module, FieldLayout)]
-    places = {place.name: place for layout in layouts for place in layout.places}
+    places = {place.name: place for _, layout in layouts_in(model) for place in layout.places}
 
     class ByName(nn.Module):
         def forward(self, **given: Tensor) -> Tensor:
@@ -48,6 +49,19 @@ def _taking_names(make_module: Any, *args: Any, **kwargs: Any) -> nn.Module:
     module = make_module(*args, **kwargs)
     module.register_forward_pre_hook(_to_keywords, prepend=True, with_kwargs=True)
     return module
+
+
+def _for_example(model: Any, example: Mapping[str, Tensor], others: Iterable[Tensor]) -> nn.Module:
+    """What `export` traces: if `example` is a request, the model's ranker, and otherwise the model.
+
+    A request has some fields of one row, and one row in each of `others`, such as `scenario`.
+    """
+    if not hasattr(model, "ranker") or any(len(t) != 1 for t in others):
+        return model
+    if request := [name for name in names_of_fields(model) if len(example.get(name, ())) == 1]:
+        with suppress(RuntimeError):  # FiBiNET has an edit that only the whole model keeps
+            return model.ranker(request)
+    return model
 
 
 def export(
@@ -96,15 +110,10 @@ def export(
     for t in named.values():
         rows = torch.export.Dim.DYNAMIC if len(t) > 1 else torch.export.Dim.STATIC
         shapes[t] = [rows, *[torch.export.Dim.AUTO] * (t.dim() - 1)]
-    model = for_example(model, example, others.values())
-    modes = {module: module.training for module in model.modules()}
-    try:
-        wrapped = _by_name(model, list(named), list(others)).eval()
-        given = {keyword(name): t for name, t in named.items()}
+    wrapped = _by_name(_for_example(model, example, others.values()), list(named), list(others))
+    given = {keyword(name): t for name, t in named.items()}
+    with in_eval_mode(wrapped):
         program = torch.export.export(wrapped, (), given, dynamic_shapes=shapes)
-    finally:
-        for module, training in modes.items():
-            module.training = training
     if given.keys() != named.keys():
         vars(program)["module"] = partial(_taking_names, program.module)
     return program

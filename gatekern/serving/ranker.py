@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..fields.kinds import not_a_field
 from ..fields.layout import FieldLayout, Inputs
 from ..fields.lookup import constants
 from ..io.checkpoint import Model
@@ -101,9 +102,8 @@ def _replace_inference_tensors(dicts: Iterable[dict[Any, Any]]) -> None:
 
 def _may_be_stock(module: nn.Module) -> bool:
     """No other module's settings matter to the engine, and they may change in every call."""
-    return type(module).__module__.startswith(("torch.nn.", "gatekern.")) and _edits.is_plain(
-        module
-    )
+    is_known = type(module).__module__.startswith(("torch.nn.", "gatekern."))
+    return is_known and _edits.is_plain(module)
 
 
 def _is_finite_float32(t: Tensor) -> bool:
@@ -119,7 +119,7 @@ def _cpu_backend() -> CpuBackend | None:
         return None
     if (forced := selection.forced_backend()) is None:
         return selection.DEFAULT_CPU
-    backend = selection.load(forced) if forced.startswith("cpu") else None
+    backend = selection.load(forced) if selection.allows_cpu_kernels() else None
     return backend if isinstance(backend, CpuBackend) else None
 
 
@@ -136,8 +136,7 @@ def _indices(chosen: Iterable[Any], names: Sequence[Any]) -> list[int]:
     indices = []
     for name in chosen:
         if name not in names:
-            known = ", ".join(map(str, names))
-            raise ValueError(f"request field {name!r} is not one of the fields: {known}")
+            raise ValueError(f"request field {not_a_field(name, names)}")
         if (index := names.index(name)) in indices:
             raise ValueError(f"request_fields has {name!r} more than once")
         indices.append(index)
@@ -282,8 +281,8 @@ class ModelRanker(Ranker):
     def _current_code(self) -> dict[str, Any]:
         return self.model._current_code()
 
-    def _answers(self) -> Tensor | None:
-        return self.model._answers()
+    def _probe_outputs(self) -> Tensor | None:
+        return self.model._probe_outputs()
 
     def _first_layer(self, linear: Any, x: Tensor) -> Tensor:
         """`linear(x.flatten(1))` for `x [N, F, D]`, which multiplies the request's fields once."""
@@ -324,16 +323,3 @@ def with_ranker(kind: Class) -> Class:
 
     register(_name(kind.__name__), build)
     return kind
-
-
-def for_example(model: Any, example: Mapping[str, Tensor], others: Iterable[Tensor]) -> nn.Module:
-    """What `export` traces: if `example` is a request, the model's ranker, and otherwise the model.
-
-    A request has some fields of one row, and one row in each of `others`, such as `scenario`.
-    """
-    if not hasattr(model, "ranker") or any(len(t) != 1 for t in others):
-        return model
-    if request := [name for name in names_of_fields(model) if len(example.get(name, ())) == 1]:
-        with suppress(RuntimeError):  # FiBiNET has an edit that only the whole model keeps
-            return model.ranker(request)
-    return model

@@ -514,6 +514,13 @@ def test_encode_follows_a_checkpoint_that_is_loaded_later():
     assert model.encode({"x": 1})["x"] == 0
 
 
+def test_a_subclass_of_a_field_has_the_kind_of_its_base_in_the_rules():
+    class City(Categorical):
+        pass
+
+    assert encoding_rules([City("city", 2)])["city"]["kind"] == "Categorical"
+
+
 def test_a_server_without_gatekern_encodes_alike():
     frame = with_lists() | {"time": TIMES + TIMES[:20], "flag": [True, False] * 30}
     frame |= {"n": list(range(60)), "hashed": ["a"] * 60, "item": [1] * 60}

@@ -137,7 +137,7 @@ def test_a_first_layer_finds_its_repeats_from_the_ids_and_hashes_no_vector(
     monkeypatch, kind, width
 ):
     prefer("repeats", monkeypatch)
-    monkeypatch.setattr(routes, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(routes, "FEWEST_ROWS", 1)
     if kind == "MultiFS":
         model, draw = (
             MultiFS(FIELDS, width, 2, hidden_dims=HIDDEN, batch_norm=True),

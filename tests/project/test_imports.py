@@ -80,6 +80,23 @@ def test_a_planted_import_is_found(source, expected):
     assert upward(source, "gatekern.kernels", "kernels") == expected
 
 
+@pytest.mark.parametrize(
+    ("spelling", "home"),
+    [
+        (r"is_(dynamo_)?compiling\b|is_current_stream_capturing", "runtime/tracing.py"),
+        (r"statically_known_true", "runtime/tracing.py"),
+        (r'"DTensor"|isinstance\(\w+, DTensor|full_tensor', "distributed/tensors.py"),
+        (r"accumulate=True|scatter_add", "ops/common.py"),
+        (r"deepcopy\(", "io/config.py"),
+    ],
+)
+def test_a_question_is_answered_in_one_file(spelling, home):
+    """docs/architecture.md names the function to call in place of each of these."""
+    package = ROOT / "gatekern"
+    found = [path for path in package.rglob("*.py") if re.search(spelling, path.read_text())]
+    assert found == [package / home]
+
+
 def test_no_test_file_is_imported():
     """What two of them share goes in tests/helpers. Scripts in strings count too."""
     statement = re.compile(r"\b(?:from|import) (?:[\w.]+, )*(?:\w*\.)*(test_\w+)")

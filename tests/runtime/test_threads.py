@@ -4,6 +4,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from support import assert_accurate, assert_identical
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gatekern
 from gatekern._diagnostics.accuracy import evaluate
+from gatekern.ops.common import add_at
 from gatekern.ops.gate_multiply import GateMultiply, op
 from gatekern.runtime import selection
 from gatekern.runtime.selection import forced_backend
@@ -55,6 +57,14 @@ def test_calls_from_several_threads(name):
     with ThreadPoolExecutor(4) as pool:
         for case, evaluated in zip(cases * 3, pool.map(evaluate, cases * 3), strict=True):
             assert_accurate(case, *evaluated)
+
+
+@pytest.mark.parametrize("_threads", [4], indirect=True)
+@pytest.mark.parametrize("row", [(), (4,)])
+def test_rows_are_added_in_the_order_of_the_batch(row):
+    index, terms = torch.randint(50, (200_000,)), torch.rand(200_000, *row)
+    np.add.at(in_order := np.zeros((50, *row), np.float32), index.numpy(), terms.numpy())
+    assert add_at(torch.zeros(50, *row), index, terms).tolist() == in_order.tolist()
 
 
 def test_kernels_release_the_gil():

@@ -22,7 +22,7 @@ from ...serving.writer import Table
 from ..field_model import FieldModel, Ids
 from .ranker import MultiFSRanker
 from .routing import Route, pads, route_batch, run_towers, with_scenario
-from .towers import TowerFactory, answers, build_towers, run_tower
+from .towers import TowerFactory, build_towers, probe_outputs, run_tower
 
 _LEVELS = 127
 _CHUNK = 1 << 16  # ids in one lookup
@@ -298,9 +298,8 @@ class CompactMultiFS(FieldModel):
 
     warm_start = set_rows
 
-    def _answers(self) -> Tensor | None:
-        like = (self.weight if self.scale is None else self.scale).new_empty(
-            0, self.weight.shape[1]
-        )
+    def _probe_outputs(self) -> Tensor | None:
+        floats = self.weight if self.scale is None else self.scale
+        like = floats.new_empty(0, self.weight.shape[1])
         own = "tower" in self._built_from.code
-        return answers(self.towers, len(self.layout.fields), like) if own else None
+        return probe_outputs(self.towers, len(self.layout.fields), like) if own else None

@@ -34,7 +34,7 @@ from .compact import CompactMultiFS, kept_rows, pack
 from .ranker import MultiFSRanker
 from .routing import pads, route_batch, run_towers
 from .selection import Ids, Selection
-from .towers import TowerFactory, answers, build_towers, normalises, tower_axes
+from .towers import TowerFactory, build_towers, normalises, probe_outputs, tower_axes
 
 _WEIGHTS = "shared_loss", "shared_l1", "own_l1", "orthogonality"
 
@@ -296,9 +296,11 @@ class MultiFS(FieldModel):
         config.arguments["hidden_dims"] = []  # the user's own towers do not read them
         return replace(config, named=[name for name in config.named if name != "hidden_dims"])
 
-    def _answers(self) -> Tensor | None:
+    def _probe_outputs(self) -> Tensor | None:
         own = "tower" in self._built_from.code
-        return answers(self.towers, len(self.layout.fields), self._table.weight) if own else None
+        return (
+            probe_outputs(self.towers, len(self.layout.fields), self._table.weight) if own else None
+        )
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         with self._snapshot.at_full_size(self._weights()):

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ...fields.layout import Inputs
-from ...nn._edits import is_plain
 from ...nn.linear import Embedded
-from ...nn.mlp import MLP
 from ...runtime import checks, tracing
 from ...serving.engine import Slot
 from ...serving.ranker import ModelRanker, check_request
 from ...serving.writer import Unsupported, Writer, joined, stock
-from .towers import DCN, DNN, DeepFM, run_tower
+from .towers import DCN, DNN, DeepFM, is_built_in, run_tower
 
 
 @tracing.leaf
@@ -74,12 +72,10 @@ class MultiFSRanker(ModelRanker):
         return torch.cat([self._run_tower(tower, x) for tower, x in parts])
 
     def _run_tower(self, tower: Any, x: Embedded) -> Tensor:
-        stacked = is_plain(tower, DNN, DeepFM, DCN) and is_plain(tower.hidden, MLP)
-        if not (stacked and isinstance(x, Embedded)):  # under torch.fx, x is a proxy
+        if not (isinstance(x, Embedded) and is_built_in(tower)):  # under torch.fx, x is a proxy
             return run_tower(tower, x)
-        return tower.beside(x.vectors, tower.output(self._stack(tower.hidden, x.vectors))).squeeze(
-            1
-        )
+        logits = tower.output(self._stack(tower.hidden, x.vectors))
+        return tower.beside(x.vectors, logits).squeeze(1)
 
     def _scenarios(self) -> Iterable[int | None]:
         own = getattr(self.model, "scenario", None)
@@ -94,14 +90,11 @@ class MultiFSRanker(ModelRanker):
         x = w.fields(model.layout.places, width, {0: table}, {})
         logits = w.layers(x, [tower.hidden, tower.output])
         if isinstance(tower, DeepFM):
-            return w.pointwise(
-                w.pointwise(logits, plus=w.layers(x, [tower.linear])), plus=_write_fm(w, x)
-            )
-        return (
-            w.pointwise(logits, plus=_write_cross(w, tower, x))
-            if isinstance(tower, DCN)
-            else logits
-        )
+            logits = w.pointwise(logits, plus=w.layers(x, [tower.linear]))
+            return w.pointwise(logits, plus=_write_fm(w, x))
+        if isinstance(tower, DCN):
+            return w.pointwise(logits, plus=_write_cross(w, tower, x))
+        return logits
 
 
 def _write_fm(w: Writer, x: Sequence[Slot]) -> Slot:

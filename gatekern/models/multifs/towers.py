@@ -108,7 +108,7 @@ def tower_axes(towers: nn.ModuleList) -> warm_start.Axes:
 
 
 @torch.no_grad()
-def answers(towers: nn.ModuleList, fields: int, like: Tensor) -> Tensor | None:
+def probe_outputs(towers: nn.ModuleList, fields: int, like: Tensor) -> Tensor | None:
     """The towers' logits for four fixed samples, or None if those are random even in eval mode.
 
     A file stores them, to check that the user's own towers are built again as they were saved.
@@ -146,13 +146,14 @@ def run_among(tower: nn.Module, x: Tensor, counted: Tensor) -> Tensor:
     return _flat(tower.beside(x, tower.output(_among(tower.hidden, x.flatten(1), counted))))
 
 
+def is_built_in(tower: Any) -> bool:
+    """Whether it is one of ours with no edit, so that a caller may run its layers one by one."""
+    return is_plain(tower, DNN, DeepFM, DCN) and is_plain(tower.hidden, MLP)
+
+
 def run_tower(tower: Any, x: Embedded) -> Tensor:
     """A tower's logits, `[B]`. A built-in one's first layer uses what the lookup learnt."""
-    if (
-        isinstance(x, Embedded)
-        and is_plain(tower, DNN, DeepFM, DCN)
-        and is_plain(tower.hidden, MLP)
-    ):
+    if isinstance(x, Embedded) and is_built_in(tower):
         logits = through(tower.output, run_layers(list(tower.hidden), x))
         return _flat(tower.beside(x.vectors, logits))
     return _flat(tower(x.vectors))  # under torch.fx, x is a proxy

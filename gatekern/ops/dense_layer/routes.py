@@ -20,7 +20,7 @@ from ..sums import ceil_div
 SMALLEST = 10**8  # multiply-adds. In a smaller product, looking for zeros costs more than it saves.
 # A layer with one output gains sooner: it looks for no zeros, and BLAS would use only one thread.
 _SMALLEST_OF_ONE_UNIT = 1 << 18
-_FEWEST_ROWS, NARROWEST = 256, 96
+FEWEST_ROWS, NARROWEST = 256, 96
 BLOCK = 16  # columns of x whose rows are compared together, as in dense_routes.h
 
 # The routine for each bit of `DenseFactors.ran`. The first three write forward's result or dx, and
@@ -167,7 +167,7 @@ class DenseGradients(NamedTuple):
 
 def is_large(rows: int, weight: Tensor) -> bool:
     smallest = _SMALLEST_OF_ONE_UNIT if weight.shape[0] == 1 else SMALLEST
-    return rows >= _FEWEST_ROWS and rows * weight.numel() >= smallest
+    return rows >= FEWEST_ROWS and rows * weight.numel() >= smallest
 
 
 def _route_factors(dtype: torch.dtype) -> RouteFactors:
