@@ -149,8 +149,11 @@ class Adapter(ABC):
         return self._original("join_hook", **options)
 
     def _match_all_reduce_for_bwd_pass(self) -> None:
-        """A rank that has joined sends zeros like its buckets. A sparse bucket has no tensor until
-        a backward pass, and again after DDP has reordered the buckets for the second one."""
+        """Runs DDP's own method, and explains its failure with a sparse table.
+
+        A rank that has joined sends zeros like its buckets. A sparse bucket has no tensor until a
+        backward pass, and again after DDP has reordered the buckets for the second one.
+        """
         try:
             self._original("_match_all_reduce_for_bwd_pass")
         except RuntimeError as error:

@@ -175,7 +175,9 @@ class _TablesAdapter(private.Adapter):
         return future
 
     def after_forward(self, output: Any) -> None:
-        """Shares at every step that allows it, as a checkpoint may come from one rank alone."""
+        """Shares MultiFS's counts at every step that allows it, as a checkpoint may come from one
+        rank alone.
+        """
         if not torch.is_grad_enabled():  # one rank may evaluate alone
             return
         for holder in filter(_counts_ids_alone, self.holders):
@@ -239,7 +241,10 @@ def _counts_ids_alone(holder: Any) -> bool:
 
 
 def _share_seen(holder: Any, groups: Sequence[Any]) -> None:
-    """Each rank has added 0 or 1 to the same counts, so the maximum counts the step once."""
+    """Gives every rank the same counts in `seen`.
+
+    Each rank has added 0 or 1 to the same counts, so the maximum counts the step once.
+    """
     for group in groups:
         dist.all_reduce(holder.seen.beside(holder.temperature), dist.ReduceOp.MAX, group)
 
@@ -261,7 +266,10 @@ def share_pending(holder: Any) -> None:
 
 
 def average_effects(sums: Tensor, groups: Sequence[Any]) -> None:
-    """Each rank has added its batch's means to the same sums, so their mean is one process's."""
+    """Averages MultiFS's measured effects over the ranks, in place.
+
+    Each rank has added its batch's means to the same sums, so their mean is one process's.
+    """
     for group in groups:
         dist.all_reduce(sums.div_(dist.get_world_size(group)), group=group)
 
@@ -273,7 +281,10 @@ def fsdp_groups(holder: Any) -> Sequence[Any]:
 
 
 def share_seen_under_fsdp(holder: Any) -> None:
-    """Call it in forward, once the batch is counted. Under FSDP2 every rank runs each forward."""
+    """Shares MultiFS's counts among FSDP2's ranks.
+
+    Call it in forward, once the batch is counted. Under FSDP2 every rank runs each forward.
+    """
     if holder._mesh is not None and torch.is_grad_enabled() and _counts_ids_alone(holder):
         _share_seen(holder, fsdp_groups(holder))
 
@@ -282,7 +293,10 @@ _searched = WeakIdKeyDictionary()  # by table: how many FSDP2 modules lacked it,
 
 
 def _reduce_under_fsdp(table: Tensor) -> None:
-    """FSDP2 neither broadcasts nor reduces its `ignored_params`, so we do both for a table."""
+    """Broadcasts a sparse table once, and has its gradients averaged.
+
+    FSDP2 does neither for its `ignored_params`.
+    """
     modules = private.fully_sharded()
     if _searched.get(table, 0) in (None, len(modules)):
         return

@@ -53,7 +53,10 @@ class Sharded(DistributedDataParallel):
             setattr(self.module, name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to` rebuilds every DTensor, even if nothing changes, and would detach the tables."""
+        """Refuses a move or a cast, and skips one that changes nothing.
+
+        `to` rebuilds every DTensor in any case, which would detach the tables from the optimizer.
+        """
         if fn(probe := self.tables[0].shard.new_empty(0)) is not probe:
             raise RuntimeError("a sharded model cannot be moved or cast: do that before shard")
         return self
@@ -180,7 +183,9 @@ def _optimizer(model: Sharded, options: dict[str, Any]) -> Optimizer:
     lent: list[dict[str, Any]] = []  # the last `state_dict`, which holds the live sums
 
     def convert_if_filled() -> None:
-        """`dcp.load` may have filled the live sums, whether or not `load_state_dict` follows."""
+        """Converts the live sums if `dcp.load` has filled them, which it may do with no
+        `load_state_dict` afterwards.
+        """
         if not lent:
             return
         marked = older.fbgemm_states(lent.pop().get("state", {}))

@@ -40,7 +40,10 @@ def local(t: Any) -> Tensor:
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward with no backward leaves gathered copies in place, and writes to them are lost."""
+    """Drops the gathered copies of FSDP2's parameters.
+
+    A forward with no backward leaves those in place, and writes to them would be lost.
+    """
     if is_distributed():
         from torch.distributed.fsdp import FSDPModule
 

@@ -70,7 +70,9 @@ def is_category(column: Any) -> bool:
 
 
 def cells_of(column: Any) -> Cells:
-    """A single value is a column of one cell.
+    """A column of any library as a NumPy array or a list.
+
+    A single value is a column of one cell.
 
     Integers with a missing cell stay a list, as an array would round the long ones to floats.
     """

@@ -59,7 +59,11 @@ class _Ids:
         return ids
 
     def _in_another_unit(self, numbers: np.ndarray) -> bool:
-        """Times lie close together, so one in other units would quietly read an outer bucket."""
+        """Whether a column seems to hold times in another unit than in training, such as
+        milliseconds for seconds.
+
+        All of its cells would then read the first or the last bucket.
+        """
         edges: Any = self.edges
         if len(edges) < 2 or not 0 < edges[-1] < 2 * edges[0]:
             return False
@@ -89,7 +93,11 @@ class _Ids:
         return ids
 
     def _refuse_rounded(self, cells: Cells, found: list[Any]) -> None:
-        """Among amounts, a float beyond all of the field's values is only a large number."""
+        """Raises if a float is so large that it stands for several ids.
+
+        In a field with buckets, a float beyond all of the field's values is only a large amount,
+        and passes.
+        """
         known: Any = self.values
         for number in columns.rounded_ids(cells, found):
             if self.edges is None or abs(number) <= 1.001 * max(-known[0], known[-1]):
@@ -107,7 +115,10 @@ class _Ids:
         return np.where(ids < 0, self.field.num_values, ids)
 
     def _given_id(self, cell: object) -> int:
-        """A field with no values takes ids, and if it hashes, any other value too."""
+        """The id of a cell in a field with no values.
+
+        That is the cell itself, or in a hashed field the hash of any cell that is no int64.
+        """
         if (value := tidy(cell)) is None:
             if self.field.unknown == "raise":
                 raise self._no_row_for(cell)
@@ -129,7 +140,9 @@ class _Ids:
         )
 
     def _warn_if_all_unknown(self, ids: np.ndarray, cells: Cells) -> None:
-        """`infer_fields` leaves `unknown_rate` above 0 only if nearly all of its cells were known.
+        """Warns if no cell of a column has a row of its own, as after a change of format.
+
+        `infer_fields` leaves `unknown_rate` above 0 only if nearly all of its cells were known.
         Other fields may well have a batch of missing cells, or of numbers with no row of their own.
         """
         field, usually_known = self.field, self.field.unknown_rate > 0
@@ -204,7 +217,10 @@ def _finite(numbers: np.ndarray, missing: float) -> np.ndarray:
 
 
 def _needs_float64(field: Numeric) -> bool:
-    """float32 would blur numbers that lie close together and far from 0, such as times."""
+    """Whether a field's input must be float64.
+
+    float32 would blur numbers that lie close together and far from 0, such as times.
+    """
     return abs(field.center) > 1000 * field.scale
 
 

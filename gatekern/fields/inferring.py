@@ -201,7 +201,11 @@ def _evident_kind(column: Any, cells: Cells, first: object) -> type | None:
 
 
 def _separator(cells: Iterable[Any], are_lists: bool) -> str | None:
-    """A bar in a tenth of the distinct texts, or commas that no number has, as in "4,17,23"."""
+    """The mark at which a column's texts are lists, or None.
+
+    It is a bar if a tenth of the distinct texts have one, or a comma if no number has such commas,
+    as in "4,17,23".
+    """
     texts = [cell for cell in cells if isinstance(cell, str) and cell]
     bars, commas = (sum(mark in text for text in texts) for mark in "|,")
     if are_lists:
@@ -334,7 +338,10 @@ def _numeric(name: str, tally: _Tally) -> Numeric:
 
 
 def _max_length(lengths: Counter[int]) -> int:
-    """Long enough for 99 lists of 100, so that a few long ones do not pad all of the others."""
+    """The `max_length` for lists with these counts by length.
+
+    It holds 99% of them whole, so that a few long ones do not pad all of the others.
+    """
     sizes = np.array(sorted(lengths) or [0])
     running = np.cumsum([lengths[size] for size in sizes.tolist()])
     return max(LEAST_MAX_LENGTH, int(sizes[running.searchsorted(0.99 * running[-1])]))

@@ -106,7 +106,11 @@ class _SmallIndex(dict[Any, int]):
 
 
 def _hash(key: Any) -> int:
-    """Python hashes a string's bytes in memory, and those of "ab" are those of "\\u6261"."""
+    """A key's 64-bit hash, taken over UTF-8 for text.
+
+    Python's own hashes a string's bytes in memory, which are the same for "ab" and for the one
+    character U+6261.
+    """
     return hash(key.encode(errors="surrogatepass") if isinstance(key, str) else key)
 
 

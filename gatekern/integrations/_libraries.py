@@ -305,7 +305,10 @@ class DeepCTR(Library):
 
 
 class FuxiCTR(Library):
-    """Its model zoo is copied into each project, so the parts are found by their classes."""
+    """Reads FuxiCTR's FiBiNET.
+
+    Its model zoo is copied into each project, so the parts are found by their classes.
+    """
 
     def _parts(self, model: Any) -> Parts:
         kinds = "SqueezeExcitation", "MLP_Block", "FeatureEmbedding", "LogisticRegression"

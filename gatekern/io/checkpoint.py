@@ -79,7 +79,10 @@ class Model(nn.Module):
         return {name: value for name, value in self._code.items() if name in names} | held
 
     def _dtype(self) -> torch.dtype:
-        """That of the last parameter, because MultiFS's gates come first and stay float32."""
+        """The dtype that the model computes in.
+
+        It is read from the last parameter, because MultiFS's gates come first and stay float32.
+        """
         return [p.dtype for p in self.parameters() if p.is_floating_point()][-1]
 
     def get_extra_state(self) -> Tensor:
@@ -194,7 +197,10 @@ class Model(nn.Module):
         return self._encoder()(frame, only, like)
 
     def _encoder(self) -> Encoder:
-        """It is kept until a layout or its fields are replaced, as by loading a checkpoint."""
+        """The `Encoder` of the model's fields.
+
+        It is kept until a layout or its fields are replaced, as by loading a checkpoint.
+        """
         now = [m.fields for m in self.modules() if isinstance(m, FieldLayout)]
         then, encoder = _ENCODERS.get(self, ([], None))
         if encoder is None or list(map(id, now)) != list(map(id, then)):

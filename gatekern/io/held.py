@@ -36,7 +36,10 @@ class Held(nn.Module):
         return self
 
     def get_extra_state(self) -> Tensor:
-        """Integers are copied, as some averagers write into a `state_dict` and would round them."""
+        """The value, for a `state_dict`.
+
+        Integers are copied, as some averagers write into a `state_dict` and would round them.
+        """
         return self.value if self.value.is_floating_point() else self.value.clone()
 
     def set_extra_state(self, state: Tensor) -> None:

@@ -59,7 +59,10 @@ State = dict[str, Any]
 
 
 def _is_config(key: str, t: Any) -> bool:
-    """A config is padded to 1024. The only older extra state that long is a list of fields."""
+    """Whether an entry of a `state_dict` is a model's config, which formats 1 and 2 lack.
+
+    A config is padded to 1024. The only older extra state that long is a list of fields.
+    """
     extra = key.endswith(KEY) and not key.endswith("layout." + KEY)
     return extra and isinstance(t, Tensor) and t.numel() >= 1024
 

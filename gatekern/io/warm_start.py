@@ -79,7 +79,10 @@ SAME = Axis(0, lambda fields: [None])  # does not depend on the fields
 
 
 def pairs(fields: Sequence[Any]) -> list[Any]:
-    """A pair whose fields changed places is a new one, as its product is not symmetric."""
+    """The labels of a weight that has a part for each pair of fields.
+
+    A pair whose fields changed places is a new one, as its product is not symmetric.
+    """
     return list(combinations(fields, 2))
 
 

@@ -202,7 +202,7 @@ def reordered(t: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 def _gather(table: Tensor, rows: Tensor, sparse: bool) -> Tensor:
-    """`table[rows]`, spelled so that its gradient is accurate and quick."""
+    """`table[rows]`, by the PyTorch lookup whose gradient is the most accurate and quick."""
     if not sparse and table.is_cpu and tracing.mode() == "eager" and in_memory([table]):
         if table.element_size() < 4 and table.requires_grad and torch.is_grad_enabled():
             # A CPU would sum a row's gradient in half precision, where 256 + 1 is 256.

@@ -227,7 +227,11 @@ class FiBiNETPlus(FieldModel):
 
 
 class FiBiNETPlusRanker(ModelRanker):
-    """SENetPlus gates every field by the items', so only the norms and the dots are shared."""
+    """FiBiNET++'s ranker.
+
+    SENetPlus computes even the request's gates from the items' fields, so only the request's norms
+    and dots are computed once.
+    """
 
     def _in_plain_ops(self, inputs: Inputs) -> Tensor:
         by_name = next(self._layouts(), None) is not None

@@ -231,7 +231,10 @@ class POSO(FieldModel):
 
 
 class POSORanker(ModelRanker):
-    """The request's fields pass the first layer once, and its code each gate once."""
+    """POSO's ranker.
+
+    The request's fields pass the first layer once, and its code passes each gate once.
+    """
 
     def _in_plain_ops(self, inputs: Inputs) -> Tensor:
         model, inputs = self.model, check_request(inputs, self.request_fields, True)
@@ -278,7 +281,11 @@ def _write_gate(w: Writer, gate: Any, code: Sequence[Slot], scale: float) -> Slo
 def _write_mixture(
     w: Writer, body: POSOMMoE, x: Sequence[Slot], code: Sequence[Slot], heads: Sequence[nn.Linear]
 ) -> Slot:
-    """A head is linear, so it reads each expert, and the T * E results are mixed in place of H."""
+    """Writes POSOMMoE and its T heads.
+
+    A head is linear, so it can read each of the E experts before they are mixed. Each task then
+    mixes E numbers, and not E vectors of H.
+    """
     count, tasks = len(body.experts), len(heads)
     if any(head.bias is None or head.weight.shape != (1, heads[0].in_features) for head in heads):
         raise Unsupported

@@ -88,7 +88,10 @@ MOST_FUSED_WEIGHTS = 1 << 18  # elements
 
 
 def _is_fused(backend: Backend, c: SqueezeExcitePlus) -> bool:
-    """The fused kernels copy the weights first, so a batch under 16 has a lower limit on them."""
+    """Whether one CPU kernel does the whole pass.
+
+    The fused kernels copy the weights first, so a batch under 16 has a lower limit on them.
+    """
     most = MOST_FUSED_WEIGHTS // (1 if c.x.shape[0] >= 16 else 4)
     small = c.w1.numel() + c.w2.numel() <= most and c.w2.shape[0] <= 4096
     return small and not backend.on_gpu

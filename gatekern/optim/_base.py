@@ -82,7 +82,10 @@ class _Work:
 
 
 class TableOptimizer(Stateful):
-    """A parameter is a table from its first sparse gradient on, whatever gradients follow."""
+    """The base of both optimizers.
+
+    A parameter is a table from its first sparse gradient on, whatever gradients follow.
+    """
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults)
@@ -212,7 +215,10 @@ class TableOptimizer(Stateful):
         return self._blank() | self._table_state(group, p, state, step) | {"step": step}
 
     def _check_capture(self, work: list[_Work], states: dict[Tensor, State]) -> None:
-        """A CUDA graph repeats what the device did, and nothing that the host did."""
+        """Raises if a CUDA graph could not replay this step.
+
+        A CUDA graph repeats what the device did, and nothing that the host did.
+        """
         if any(state is not self.state.get(p) for p, state in states.items()):
             problem = "each replay would reset the optimizer's state. Take a step first"
         elif any(state["step"].is_cpu for state in states.values()):

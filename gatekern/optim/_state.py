@@ -199,7 +199,7 @@ class Stateful(torch.optim.Optimizer, ABC):
         return state
 
     def _free_placeholder(self, p: Tensor) -> None:
-        """For a parameter that a step leaves out, whose placeholder would otherwise stay."""
+        """Frees the placeholder of a parameter with no gradient, as no update will replace it."""
         if self._is_placeholder(state := self.state.get(p, {})):
             self.state[p] = self._converted(p, state)
 

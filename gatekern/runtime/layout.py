@@ -34,7 +34,8 @@ def room_for(backend: Backend, result: Result, dtype: torch.dtype, rows: int = 0
     """
     if result is None or (result.dtype == dtype and rows <= result.shape[0]):
         return result
-    return backend.empty(result, (max(rows, result.shape[0]), *result.shape[1:]), dtype)  # type: ignore[return-value]
+    shape = max(rows, result.shape[0]), *result.shape[1:]
+    return backend.empty(result, shape, dtype)  # type: ignore[return-value]
 
 
 def copy_back(backend: Backend, *pairs: tuple[Tensor | None, Tensor | None]) -> None:

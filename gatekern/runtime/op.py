@@ -340,7 +340,10 @@ def _schema(record: type) -> str:
 
 
 def _check_incoming(op: Op[Any], call: Any, incoming: Values) -> None:
-    """Anyone can call <op>_backward, so its tensors are held to what forward would have made."""
+    """Raises unless the incoming tensors have the shapes and dtypes that forward would have made.
+
+    Anyone can call the registered <op>_backward, with any tensors.
+    """
 
     def on_meta(like: Tensor, shape: Any = None, dtype: Any = None) -> Tensor:
         shape = like.shape if shape is None else shape

@@ -47,7 +47,10 @@ _HAS_LEVELS = _find("autograd.forward_ad._current_level", None, _NO_KERNELS) is 
 
 
 def is_exporting() -> bool:
-    """Under torch.compile 2.11, the public function always says yes."""
+    """Whether torch.export is tracing.
+
+    Under torch.compile 2.11, the public function always says yes.
+    """
     return torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting()
 
 

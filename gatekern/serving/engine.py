@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 
     @property
     def place(self) -> int:
-        """Where it starts, as one number for a table of pairs."""
+        """`offset` and `per_item` in one number, as the engine's tables of pairs hold them."""
         return 2 * self.offset + self.per_item
 
 

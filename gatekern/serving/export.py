@@ -17,7 +17,9 @@ from .ranker import names_of_fields
 
 
 def _filled(t: Tensor, place: Place | None) -> Tensor:
-    """A missing number, NaN, becomes what `encode` makes of it: a field's center, or 0."""
+    """t with each NaN replaced by what `encode` makes of a missing number: the field's center, or
+    0.
+    """
     if place is None or not t.is_floating_point():
         return t
     return torch.where(t.isnan(), t.new_tensor(place.center), t)

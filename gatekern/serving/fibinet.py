@@ -97,7 +97,10 @@ def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
 
 
 class RequestPairs(nn.Module):
-    """The raw pairs are one bias, and each reweighted pair is one row that its gates scale."""
+    """The pairs of two request fields.
+
+    The raw pairs are one bias, and each reweighted pair is one row that its gates scale.
+    """
 
     bilinear: Tensor
     raw: Tensor
@@ -129,7 +132,9 @@ class RequestPairs(nn.Module):
 
 
 class MixedPairs(nn.Module):
-    """Given the request, each pair is a linear function of its item field.
+    """The pairs of a request field and an item field.
+
+    Given the request, each pair is a linear function of its item field.
 
     So the raw pairs add up to one matrix on the items. The reweighted ones cannot, as the request's
     gates differ from item to item. They are made an item field at a time, which the cache holds.
@@ -173,7 +178,10 @@ class MixedPairs(nn.Module):
 
 
 class ItemPairs(nn.Module):
-    """Two item fields share nothing with the request, so their pairs are as in the model."""
+    """The pairs of two item fields.
+
+    They share nothing with the request, so they are computed as in the model.
+    """
 
     bilinear: Tensor
     dense: Tensor
@@ -268,7 +276,11 @@ def _write_tables(
 
 
 class FiBiNETRanker(Ranker):
-    """It holds the model's layers by their own names, and `pairs` for `bilinear` and `dense`."""
+    """FiBiNET's ranker.
+
+    It holds the model's layers by their own names, except that `pairs` takes the place of
+    `bilinear` and `dense`.
+    """
 
     bias: Tensor
     _ATTRIBUTES: ClassVar = Ranker._ATTRIBUTES | {"senet_activation": "senet.activation"}

@@ -87,8 +87,11 @@ def _window(t: Tensor) -> memoryview:
 
 
 def _replace_inference_tensors(dicts: Iterable[dict[Any, Any]]) -> None:
-    """A tensor made under `torch.inference_mode` does not count its writes. This puts an ordinary
-    tensor on the same memory in its place."""
+    """Replaces each tensor that was made under `torch.inference_mode` by an ordinary one on the
+    same memory.
+
+    PyTorch counts only an ordinary tensor's writes, and `fits` reads that count.
+    """
     slots = [(d, name, t) for d in dicts for name, t in list(d.items()) if isinstance(t, Tensor)]
     ordinary: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
     with torch.inference_mode(False):
@@ -101,13 +104,19 @@ def _replace_inference_tensors(dicts: Iterable[dict[Any, Any]]) -> None:
 
 
 def _may_be_stock(module: nn.Module) -> bool:
-    """No other module's settings matter to the engine, and they may change in every call."""
+    """Whether the engine may have copied this module's settings.
+
+    Those of any other module do not matter to it, and may change in every call.
+    """
     is_known = type(module).__module__.startswith(("torch.nn.", "gatekern."))
     return is_known and _edits.is_plain(module)
 
 
 def _is_finite_float32(t: Tensor) -> bool:
-    """The engine leaves out products with zero, which needs finite weights: 0 * inf is NaN."""
+    """Whether the engine can take a weight.
+
+    It leaves out products with zero, which is exact only for finite weights, as 0 * inf is NaN.
+    """
     if not t.is_floating_point() or not t.numel():
         return True
     return t.dtype == torch.float32 and bool(torch.stack(t.detach().aminmax()).isfinite().all())
@@ -124,7 +133,7 @@ def _cpu_backend() -> CpuBackend | None:
 
 
 def names_of_fields(model: Any) -> Sequence[Any]:
-    """For a model of ready embeddings, their indices."""
+    """The names of a model's fields, or for a model of ready embeddings their indices."""
     if layout := next(model._layouts(), None):
         return [p.name for p in layout.places]
     return range(next(m for m in model.modules() if isinstance(m, ReadyEmbeddings)).sizes[0])
@@ -191,7 +200,10 @@ class Ranker(Model):
     _packed: _Packed | None = None
 
     def __init__(self, model: Any, request_fields: Iterable[str | int]) -> None:
-        """A subclass then takes what it needs from the frozen `model`, and calls `eval`."""
+        """Records the config and the request's fields.
+
+        A subclass then takes what it needs from the frozen `model`, and calls `eval`.
+        """
         super().__init__()
         config = model._config() if model._built_from.named else model._built_from  # a pickle's
         self._built_from, self._code = replace(config, model=_name(config.model)), model._code
@@ -209,11 +221,14 @@ class Ranker(Model):
         raise NotImplementedError
 
     def _scenarios(self) -> Iterable[int | None]:
-        """Each has its own program."""
+        """The scenarios that each need their own program, or [None] for a model without any."""
         return [None]
 
     def _engines(self) -> dict[int | None, Engine]:
-        """Packed again if the ranker was edited, moved or loaded into since the last time."""
+        """The engine for each scenario.
+
+        They are packed again if the ranker was edited, moved or loaded into since the last call.
+        """
         if (packed := self._packed) is None or not packed.fits(self):
             with private.without_function_modes():  # such as a default device
                 packed = self._packed = _Packed(self)

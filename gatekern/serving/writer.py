@@ -309,7 +309,11 @@ class Writer:
         return total
 
     def _multiply(self, x: Slot, rows: Tensor, start: Slot, out: Slot) -> None:
-        """A product reads x once to find its zeros, and can do a ReLU of x on the way."""
+        """Adds the step `out = start + x @ rows`.
+
+        The product reads x once to find its zeros, so it takes over a ReLU of x that was the last
+        step.
+        """
         last = self.steps[-1]
         rectify = type(last) is engine.Pointwise and last == (x, "relu", ABSENT, ABSENT, ABSENT, x)
         if rectify:
@@ -348,7 +352,9 @@ class Writer:
         return out
 
     def _add_rows(self, parts: Sequence[_Part], start: Slot, out: Slot) -> None:
-        """A small field's share of a layer is one precomputed row, in place of a product."""
+        """Adds a step that reads each small field's share of a layer as one precomputed row, in
+        place of a product.
+        """
         ids: list[list[int]] = []
         tables: list[Tensor] = []
         for slot, weight in parts:

@@ -77,7 +77,10 @@ def pack(weight: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor | No
 
 @tracing.leaf
 def look_up_packed(rows: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
-    """Only the rows looked up are widened, so an exported table stays as small."""
+    """The `rows` of a table that `pack` stored, in the model's dtype.
+
+    Only the rows looked up are widened, so an exported table stays as small.
+    """
     vectors = F.embedding(rows, weight)
     if scale is None:
         return vectors

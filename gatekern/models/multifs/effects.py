@@ -49,7 +49,10 @@ class _Measure(torch.autograd.Function):
 
 
 def _add(sums: Tensor, grad: Tensor, loss_scale: Tensor, *batch: Any) -> None:
-    """Both sums are means over a batch, so the mean of the ranks' sums is one process's."""
+    """Adds one batch's use and effect of each id to `sums`.
+
+    Both sums are means over a batch, so the mean of the ranks' sums is one process's.
+    """
     masked, masks, means, rows, scenario, present = batch
     is_open = (masks > _CLOSED).float()
     products = (masked.detach() * is_open).addcmul_(masks * is_open, means, value=-1).mul_(grad)

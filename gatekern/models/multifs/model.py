@@ -276,8 +276,11 @@ class MultiFS(FieldModel):
         return {"": {**rows, "embedding.threshold": warm_start.SAME, **tower_axes(self.towers)}}
 
     def _warmed(self, state: dict[str, Any]) -> dict[str, Tensor]:
-        """A warm start takes the gates and the measured effects, but not the temperature, the
-        phase, the selection or the snapshot."""
+        """The part of the `state_dict` that a warm start may change.
+
+        A warm start takes the gates and the measured effects, but not the temperature, the phase,
+        the selection or the snapshot.
+        """
         if self.phase != "search":
             raise RuntimeError("warm_start() cannot run after select(): the selection is fixed")
         older.add_selection(state, "embedding.", self._table)

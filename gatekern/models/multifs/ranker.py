@@ -29,7 +29,10 @@ def _is_one_number(scenario: Any) -> bool:
 
 
 def _may_choose_tower(scenario: Any) -> bool:
-    """On a GPU that waits for the device, which a graph cannot do. Every tower then runs."""
+    """Whether the host may read `scenario`, and so run only its tower.
+
+    On a GPU the reading waits for the device, which a compiled or captured graph cannot do.
+    """
     if not isinstance(scenario, Tensor) or tracing.mode() == "jit":
         return False
     eager = scenario.is_cuda and tracing.mode() == "eager"

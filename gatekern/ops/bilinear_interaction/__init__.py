@@ -72,7 +72,10 @@ def pair_indices(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _with_own_matrices(x: Tensor, weight: Tensor) -> Tensor:
-    """Each field meets all of its pairs' matrices in one product, so nothing is gathered."""
+    """The formula for the kind "interaction", `[B, P, D]`.
+
+    Each field meets all of its pairs' matrices in one product, so nothing is gathered.
+    """
     batch, count, width = x.shape
     sizes = [later * width for later in range(count - 1, 0, -1)] or [0]
     side_by_side, flat = weight.transpose(0, 1).flatten(1).split(sizes, 1), x.flatten(1)
