@@ -73,7 +73,7 @@ def number(name: str, value: Any) -> Any:
     if type(value) is float:
         return value
     from_numpy = hasattr(value, "dtype") and not isinstance(value, Tensor)
-    if from_numpy and tracing.mode() in tracing.SYMBOLIC:
+    if from_numpy and tracing.mode() in tracing.COMPILED:
         return torch.as_tensor(value).reshape(()).float()
     if not isinstance(value, (int, Real)):
         raise TypeError(f"{name} must be a Python number; got {type(value).__name__}")

@@ -92,6 +92,22 @@ def test_numpy_numbers_compile(name, option, number):
         torch.testing.assert_close(compiled(**case.tensors, **case.options), case())
 
 
+def test_an_export_reads_a_numpy_number_whole_and_checks_it():
+    class Gate(torch.nn.Module):
+        def forward(self, x):
+            return gatekern.gate_multiply(x, x, scale=np.float64(0.1))
+
+    class NegativeEps(torch.nn.Module):
+        def forward(self, x):
+            w1, w2 = x.new_ones(3, 8), x.new_ones(8, 3)
+            return gatekern.squeeze_excite_plus(x, w1, w2, eps=np.float64(-1))
+
+    x = torch.randn(3, 2, 4, dtype=torch.float64)
+    assert torch.equal(torch.export.export(Gate(), (x,)).module()(x), Gate()(x))
+    with pytest.raises(ValueError, match="eps must be 0 or more"):
+        torch.export.export(NegativeEps(), (x,))
+
+
 @pytest.mark.parametrize("name", ["bilinear_interaction-d10", "squeeze_excite-d10"])
 def test_the_compiled_backward_allocates_only_gradients(name):
     case = with_batch(SMALL[name](), 500).learning()
