@@ -142,7 +142,7 @@ class _Ids:
     def _warn_if_all_unknown(self, ids: np.ndarray, cells: Cells) -> None:
         """Warns if no cell of a column has a row of its own, as after a change of format.
 
-        `infer_fields` leaves `unknown_rate` above 0 only if nearly all of its cells were known.
+        `infer_fields` leaves `unknown_rate` above 0 only if nearly all cells of the log were known.
         Other fields may well have a batch of missing cells, or of numbers with no row of their own.
         """
         field, usually_known = self.field, self.field.unknown_rate > 0

@@ -52,8 +52,8 @@ def constants(
     with torch.inference_mode(False):  # a later backward may save these tensors
         if lengths:  # made on the device, from what was uploaded once
             found = _repeated(torch.stack(list(constants(table, device))), lengths)
-            # While a CUDA graph is captured nothing is computed, so there is nothing to keep.
             has_room = len(_CONSTANTS) < _MOST_CONSTANTS
+            # While a CUDA graph is captured nothing is computed, so there is nothing to keep.
             eager = eager and has_room and not tracing.is_captured(found[0])
         else:
             found = torch.tensor(table, dtype=torch.int64, device=device).unbind()

@@ -72,7 +72,10 @@ def as_input_of(linear: nn.Module, t: Tensor) -> Tensor:
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each layer has its own mode again, as a user may keep a BatchNorm in eval mode."""
+    """Puts a model in eval mode for a block, and then gives each layer its earlier mode back.
+
+    `model.train()` would not do, as a user may keep a BatchNorm in eval mode while training.
+    """
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()

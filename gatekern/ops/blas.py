@@ -84,7 +84,7 @@ def standard_size(rows: int) -> int:
 
 
 def padded(t: Tensor, rows: int) -> Tensor:
-    """t with rows of zeros after its own, to reach one of those standard sizes."""
+    """t, followed by rows of zeros up to a total of `rows`, such as a `standard_size`."""
     extra = rows - t.shape[0]
     return F.pad(t, (0, 0) * (t.dim() - 1) + (0, extra)) if extra else t
 

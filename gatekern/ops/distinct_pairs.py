@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.layout import cast, copy_back, room_for
+from ..runtime.layout import cast, copy_back, room_for, zeros_for
 from ..runtime.op import Op
 from ..runtime.records import Allocator, Backend, Pass, Record, empty, kernel
 from . import blas
@@ -209,10 +209,7 @@ class _Op(Op[ByIds]):
             return _backward_without_ids(backend, p)
         grad = cast(backend, p.grad, torch.float32)
         gradients = p.dx, p.dscale, p.dweight, p.ddense
-        totals = [
-            t if t is None else room_for(backend, t, torch.float32).zero_() for t in gradients
-        ]
-        dx, dscale, dweight, ddense = totals  # which the kernel adds to
+        totals = dx, dscale, dweight, ddense = [zeros_for(backend, t) for t in gradients]
         by_pair, width = dweight, c.x.shape[2]
         if dweight is not None and c.kind != "interaction":
             by_pair = dweight.new_zeros(count_pairs(c.x.shape[1]), width, width)

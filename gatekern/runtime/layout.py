@@ -38,6 +38,13 @@ def room_for(backend: Backend, result: Result, dtype: torch.dtype, rows: int = 0
     return backend.empty(result, shape, dtype)  # type: ignore[return-value]
 
 
+def zeros_for(backend: Backend, result: Result, rows: int = 0) -> Result:
+    """`room_for` the result in float32, filled with zeros, for a sum that a pass adds to."""
+    if (room := room_for(backend, result, torch.float32, rows)) is not None:
+        backend.call(Tensor.zero_, room)
+    return room
+
+
 def copy_back(backend: Backend, *pairs: tuple[Tensor | None, Tensor | None]) -> None:
     """For each (result, its `room_for`), fills the result, unless it was computed in place."""
     for result, room in pairs:

@@ -17,9 +17,7 @@ from .ranker import names_of_fields
 
 
 def _filled(t: Tensor, place: Place | None) -> Tensor:
-    """t with each NaN replaced by what `encode` makes of a missing number: the field's center, or
-    0.
-    """
+    """t with the field's center, or 0, for each NaN, as `encode` fills in a missing number."""
     if place is None or not t.is_floating_point():
         return t
     return torch.where(t.isnan(), t.new_tensor(place.center), t)

@@ -115,7 +115,7 @@ def _may_be_stock(module: nn.Module) -> bool:
 def _is_finite_float32(t: Tensor) -> bool:
     """Whether the engine can take a weight.
 
-    It leaves out products with zero, which is exact only for finite weights, as 0 * inf is NaN.
+    The engine skips products with zero, which is exact only for finite weights: 0 * inf is NaN.
     """
     if not t.is_floating_point() or not t.numel():
         return True

@@ -302,7 +302,8 @@ class CompactMultiFS(FieldModel):
     warm_start = set_rows
 
     def _probe_outputs(self) -> Tensor | None:
+        if "tower" not in self._built_from.code:
+            return None
         floats = self.weight if self.scale is None else self.scale
         like = floats.new_empty(0, self.weight.shape[1])
-        own = "tower" in self._built_from.code
-        return probe_outputs(self.towers, len(self.layout.fields), like) if own else None
+        return probe_outputs(self.towers, len(self.layout.fields), like)

@@ -300,10 +300,9 @@ class MultiFS(FieldModel):
         return replace(config, named=[name for name in config.named if name != "hidden_dims"])
 
     def _probe_outputs(self) -> Tensor | None:
-        own = "tower" in self._built_from.code
-        return (
-            probe_outputs(self.towers, len(self.layout.fields), self._table.weight) if own else None
-        )
+        if "tower" not in self._built_from.code:
+            return None
+        return probe_outputs(self.towers, len(self.layout.fields), self._table.weight)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         with self._snapshot.at_full_size(self._weights()):

@@ -147,7 +147,7 @@ def run_among(tower: nn.Module, x: Tensor, counted: Tensor) -> Tensor:
 
 
 def is_built_in(tower: Any) -> bool:
-    """Whether it is one of ours with no edit, so that a caller may run its layers one by one."""
+    """Whether the tower is one of ours with no edit, so that its layers may run one by one."""
     return is_plain(tower, DNN, DeepFM, DCN) and is_plain(tower.hidden, MLP)
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.layout import cast, copy_back, room_for
+from ...runtime.layout import cast, copy_back, zeros_for
 from ...runtime.records import Backend, kernel
 from ..blas import multiply, sum_over_batch
 from ..common import without_autocast
@@ -146,9 +146,7 @@ def forward_on_cpu(p: "BilinearForward") -> None:
 def backward_on_cpu(backend: Backend, p: "BilinearBackward") -> None:
     (x, weight, kind, left), grad, dx, dweight, state = p.call, p.grad, p.dx, p.dweight, p.state
     x, weight, grad = x.float(), weight.float(), grad.view(len(x), -1, x.shape[2])
-    dx_sum, dweight_sum = (
-        t if t is None else room_for(backend, t, torch.float32).zero_() for t in (dx, dweight)
-    )
+    dx_sum, dweight_sum = zeros_for(backend, dx), zeros_for(backend, dweight)
     with without_autocast(x):
         for rows, i, pairs, matrices, kept in _tiles(x, kind, left):
             field, w, g = x[rows, i], weight[matrices], grad[rows, pairs]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ...runtime.layout import copy_back, room_for
+from ...runtime.layout import copy_back, room_for, zeros_for
 from ...runtime.records import Backend, Pass
 from .. import blas
 from ..bilinear_interaction import (
@@ -63,8 +63,7 @@ class _Tiling:
         else:
             rows = min(batch, ROWS if max(c.dense.shape) > 256 else 4 * ROWS)
             self.parts = [slice(start, min(start + rows, batch)) for start in range(0, batch, rows)]
-        self.padded_batch = self.parts[-1].stop
-        self.whole = all_pairs(backend, blas.padded(x, self.padded_batch), c.weight, c.kind)
+        self.whole = all_pairs(backend, blas.padded(x, self.parts[-1].stop), c.weight, c.kind)
         self.tiles = list(_tiles(self.whole, rows))
 
 
@@ -89,7 +88,7 @@ def forward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
         blas.add_in_place(pairs, dense.t(), total)
         return copy_back(backend, (p.out, total))
     tiling = _Tiling(backend, c)
-    total = room_for(backend, p.out, torch.float32, tiling.padded_batch)
+    total = room_for(backend, p.out, torch.float32, len(tiling.whole.x))
     total[:] = 0 if c.bias is None else c.bias
     for tile in tiling.tiles:
         dense = c.dense[:, tile.columns].to(tiling.dtype)
@@ -145,14 +144,12 @@ def backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
 
 def _tiled_backward(backend: Backend, p: Pass["BilinearLinear"]) -> None:
     tiling, kind = _Tiling(backend, p.call), p.call.kind
-    grad = blas.padded(p.grad.to(tiling.dtype), tiling.padded_batch).contiguous()
+    grad = blas.padded(p.grad.to(tiling.dtype), len(tiling.whole.x)).contiguous()
     transposed = [blas.left_factor(grad[part].t()) for part in tiling.parts]
     dweight = used_matrices(backend, tiling.whole, p.dweight)
-    dx_sum = None if p.dx is None else room_for(backend, p.dx, torch.float32, len(grad)).zero_()
+    dx_sum = zeros_for(backend, p.dx, len(grad))
     # Several parts add to the same matrices, and so do the tiles of "all".
-    dweight_sum = None
-    if dweight is not None and (kind == "all" or len(tiling.parts) > 1):
-        dweight_sum = room_for(backend, dweight, torch.float32).zero_()
+    dweight_sum = zeros_for(backend, dweight) if kind == "all" or len(tiling.parts) > 1 else None
     for tile in tiling.tiles:
         dense = p.call.dense[:, tile.columns].to(tiling.dtype)
         ddense = ddense_sum = None if p.ddense is None else p.ddense[:, tile.columns]

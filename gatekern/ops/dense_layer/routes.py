@@ -96,14 +96,10 @@ class Numbering(NamedTuple):
     counts: Tensor
 
 
-def _count_parts(batch: Tensor) -> int:
-    return (batch.shape[0] + ROWS - 1) // ROWS
-
-
 def empty_numbering(empty: Allocator, batch: Tensor, keys: int) -> Numbering:
     """Room to number so many keys of each sample: `codes [keys, B]` and `counts [parts, keys]`."""
     codes = empty(batch, (keys, batch.shape[0]), torch.int32)
-    return Numbering(codes=codes, counts=empty(codes, (_count_parts(batch), keys)))
+    return Numbering(codes=codes, counts=empty(codes, (ceil_div(batch.shape[0], ROWS), keys)))
 
 
 def parts_of(batch: Numbering) -> Iterator[tuple[slice, Numbering]]:
@@ -119,7 +115,7 @@ def check_numbering(codes: Tensor, counts: Tensor | None, x: Tensor, keys: int) 
     checks.shape("codes", codes, "[keys, B]", keys, x.shape[0])
     checks.tensor("counts", counts, [torch.int32], x)
     assert counts is not None
-    checks.shape("counts", counts, "[parts, keys]", _count_parts(x), keys)
+    checks.shape("counts", counts, "[parts, keys]", ceil_div(x.shape[0], ROWS), keys)
 
 
 class Epilogue(NamedTuple):
